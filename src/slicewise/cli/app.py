@@ -1,0 +1,45 @@
+"""The `slicewise` command. Each subcommand imports what it needs only when it runs."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from slicewise.cli import evaluate, generate, prepare, train
+from slicewise.parallel.backend import restart_with_huge_pages
+
+app = typer.Typer(
+    help="Train language models with JAX. Start with: slicewise train",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+app.command("train")(train.train)
+app.command("prepare")(prepare.prepare)
+app.command("eval")(evaluate.evaluate)
+app.command("generate")(generate.generate)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"slicewise {version('slicewise')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", help="Print the version.", callback=_show_version)
+    ] = False,
+) -> None:
+    pass
+
+
+def main() -> None:
+    if sys.argv[1:2] in (["train"], ["eval"]) and not {"-h", "--help"} & set(sys.argv):
+        restart_with_huge_pages()
+    app(prog_name="slicewise")

@@ -1,0 +1,43 @@
+"""`slicewise prepare`."""
+
+from slicewise.cli.shared import Json, Settings, command, read_config
+from slicewise.report.terminal import counted
+
+
+def prepare(settings: Settings = None, as_json: Json = False) -> None:
+    """Tokenize data ahead of time. Training does this too, when it is needed.
+
+    \b
+    Example:
+      slicewise prepare 'data.train=corpus/*.parquet' data.tokenizer=openai-community/gpt2
+    """
+    with command(as_json) as output:
+        data = read_config(settings).data
+        from slicewise.data.corpus import open_corpora
+        from slicewise.data.store import TokenStore
+        from slicewise.data.tokenizer import load_tokenizer
+        from slicewise.report.training import skipped_facts
+
+        tokenizer = load_tokenizer(data.tokenizer)
+        sources = [data.train, data.eval]
+        corpora = open_corpora(sources, data, tokenizer, tokenizer.size, output.progress)
+        stores = {
+            span.store.folder: (part.name, span.store.manifest)
+            for corpus in corpora
+            for part, span in zip(corpus.parts, corpus.spans, strict=True)
+            if isinstance(span.store, TokenStore)
+        }
+        for folder, (name, manifest) in stores.items():
+            size = f"{counted(manifest.documents, 'document')}, {counted(manifest.tokens, 'token')}"
+            output.say(f"{name}: {size}, in {folder}")
+        if skipped := skipped_facts(corpora):
+            output.facts(skipped)
+        if not stores:
+            output.say("synthetic data needs no preparing")
+        output.result(
+            {
+                "documents": sum(manifest.documents for _, manifest in stores.values()),
+                "tokens": sum(manifest.tokens for _, manifest in stores.values()),
+                "stores": [str(folder) for folder in stores],
+            }
+        )

@@ -1,0 +1,69 @@
+"""What all commands do alike: arguments, output and exit codes."""
+
+import json
+import math
+import os
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from slicewise.report.terminal import Terminal, printable
+from slicewise.spec.errors import InputError, Interrupted, RunError
+
+if TYPE_CHECKING:
+    from slicewise.spec.config import Config
+
+Settings = Annotated[
+    list[str] | None,
+    typer.Argument(
+        metavar="[CONFIG] [KEY=VALUE]...",
+        help="An optional YAML file, then any section.key=value to override it.",
+        show_default=False,
+    ),
+]
+ModelPath = Annotated[str, typer.Argument(metavar="MODEL", help="A run folder.")]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON object on standard output.")]
+Devices = Annotated[int | None, typer.Option(help="Simulate this many devices on the CPU.")]
+Dtype = Annotated[str, typer.Option(help="float32, bfloat16, or auto for the faster.")]
+
+
+def read_config(settings: list[str] | None) -> "Config":
+    from slicewise.spec.config_file import load_config
+
+    first, *rest = settings or [""]
+    if first and ("=" not in first or os.path.isfile(first)):
+        return load_config(first, rest)
+    return load_config(None, settings or ())
+
+
+class Output(Terminal):
+    """With --json, what is meant for people goes to standard error."""
+
+    def __init__(self, as_json: bool) -> None:
+        super().__init__(sys.stderr if as_json else sys.stdout)
+        self.as_json = as_json
+
+    def result(self, values: Mapping[str, Any]) -> None:
+        if self.as_json:
+            unknown = [
+                k for k, v in values.items() if isinstance(v, float) and not math.isfinite(v)
+            ]
+            print(json.dumps({**values, **dict.fromkeys(unknown)}), flush=True)
+
+
+@contextmanager
+def command(as_json: bool) -> Iterator[Output]:
+    """Exit 2 on bad input, 1 on a failed run, and 128 + the signal on being stopped."""
+    output = Output(as_json)
+    try:
+        yield output
+    except (InputError, RunError) as error:
+        print(f"Error: {printable(str(error))}", file=sys.stderr)
+        raise typer.Exit(2 if isinstance(error, InputError) else 1) from None
+    except Interrupted as stop:
+        output.say(str(stop))
+        output.result(stop.result)
+        raise typer.Exit(128 + stop.signal) from None

@@ -1,0 +1,98 @@
+"""From the `data` section to a training set and an evaluation set."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from slicewise.data.datasets import EvalSet, TrainSet
+from slicewise.data.order import Mixture
+from slicewise.data.packing import Span
+from slicewise.data.prepare import Progress, build_store, check_files, find_store
+from slicewise.data.sources import Part, Source, find_parts
+from slicewise.data.store import Manifest, TokenStore
+from slicewise.data.synthetic import Synthetic
+from slicewise.data.tokenizer import Tokenizer
+from slicewise.spec.config import Config, DataConfig
+from slicewise.spec.errors import InputError
+
+
+@dataclass(frozen=True)
+class Corpus:
+    """One source, tokenized: a span for each of its parts."""
+
+    parts: list[Part]
+    spans: list[Span]
+
+    @property
+    def manifests(self) -> list[Manifest]:
+        return [span.store.manifest for span in self.spans if isinstance(span.store, TokenStore)]
+
+    @property
+    def fingerprint(self) -> str:
+        shares = Mixture([part.weight for part in self.parts]).shares
+        if len(shares) == 1:
+            return self.spans[0].store.fingerprint
+        pairs = zip(self.spans, shares, strict=True)
+        return " + ".join(f"{share:.12g} x {span.store.fingerprint}" for span, share in pairs)
+
+    def eval_set(self, seq_len: int) -> EvalSet:
+        """All of it; or of `synthetic`, which has no end, the part that is never trained on."""
+        spans = [s.hold_out()[1] if isinstance(s.store, Synthetic) else s for s in self.spans]
+        all_text = len(self.manifests) == len(spans)
+        text_bytes = sum(manifest.text_bytes for manifest in self.manifests) if all_text else None
+        return EvalSet(spans, seq_len, text_bytes)
+
+
+def with_vocabulary(config: Config, tokenizer: Tokenizer) -> Config:
+    """The vocabulary is the tokenizer's, unless a preset or the user made it larger."""
+    model, data = config.model, config.data
+    if "vocab_size" not in model.model_fields_set:
+        return config.replace("model", vocab_size=tokenizer.size)
+    if model.vocab_size < tokenizer.size and not data.train == "synthetic" == (
+        data.eval or data.train
+    ):
+        raise InputError(
+            f"model.vocab_size={model.vocab_size} is smaller than the {tokenizer.size} tokens of "
+            f"data.tokenizer={data.tokenizer}; use {tokenizer.size} or more"
+        )
+    return config
+
+
+def open_corpora(
+    sources: Sequence[Source | None],
+    data: DataConfig,
+    tokenizer: Tokenizer,
+    vocab_size: int,
+    progress: Progress,
+) -> list[Corpus]:
+    """Tokenize what isn't in a store yet. All sources are checked before the first is started."""
+    found = [find_parts(source) for source in sources if source is not None]
+    stores = {part: find_store(part, data, tokenizer) for parts in found for part in parts}
+    for part, store in stores.items():
+        if part.files and store is None:
+            check_files(part, data.field)
+
+    def span(part: Part) -> Span:
+        if not part.files:
+            return Span(Synthetic(vocab_size), 0, Synthetic.tokens)
+        store = stores[part] or build_store(part, data, tokenizer, progress)
+        if store.tokens <= store.manifest.documents:
+            raise InputError(f"{part.name} has no token to predict; give data with more text")
+        return Span(store, 0, store.tokens)
+
+    return [Corpus(parts, [span(part) for part in parts]) for parts in found]
+
+
+def make_datasets(corpora: list[Corpus], seq_len: int, seed: int) -> tuple[TrainSet, EvalSet]:
+    """From the training corpus, and the evaluation corpus if there is one."""
+    train, *evaluation = corpora
+    mixture = Mixture([part.weight for part in train.parts])
+    if evaluation:
+        return TrainSet(train.spans, mixture, seq_len, seed), evaluation[0].eval_set(seq_len)
+    for part, span in zip(train.parts, train.spans, strict=True):
+        if span.tokens < 8:
+            raise InputError(
+                f"{part.name} has {span.tokens} tokens, too few to hold some out; "
+                "give more text, or set data.eval"
+            )
+    kept, held = zip(*(span.hold_out() for span in train.spans), strict=True)
+    return TrainSet(kept, mixture, seq_len, seed), EvalSet(held, seq_len)

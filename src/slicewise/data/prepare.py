@@ -1,0 +1,130 @@
+"""Tokenize files into a store, once."""
+
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, suppress
+from pathlib import Path
+
+import numpy as np
+from filelock import FileLock
+
+from slicewise.data.prefetch import prefetch
+from slicewise.data.readers import Piece, read_pieces
+from slicewise.data.sources import Part
+from slicewise.data.store import VERSION, StoreWriter, TokenStore
+from slicewise.data.tokenizer import Tokenizer
+from slicewise.spec.config import DataConfig
+from slicewise.spec.errors import InputError, RunError
+
+# Takes a label and a total, and gives a function to call with the amount done and a remark.
+Progress = Callable[[str, int], AbstractContextManager[Callable[[int, str], None]]]
+
+_GROUP_CHARACTERS = 2**21  # tokenized in one call, on every core
+_WORKERS = 2  # one keeps the cores busy while the other turns its result into an array
+
+
+def cache_folder(data: DataConfig) -> Path:
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "slicewise")
+    return Path(data.cache or os.environ.get("SLICEWISE_CACHE") or usual).expanduser() / "tokens"
+
+
+def find_store(part: Part, data: DataConfig, tokenizer: Tokenizer) -> TokenStore | None:
+    with suppress(OSError, ValueError, TypeError):
+        return TokenStore(_address(part, data, tokenizer))
+    return None
+
+
+def check_files(part: Part, field: str) -> None:
+    """Read the start of every file, so that a wrong last one isn't found after hours of work."""
+    if not sum(next(read_pieces(file, field), None) is not None for file in part.files):
+        raise InputError(f"{part.name} is empty, or only blank; give data with text in it")
+
+
+def build_store(
+    part: Part, data: DataConfig, tokenizer: Tokenizer, progress: Progress
+) -> TokenStore:
+    """Built aside and renamed when whole. Of two processes, one builds and the other waits."""
+    folder = _address(part, data, tokenizer)
+    partial = folder.with_suffix(".partial")
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder.with_suffix(".lock")):
+            if store := find_store(part, data, tokenizer):
+                return store
+            for damaged in (folder, partial):
+                shutil.rmtree(damaged, ignore_errors=True)
+            partial.mkdir()
+            try:
+                _tokenize(part, data.field, tokenizer, partial, progress)
+                partial.rename(folder)
+            finally:
+                shutil.rmtree(partial, ignore_errors=True)
+    except OSError as error:
+        raise RunError(
+            f"can't write the token store in {folder.parent}: {error.strerror}; "
+            "set data.cache to a folder with room"
+        ) from None
+    return TokenStore(folder)
+
+
+def _address(part: Part, data: DataConfig, tokenizer: Tokenizer) -> Path:
+    """Named after all that decides its contents. `ctime` shows an edit that kept the date."""
+    stats = [(str(file), file.stat()) for file in part.files]
+    files = [(name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats]
+    inputs = json.dumps([VERSION, tokenizer.fingerprint, data.field, files])
+    return cache_folder(data) / hashlib.sha256(inputs.encode()).hexdigest()[:24]
+
+
+def _tokenize(
+    part: Part, field: str, tokenizer: Tokenizer, folder: Path, progress: Progress
+) -> None:
+    def encode(group: tuple[list[Piece], int]) -> tuple[np.ndarray, np.ndarray, int, int]:
+        return *encode_pieces(group[0], tokenizer), group[1]
+
+    writer = StoreWriter(folder, tokenizer.size)
+    with progress("Tokenizing", sum(file.stat().st_size for file in part.files)) as advance:
+        for tokens, starts, text_bytes, done in prefetch(
+            encode, _groups(part.files, field), _WORKERS, _WORKERS
+        ):
+            writer.append(tokens, starts, text_bytes)
+            advance(done, f"{writer.tokens:,} tokens")
+    writer.finish()
+
+
+def _groups(files: Sequence[Path], field: str) -> Iterator[tuple[list[Piece], int]]:
+    """Enough pieces for one call of the tokenizer, and the bytes of the files read so far."""
+    group: list[Piece] = []
+    characters = before = 0
+    for file in files:
+        for piece, read in read_pieces(file, field):
+            if characters >= _GROUP_CHARACTERS:
+                yield group, before + read
+                group, characters = [], 0
+            group.append(piece)
+            characters += len(piece.text) + 64  # a short text costs more than its length
+        before += file.stat().st_size
+    yield group, before
+
+
+def encode_pieces(pieces: list[Piece], tokenizer: Tokenizer) -> tuple[np.ndarray, np.ndarray, int]:
+    """The tokens, the indices at which documents start, and the size of the text in bytes."""
+    # Many tokenizers treat the start of a text specially, by adding or stripping a space. So a
+    # piece that continues a document is tokenized after a stand-in word, which is then dropped.
+    joins = [not piece.first and piece.text[0].isspace() for piece in pieces]
+    texts = ["a" * join + piece.text for join, piece in zip(joins, pieces, strict=True)]
+    stand_in, *encoded = tokenizer.encode(["a", *texts])
+    start, end = np.array(tokenizer.start, np.uint32), np.array(tokenizer.end, np.uint32)
+    runs, starts, count = [], [], 0
+    for piece, join, ids in zip(pieces, joins, encoded, strict=True):
+        text = np.asarray(ids, np.uint32)[len(stand_in) * join :]
+        run = [start] * piece.first + [text] + [end] * piece.last
+        length = sum(map(len, run))
+        if piece.first and length:
+            starts.append(count)
+        runs += run
+        count += length
+    text_bytes = sum(len(piece.text.encode()) for piece in pieces)
+    return np.concatenate(runs), np.array(starts, np.int64), text_bytes

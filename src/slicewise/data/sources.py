@@ -1,0 +1,121 @@
+"""From what `data.train` says to the files that it means."""
+
+import difflib
+import glob
+import os
+import re
+import sysconfig
+from dataclasses import dataclass
+from pathlib import Path
+
+from slicewise.data.readers import named_format
+from slicewise.spec.errors import InputError
+
+Source = str | list[str] | dict[str, float]
+BUILT_IN = ("stdlib", "synthetic")
+
+# What lies beside data in a downloaded folder, without being data.
+_PAPERWORK = re.compile(
+    r"(readme|licen[sc]e|notice|changelog)(\.|$)|(dataset_(infos?|dict)|state)\.json$", re.I
+)
+_NOT_PROSE = re.compile(
+    r"(site|dist)-packages|tests?|idlelib|lib2to3|encodings|pydoc_data|config-.*|_sysconfigdata.*"
+)
+
+
+@dataclass(frozen=True)
+class Part:
+    """One member of a mixture, or all of a source that is not one."""
+
+    name: str
+    weight: float
+    files: tuple[Path, ...]  # none for `synthetic`
+    skipped: tuple[Path, ...] = ()
+
+
+def find_parts(source: Source) -> list[Part]:
+    if isinstance(source, dict):
+        return [_part([name], weight) for name, weight in source.items()]
+    return [_part([source] if isinstance(source, str) else source, 1.0)]
+
+
+def absolute(source: Source) -> Source:
+    """The same source, for a config that is read from another working folder."""
+
+    def one(name: str) -> str:
+        if name in BUILT_IN:
+            return name
+        path = os.path.expanduser(name)
+        here = os.getcwd() if os.path.exists(path) else glob.escape(os.getcwd())
+        return os.path.normpath(os.path.join(here, path))
+
+    if isinstance(source, dict):
+        return {one(name): weight for name, weight in source.items()}
+    return one(source) if isinstance(source, str) else [one(name) for name in source]
+
+
+def _part(names: list[str], weight: float) -> Part:
+    if "synthetic" in names:
+        if len(names) > 1:
+            raise InputError("synthetic has no end, so it can't be in a list; use a mixture")
+        return Part("synthetic", weight, ())
+    files: list[Path] = []
+    skipped: list[Path] = []
+    for name in names:
+        taken, left = (_stdlib(), []) if name == "stdlib" else _expand(name)
+        files += taken
+        skipped += left
+    unique = dict.fromkeys(Path(os.path.abspath(file)) for file in files)
+    return Part(", ".join(names), weight, tuple(unique), tuple(skipped))
+
+
+def _expand(name: str) -> tuple[list[Path], list[Path]]:
+    """The files to read, in an order that is the same everywhere, and those passed over."""
+    path = Path(os.path.expanduser(name))
+    if os.path.isfile(path):
+        if not path.stat().st_size:
+            raise InputError(f"{name} is empty; give a file with text in it")
+        return [path], []
+    if os.path.isdir(path):
+        found = _matches(os.path.join(glob.escape(str(path)), "**"))
+        wanted = [f for f in found if named_format(f) and not _PAPERWORK.match(f.name)]
+    else:
+        found = wanted = _matches(str(path))
+    if not found and not os.path.isdir(path):
+        raise InputError(_not_found(name, path))
+    taken = [file for file in wanted if file.stat().st_size]
+    if not taken:
+        raise InputError(
+            f"{name} holds no text, JSON Lines or Parquet file with anything in it; "
+            "to read other files as text, use a glob such as 'src/**/*.py'"
+        )
+    return taken, sorted(set(found) - set(taken))
+
+
+def _matches(pattern: str) -> list[Path]:
+    # `glob` passes over hidden files, such as .DS_Store and the ._ copies that macOS leaves.
+    return sorted(Path(name) for name in glob.glob(pattern, recursive=True) if os.path.isfile(name))
+
+
+def _not_found(name: str, path: Path) -> str:
+    if os.path.exists(path):
+        return f"{name} is not a regular file; save its contents to one"
+    if "://" in name:
+        return f"{name} is not on this machine; download it and give its path"
+    if "," in name:
+        return f"no file matches {name}; write a list in brackets: '[{name}]'"
+    beside = os.listdir(path.parent) if os.path.isdir(path.parent) else []
+    near = {entry.lower(): str(path.parent / entry) for entry in beside}
+    near |= {built_in: built_in for built_in in BUILT_IN}
+    close = difflib.get_close_matches(path.name.lower(), near, 1, cutoff=0.75)
+    remedy = f"did you mean {near[close[0]]}?" if close else f"paths start from {os.getcwd()}"
+    return f"no file matches {name}; {remedy}"
+
+
+def _stdlib() -> list[Path]:
+    files = []
+    for folder, folders, names in os.walk(sysconfig.get_path("stdlib")):
+        folders[:] = [name for name in folders if not _NOT_PROSE.fullmatch(name)]
+        sources = [n for n in names if n.endswith(".py") and not _NOT_PROSE.fullmatch(n)]
+        files += [Path(folder, name) for name in sources]
+    return sorted(file for file in files if file.stat().st_size)

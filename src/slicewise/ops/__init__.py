@@ -1,0 +1,1 @@
+"""The heavy operations, each as a fast path beside a plain reference."""

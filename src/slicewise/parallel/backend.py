@@ -1,0 +1,42 @@
+"""Settings that must be in place before JAX starts. This module does not import it."""
+
+import os
+import sys
+from functools import cache
+from pathlib import Path
+
+_HUGE_PAGES = "glibc.malloc.hugetlb"
+
+
+@cache
+def cpu_features() -> frozenset[str]:
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    return frozenset(next((line for line in lines if line.startswith("flags")), "").split())
+
+
+def set_compiler_flags() -> None:
+    if "avx512f" in cpu_features():
+        add_flags("XLA_FLAGS", {"xla_cpu_prefer_vector_width": "512"})
+
+
+def add_flags(variable: str, flags: dict[str, str]) -> None:
+    """Add to an environment variable of flags. One that the user has set is left as it is."""
+    present = os.environ.get(variable, "").split()
+    if present and not present[0].startswith("-"):
+        return  # the variable names a file of flags
+    taken = {flag.lstrip("-").partition("=")[0] for flag in present}
+    added = [f"--{name}={value}" for name, value in flags.items() if name not in taken]
+    os.environ[variable] = " ".join([*added, os.environ.get(variable, "")]).strip()
+
+
+def restart_with_huge_pages() -> None:
+    """Replace this process by one whose allocator asks for huge pages.
+
+    On a CPU, XLA maps its temporary buffer afresh for every step, and faulting that in by 4 KiB
+    pages takes a quarter to a half of the step. glibc reads the setting only as a process starts.
+    """
+    tunables = os.environ.get("GLIBC_TUNABLES", "")
+    if sys.platform == "linux" and _HUGE_PAGES not in tunables and sys.gettrace() is None:
+        os.environ["GLIBC_TUNABLES"] = ":".join(filter(None, [tunables, f"{_HUGE_PAGES}=1"]))
+        os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])

@@ -1,0 +1,56 @@
+"""The devices at hand: starting them, and what they are good at."""
+
+import os
+from typing import Any
+
+import jax
+
+from slicewise.parallel.backend import cpu_features, set_compiler_flags
+from slicewise.spec.config import ComputeConfig
+from slicewise.spec.errors import InputError
+
+Device = Any  # `jax.Device` is not a type to a checker
+
+
+def start_devices(simulated: int | None = None) -> list[Device]:
+    """Every device of the default back end, or so many simulated ones on the CPU."""
+    set_compiler_flags()
+    if simulated is None:
+        return list(jax.devices())
+    if simulated < 1:
+        raise InputError(f"--devices {simulated} should be 1 or more")
+    try:
+        jax.config.update("jax_num_cpu_devices", simulated)
+        jax.config.update("jax_platforms", "cpu")
+    except RuntimeError:  # JAX has started, and its devices are fixed
+        if len(jax.devices("cpu")) < simulated:
+            raise InputError(
+                f"JAX has already started with {len(jax.devices('cpu'))} CPU device(s); "
+                f"ask for {simulated} before anything else in the process uses it"
+            ) from None
+        return list(jax.devices("cpu")[:simulated])
+    return list(jax.devices("cpu"))
+
+
+def choose_compute(compute: ComputeConfig, device: Device) -> ComputeConfig:
+    """Replace each `auto` by what is fastest on this device."""
+    chosen = {"dtype": "bfloat16" if _has_bfloat16(device) else "float32", "attention": "blocked"}
+    return compute.model_copy(
+        update={key: value for key, value in chosen.items() if getattr(compute, key) == "auto"}
+    )
+
+
+def device_memory(device: Device) -> int | None:
+    """The bytes that one device can hold. A CPU's devices share the machine's memory."""
+    if device.platform != "cpu":
+        return (device.memory_stats() or {}).get("bytes_limit")
+    if not hasattr(os, "sysconf"):
+        return None
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def _has_bfloat16(device: Device) -> bool:
+    if device.platform == "cpu":
+        return bool(cpu_features() & {"avx512_bf16", "amx_bf16"})
+    capability = str(getattr(device, "compute_capability", ""))  # NVIDIA's has it from 8.0
+    return not capability.startswith(("5.", "6.", "7."))

@@ -1,0 +1,76 @@
+"""Logical axes to shardings, on the mesh in use."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import jax
+from jax import Array
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
+
+from slicewise.spec.axes import mesh_axes
+
+
+def degrees() -> dict[str, int]:
+    """The mesh's axes, less those that an enclosing `shard_map` has taken."""
+    mesh = jax.sharding.get_abstract_mesh()
+    kinds = dict(zip(mesh.axis_names, mesh.axis_types, strict=True))
+    return {name: size for name, size in mesh.shape.items() if kinds[name] == AxisType.Explicit}
+
+
+def layout(axes: Sequence[str | None], shape: Sequence[int]) -> PartitionSpec:
+    mesh = degrees()
+    pairs = zip(axes, shape, strict=True)
+    return PartitionSpec(*(mesh_axes(axis, size, mesh) or None for axis, size in pairs))
+
+
+def layout_of(array: Array) -> PartitionSpec:
+    return jax.typeof(array).sharding.spec
+
+
+def names(entry: str | tuple[str, ...] | None) -> tuple[str, ...]:
+    """The mesh axes in one entry of a `PartitionSpec`."""
+    return (entry,) if isinstance(entry, str) else tuple(entry or ())
+
+
+def shard(array: Array, *axes: str | None) -> Array:
+    return jax.sharding.reshard(array, layout(axes, array.shape))
+
+
+def per_device(kernel: Callable[..., Any], out_specs: Any) -> Callable[..., Any]:
+    """Run `kernel` on each device's own part of its arguments, as they are laid out."""
+
+    if jax.sharding.get_abstract_mesh().size == 1:
+        return kernel
+
+    def mapped(*arrays: Array) -> Any:
+        in_specs = tuple(layout_of(array) for array in arrays)
+        return jax.shard_map(
+            kernel,
+            in_specs=in_specs,
+            out_specs=out_specs,
+            axis_names=set(degrees()),
+            check_vma=False,
+        )(*arrays)
+
+    return mapped
+
+
+def described(
+    mesh: jax.sharding.Mesh, axes: Sequence[str | None], shape: Sequence[int], dtype: Any
+) -> jax.ShapeDtypeStruct:
+    """An array that doesn't exist yet, with the sharding that it will have on `mesh`."""
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+        sharding = NamedSharding(mesh, layout(axes, shape))
+    return jax.ShapeDtypeStruct(tuple(shape), dtype, sharding=sharding)
+
+
+def precision(dtype: str) -> AbstractContextManager[Any]:
+    """Make float32 mean float32: left alone, TPUs multiply it as bf16 and GPUs as TF32."""
+    return jax.default_matmul_precision("highest") if dtype == "float32" else nullcontext()
+
+
+def on_cpu() -> bool:
+    """Whether the program being traced is for a CPU, which the host's own back end can't tell."""
+    device = jax.sharding.get_abstract_mesh().abstract_device
+    return device is None or device.device_kind == "cpu"

@@ -1,0 +1,83 @@
+"""Lines and progress, for a terminal or for a pipe."""
+
+import re
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import TextIO
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+
+Advance = Callable[[int, str], None]  # takes the amount done, and a remark
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+_LINE_SECONDS = 5
+
+
+def printable(text: str) -> str:
+    """Text from data or from a model must not be able to steer the terminal."""
+    return _CONTROL.sub("\ufffd", text)
+
+
+def amount(number: float) -> str:
+    for unit, size in (("T", 1e12), ("B", 1e9), ("M", 1e6), ("k", 1e3)):
+        if number >= size * 0.9995:
+            return f"{number / size:.3g}{unit}"
+    return f"{number:.0f}"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+class Terminal:
+    def __init__(self, stream: TextIO | None = None, quiet: bool = False) -> None:
+        self._console = Console(
+            file=stream or sys.stdout,
+            quiet=quiet,
+            markup=False,
+            emoji=False,
+            highlight=False,
+            soft_wrap=True,
+        )
+
+    def say(self, text: str = "", style: str | None = None) -> None:
+        self._console.print(printable(text), style=style)
+
+    def facts(self, rows: Mapping[str, str]) -> None:
+        width = max(map(len, rows)) + 2
+        for name, value in rows.items():
+            self.say(name.ljust(width) + value.replace("\n", "\n" + " " * width))
+
+    @contextmanager
+    def progress(self, label: str, total: int, done: int = 0) -> Iterator[Advance]:
+        if not self._console.is_interactive:
+            yield self._lines(label, total, done)
+            return
+        columns = (
+            TextColumn(label, markup=False),
+            BarColumn(bar_width=None),
+            TaskProgressColumn(),
+            TextColumn("{task.description}", markup=False),
+            TimeRemainingColumn(compact=True, elapsed_when_finished=True),
+        )
+        with Progress(*columns, console=self._console, refresh_per_second=4) as bar:
+            task = bar.add_task("", total=total, completed=done)
+            yield lambda done, remark: bar.update(task, completed=done, description=remark)
+
+    def _lines(self, label: str, total: int, before: int) -> Advance:
+        """A line at the start, at the end, and every few seconds between."""
+        started, next_line = time.monotonic(), 0.0
+
+        def advance(done: int, remark: str) -> None:
+            nonlocal next_line
+            spent = time.monotonic() - started
+            if spent >= next_line or done == total:
+                next_line = spent + _LINE_SECONDS
+                left = timedelta(seconds=round(spent * (total - done) / max(done - before, 1)))
+                self.say(f"{label} {done / total:4.0%}  {remark}  {left} left")
+
+        return advance

@@ -1,0 +1,89 @@
+"""What a run tells its user: before the first step, at each one, and at the end."""
+
+import shlex
+from collections.abc import Mapping
+from typing import Any
+
+from slicewise.data.corpus import Corpus
+from slicewise.data.datasets import EvalSet, TrainSet
+from slicewise.data.synthetic import Synthetic
+from slicewise.report.terminal import Terminal, amount, counted
+from slicewise.spec.config import Config
+from slicewise.spec.parameters import parameter_count
+
+
+def model_facts(config: Config) -> dict[str, str]:
+    model, optim = config.model, config.optim
+    return {
+        "Model": f"{parameter_count(model):,} parameters: {counted(model.layers, 'layer')}, "
+        f"width {model.width}, {counted(model.heads, 'head')}, vocabulary {model.vocab_size:,}",
+        "Steps": f"{config.steps:,} of {config.data.batch_size:,} x {config.data.seq_len:,} "
+        f"tokens, {amount(config.steps * config.tokens_per_step)} tokens in all",
+        "Optimizer": f"{optim.name}, rate {optim.lr:g}, "
+        f"{counted(optim.warmup_steps, 'warm-up step')}, {optim.schedule} schedule",
+    }
+
+
+def data_facts(
+    config: Config, corpora: list[Corpus], train: TrainSet, evaluation: EvalSet
+) -> dict[str, str]:
+    lines = []
+    epochs = train.epochs(config.steps * config.data.batch_size)
+    for index, (part, span) in enumerate(zip(corpora[0].parts, train.spans, strict=True)):
+        share = f"{train.mixture.shares[index] * 100:.3g}% " if len(train.spans) > 1 else ""
+        size = f"{amount(span.tokens)} tokens, {epochs[index]:.3g} epochs"
+        endless = isinstance(span.store, Synthetic)
+        lines.append(f"{share}{part.name}: {'random tokens, never repeated' if endless else size}")
+    tokens = f"{amount(sum(span.tokens for span in evaluation.spans))} tokens"
+    if len(corpora) == 1:
+        evaluated = f"{tokens} held out from the end of the data, since data.eval is not set"
+    else:
+        evaluated = f"{', '.join(part.name for part in corpora[1].parts)}: {tokens}, each once"
+    return {"Data": "\n".join(lines), "Evaluation": evaluated, **skipped_facts(corpora)}
+
+
+def skipped_facts(corpora: list[Corpus]) -> dict[str, str]:
+    names = [file.name for corpus in corpora for part in corpus.parts for file in part.skipped]
+    if not names:
+        return {}
+    shown = ", ".join(names[:3]) + ", ..." * (len(names) > 3)
+    return {"Skipped": f"{counted(len(names), 'file')}, empty or not data by name: {shown}"}
+
+
+def step_remark(row: Mapping[str, Any], config: Config) -> str:
+    remark = (
+        f"step {row['step']:,}/{config.steps:,}  loss {row['loss']:.3f}  "
+        f"{amount(config.tokens_per_step / row['step_seconds'])} tokens/s"
+    )
+    return remark + (f"  MFU {row['mfu']:.1%}" if row["mfu"] else "")
+
+
+def show_result(result: Mapping[str, Any], config: Config, terminal: Terminal) -> None:
+    parts = [
+        f"{label} {result[key]:{form}}"
+        for key, label, form in (
+            ("loss", "loss", ".4f"),
+            ("eval_loss", "evaluation loss", ".4f"),
+            ("tokens_per_second", "tokens/s", ",.0f"),
+            ("mfu", f"MFU ({config.run.flops_convention})", ".1%"),
+            ("emfu", f"EMFU ({config.run.flops_convention})", ".1%"),
+        )
+        if result[key] is not None
+    ]
+    ending = "Reached eval.target_loss" if result["status"] == "reached_target" else "Finished"
+    terminal.say(f"{ending} at step {result['steps']:,}: {', '.join(parts)}", style="bold")
+
+
+def show_next_steps(folder: str, config: Config, terminal: Terminal) -> None:
+    run = shlex.quote(folder)
+    longer = f"{shlex.quote(folder.rstrip('/') + '/config.yaml')} run.steps={2 * config.steps}"
+    commands = {
+        "  Sample": f"slicewise generate {run} --prompt TEXT",
+        "  Evaluate": f"slicewise eval {run} --data PATH",
+        "  Train longer": f"slicewise train {longer}",
+        "  See curves": f"tensorboard --logdir {run}",
+    }
+    if config.data.train in ("stdlib", "synthetic"):
+        commands["  Use your text"] = "slicewise train data.train=PATH"
+    terminal.say("\nNext", style="bold")
+    terminal.facts(commands)

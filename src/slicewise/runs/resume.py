@@ -1,0 +1,61 @@
+"""Whether a config may continue the run in a folder."""
+
+import hashlib
+import re
+from pathlib import PurePath
+from typing import Any
+
+from slicewise.runs.folder import RunFolder
+from slicewise.spec.config import Config
+from slicewise.spec.config_file import flatten
+from slicewise.spec.errors import InputError
+
+# With these changed, the checkpoint or its position in the data would mean something else.
+_FIXED = re.compile(r"model\.(?!preset).*|data\.(seq_len|batch_size)|run\.seed|optim\.name")
+# Paths may change, as when a run moves to another machine. What they hold is compared instead.
+_LOCATIONS = ("run.dir", "data.train", "data.eval", "data.tokenizer", "data.cache", "data.field")
+
+
+def check_config(folder: RunFolder, config: Config) -> list[str]:
+    """Refuse another model or data order. Returns the changes that are allowed."""
+    if not folder.has_steps:
+        return []
+    old, new = flatten(folder.config().model_dump()), flatten(config.model_dump())
+    changed = {key: f"{key}={new[key]} (was {old[key]})" for key in new if new[key] != old[key]}
+    refused = [text for key, text in changed.items() if _FIXED.fullmatch(key)]
+    if new["optim.name"] == "sgd" and bool(old["optim.momentum"]) != bool(new["optim.momentum"]):
+        refused.append(changed["optim.momentum"])
+    _refuse(folder, refused)
+    return [text for key, text in changed.items() if key not in _LOCATIONS]
+
+
+def check_data(folder: RunFolder, config: Config, fingerprints: dict[str, Any]) -> None:
+    if not folder.has_steps:
+        return
+    saved, before = folder.info()["data_fingerprint"], folder.config().data
+    for key, fingerprint in fingerprints.items():
+        if saved[key] != fingerprint:
+            old, new = getattr(before, key), getattr(config.data, key)
+            if old != new:
+                _refuse(folder, [f"data.{key}={new} (was {old})"])
+            if before.field != config.data.field:
+                _refuse(folder, [f"data.field={config.data.field} (was {before.field})"])
+            _refuse(folder, [f"the contents of data.{key}={new} have changed"])
+
+
+def default_folder(config: Config) -> str:
+    """Named after the experiment, so the same command resumes and another one starts afresh."""
+    keys = flatten(config.model_dump(include={"model", "data", "optim"}))
+    del keys["optim.warmup_steps"], keys["optim.accumulate"], keys["data.cache"]
+    digest = hashlib.sha256(repr((sorted(keys.items()), config.run.seed)).encode()).hexdigest()
+    source = config.data.train
+    words = re.findall(r"[\w-]+", PurePath(source).name) if isinstance(source, str) else []
+    return f"runs/{words[0] if words else 'run'}-{digest[:6]}"
+
+
+def _refuse(folder: RunFolder, differences: list[str]) -> None:
+    if differences:
+        raise InputError(
+            f"{folder.name} holds a run with another model or data: {', '.join(differences)}. "
+            "Undo the difference to resume it, or choose another run.dir"
+        )

@@ -1,0 +1,1 @@
+"""What a run is, with no JAX: config, parameters, axes, FLOPs and hardware."""

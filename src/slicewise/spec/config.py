@@ -1,0 +1,253 @@
+"""Every config key: its type, its range and its default."""
+
+import math
+from decimal import Decimal, InvalidOperation
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    model_validator,
+)
+
+from slicewise.spec.presets import PRESETS
+
+
+def _whole_number(value: Any) -> Any:
+    """Read `2e9` and `1_000` as the integers that they are."""
+    if isinstance(value, str):
+        try:
+            number = Decimal(value)
+            if number.is_finite() and number.adjusted() < 30 and number == int(number):
+                return int(number)
+        except InvalidOperation:
+            pass
+    return value
+
+
+def _choice(value: Any) -> Any:
+    spellings = {"bf16": "bfloat16", "fp32": "float32", "f32": "float32"}
+    if isinstance(value, str):
+        return spellings.get(value.strip().lower(), value.strip().lower())
+    return value
+
+
+def _degree(value: int) -> int:
+    if value < 1 and value != -1:
+        raise ValueError("must be 1 or more, or -1 for the devices that are left")
+    return value
+
+
+def _source(value: Any) -> Any:
+    """Check a data source as a whole, where pydantic would report each type of the union."""
+    if isinstance(value, dict) and value:
+        return {path: _weight(path, weight) for path, weight in value.items()}
+    paths = value if isinstance(value, list) else [value]
+    if not paths or not all(isinstance(path, str) and path for path in paths):
+        raise ValueError("must be a path, a list [a, b] or a mixture {a: 0.7, b: 0.3}")
+    return value
+
+
+def _weight(path: str, weight: Any) -> float:
+    try:
+        if 0 < float(weight) < math.inf:
+            return float(weight)
+    except (TypeError, ValueError):
+        pass
+    raise ValueError(f"needs a positive weight for {path}, as in {{a.txt: 0.7, b.txt: 0.3}}")
+
+
+Whole = Annotated[int, BeforeValidator(_whole_number), Field(ge=0)]
+Count = Annotated[int, BeforeValidator(_whole_number), Field(ge=1)]
+Degree = Annotated[int, AfterValidator(_degree)]
+Positive = Annotated[float, Field(gt=0)]
+NonNegative = Annotated[float, Field(ge=0)]
+Decay = Annotated[float, Field(ge=0, lt=1)]
+Text = Annotated[str, Field(min_length=1)]
+Source = Annotated[str | list[str] | dict[str, float], BeforeValidator(_source)]
+AnyCase = BeforeValidator(_choice)
+
+
+class Section(BaseModel):
+    """Frozen, so that a section can be a static argument of a compiled function."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+
+class RunConfig(Section):
+    dir: Text | None = None
+    steps: Count | None = None
+    tokens: Count | None = None
+    seed: Annotated[Whole, Field(lt=2**32)] = 0
+    flops_convention: Annotated[Literal["causal", "palm"], AnyCase] = "causal"
+
+    @model_validator(mode="after")
+    def _one_length(self) -> Self:
+        if self.steps and self.tokens:
+            raise ValueError("run.steps and run.tokens both set the run's length; give one")
+        return self
+
+
+def _default_mlp_width(model: dict[str, Any]) -> int:
+    # A gated MLP has three matrices, not two: 8/3 of the width gives it the same size.
+    if model["gated_mlp"]:
+        return 64 * math.ceil(model["width"] * 8 / 3 / 64)
+    return 4 * int(model["width"])
+
+
+class ModelConfig(Section):
+    preset: Annotated[str | None, AnyCase] = None
+    layers: Count = 4
+    width: Count = 128
+    heads: Count = 4
+    kv_heads: Count = Field(default_factory=lambda model: model["heads"])
+    head_dim: Count = Field(default_factory=lambda model: model["width"] // model["heads"])
+    gated_mlp: bool = True
+    mlp_width: Count = Field(default_factory=_default_mlp_width)
+    activation: Annotated[Literal["silu", "gelu", "gelu_tanh", "relu", "relu2"], AnyCase] = "silu"
+    norm: Annotated[Literal["rmsnorm", "layernorm"], AnyCase] = "rmsnorm"
+    norm_eps: Positive = 1e-5
+    positions: Annotated[Literal["rope", "learned"], AnyCase] = "rope"
+    rope_theta: Positive = 10_000.0
+    max_positions: Count = 2048
+    bias: bool = False
+    vocab_size: Count = 257  # the `bytes` tokenizer's; another tokenizer brings its own
+    tie_embeddings: bool = False
+    init_std: Positive = Field(default_factory=lambda model: math.sqrt(0.4 / model["width"]))
+    z_loss: NonNegative = 0.0
+
+    @model_validator(mode="before")
+    @classmethod
+    def _start_from_preset(cls, keys: Any) -> Any:
+        if not isinstance(keys, dict) or keys.get("preset") is None:
+            return keys
+        name = _choice(str(keys["preset"]))
+        if name not in PRESETS:
+            raise ValueError(f"model.preset={name} is unknown; use one of {', '.join(PRESETS)}")
+        return PRESETS[name] | keys
+
+    @model_validator(mode="after")
+    def _heads_fit(self) -> Self:
+        if "head_dim" not in self.model_fields_set and self.width % self.heads:
+            raise ValueError(
+                f"model.width={self.width} does not divide into model.heads={self.heads}; "
+                "change one of them, or set model.head_dim"
+            )
+        if self.heads % self.kv_heads:
+            raise ValueError(
+                f"model.heads={self.heads} does not divide into groups for "
+                f"model.kv_heads={self.kv_heads}; use a divisor of {self.heads}"
+            )
+        if self.positions == "rope" and self.head_dim % 2:
+            raise ValueError(f"RoPE rotates pairs, so model.head_dim={self.head_dim} must be even")
+        return self
+
+
+class DataConfig(Section):
+    train: Source = "stdlib"
+    eval: Source | None = None
+    tokenizer: Text = "bytes"
+    field: Text = "text"
+    seq_len: Count = 128
+    batch_size: Count = 16
+    cache: Text | None = None
+
+
+class OptimConfig(Section):
+    name: Annotated[Literal["adamw", "muon", "sgd"], AnyCase] = "adamw"
+    lr: Positive = 3e-3  # where unset, `load_config` scales it to the model's width
+    warmup_steps: Whole = 0  # where unset, `load_config` scales it to the run's length
+    schedule: Annotated[Literal["cosine", "linear", "constant", "wsd"], AnyCase] = "cosine"
+    final_lr_fraction: Annotated[float, Field(ge=0, le=1)] = 0.1
+    decay_fraction: Annotated[float, Field(ge=0, le=1)] = 0.2
+    weight_decay: NonNegative = 0.1
+    beta1: Decay = 0.9
+    beta2: Decay = 0.95
+    eps: Positive = 1e-8
+    momentum: Decay = Field(default_factory=lambda optim: 0.95 if optim["name"] == "muon" else 0.0)
+    clip_norm: NonNegative = 1.0
+    accumulate: Count = 1
+
+
+class Degrees(Section):
+    """The mesh axes on one network. One of them may be -1, and takes the devices that are left."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _default_gives_way(cls, keys: Any) -> Any:
+        if isinstance(keys, dict) and any(str(degree) == "-1" for degree in keys.values()):
+            return dict.fromkeys(cls.model_fields, 1) | keys
+        return keys
+
+
+class IciConfig(Degrees):
+    data: Degree = 1
+    fsdp: Degree = -1
+    tensor: Degree = 1
+
+
+class DcnConfig(Degrees):
+    data: Degree = -1
+    fsdp: Degree = 1
+
+
+class MeshConfig(Section):
+    slices: Count | None = None
+    ici: IciConfig = IciConfig()
+    dcn: DcnConfig = DcnConfig()
+
+
+class ComputeConfig(Section):
+    dtype: Annotated[Literal["auto", "bfloat16", "float32"], AnyCase] = "auto"
+    remat: Annotated[Literal["none", "matmuls", "attention", "qkv", "full"], AnyCase] = "none"
+    attention: Annotated[Literal["auto", "blocked", "reference"], AnyCase] = "auto"
+
+
+class EvalConfig(Section):
+    every: Whole = 1000  # where unset, `load_config` shortens it to watch for a target
+    target_loss: Positive | None = None
+
+
+class CheckpointConfig(Section):
+    every: Whole = 1000
+    keep: Count = 3
+
+
+class Config(Section):
+    version: Count = 1
+    run: RunConfig = RunConfig()
+    model: ModelConfig = ModelConfig()
+    data: DataConfig = DataConfig()
+    optim: OptimConfig = OptimConfig()
+    mesh: MeshConfig = MeshConfig()
+    compute: ComputeConfig = ComputeConfig()
+    eval: EvalConfig = EvalConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+
+    @property
+    def tokens_per_step(self) -> int:
+        return self.data.batch_size * self.data.seq_len
+
+    @property
+    def steps(self) -> int:
+        if self.run.tokens:
+            return -(-self.run.tokens // self.tokens_per_step)
+        return self.run.steps or 240
+
+    def replace(self, section: str, **keys: Any) -> Self:
+        """A copy with derived values put into one section."""
+        return self.model_copy(update={section: getattr(self, section).model_copy(update=keys)})
+
+    @model_validator(mode="after")
+    def _sections_agree(self) -> Self:
+        if self.version > 1:
+            raise ValueError(f"this config has version {self.version}; upgrade Slicewise to use it")
+        if self.model.positions == "learned" and self.data.seq_len > self.model.max_positions:
+            raise ValueError(
+                f"data.seq_len={self.data.seq_len} is past the model's "
+                f"{self.model.max_positions} learned positions; raise model.max_positions"
+            )
+        return self

@@ -1,0 +1,180 @@
+"""From a YAML file and `section.key=value` overrides to a checked config, and back."""
+
+import difflib
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import BaseModel, ValidationError
+
+from slicewise.spec.config import Config
+from slicewise.spec.errors import InputError
+
+ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | None
+Overrides = Sequence[str] | Mapping[str, Any]
+
+
+def _keys(section: type[BaseModel], prefix: str = "") -> Iterator[str]:
+    for name, field in section.model_fields.items():
+        if isinstance(field.default, BaseModel):
+            yield from _keys(type(field.default), f"{prefix}{name}.")
+        else:
+            yield prefix + name
+
+
+KEYS = tuple(_keys(Config))
+_SECTIONS = {key[: dot.start()] for key in KEYS for dot in re.finditer(r"\.", key)}
+_SOURCES = ("data.train", "data.eval")
+
+
+def load_config(source: ConfigSource = None, overrides: Overrides = ()) -> Config:
+    """Later keys win. A key set to null goes back to its default."""
+    if source is None or isinstance(source, Mapping):
+        keys = flatten(source or {})
+    else:
+        keys = _read_file(Path(source).expanduser())
+    changes = flatten(overrides) if isinstance(overrides, Mapping) else _parse(overrides)
+    if changes.keys() & {"run.steps", "run.tokens"}:
+        keys |= {"run.steps": None, "run.tokens": None}
+    return _derive(_validate(keys | changes))
+
+
+def dump_config(config: Config) -> str:
+    return yaml.safe_dump(config.model_dump(), sort_keys=False, allow_unicode=True)
+
+
+def flatten(tree: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested sections as dotted keys, which may also be written directly."""
+    flat: dict[str, Any] = {}
+    for name, value in tree.items():
+        key = prefix + str(name).strip().lower().replace("-", "_")
+        if key in KEYS:
+            found = {key: os.fspath(value) if isinstance(value, os.PathLike) else value}
+        elif key not in _SECTIONS:
+            raise _unknown(key, value)
+        elif isinstance(value, Mapping | None):
+            found = flatten(value or {}, f"{key}.")
+        else:
+            example = next(known for known in KEYS if known.startswith(f"{key}."))
+            raise InputError(f"{key} is a section; set one of its keys, such as {example}")
+        if twice := flat.keys() & found.keys():
+            raise InputError(f"{min(twice)} is set twice; keep one")
+        flat |= found
+    return flat
+
+
+def _unknown(key: str, value: Any) -> InputError:
+    if isinstance(value, Mapping) and value and "." not in key:
+        key = f"{key}.{next(iter(value))}"
+    section, _, name = key.rpartition(".")
+    usual = {"learning_rate": "lr", "max_steps": "steps", "num_layers": "layers"}.get(name, name)
+    elsewhere = [known for known in KEYS if known.rpartition(".")[2] == usual]
+    near = difflib.get_close_matches(key, elsewhere or KEYS, 1, cutoff=0 if elsewhere else 0.7)
+    if near:
+        return InputError(f"unknown key {key}; did you mean {near[0]}?")
+    siblings = [known for known in KEYS if known.startswith(f"{section}.")]
+    return InputError(f"unknown key {key}; use one of {', '.join(siblings or sorted(_SECTIONS))}")
+
+
+class _Loader(yaml.SafeLoader):
+    """Leaves scalars as text for the schema to type. YAML 1.1's own guesses make `3e-4` a string,
+    `010` eight, and a folder named `2026-01-02` a date."""
+
+    yaml_implicit_resolvers = {  # noqa: RUF012
+        first: [rule for rule in rules if rule[0].endswith((":null", ":merge"))]
+        for first, rules in yaml.SafeLoader.yaml_implicit_resolvers.items()
+    }
+
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        node = super().compose_mapping_node(anchor)
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                raise yaml.MarkedYAMLError(None, None, f"{key.value} is set twice", key.start_mark)
+            seen.add(str(key.value))
+        return node
+
+
+def _read_file(path: Path) -> dict[str, Any]:
+    try:
+        documents = [tree for tree in yaml.load_all(path.read_bytes(), _Loader) if tree]
+    except OSError as error:
+        raise InputError(
+            f"can't read the config {path}: {error.strerror}. "
+            "Give a YAML file, or settings as section.key=value"
+        ) from None
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        remedy = "indent with spaces" if "'\\t'" in str(error.problem) else "correct the YAML"
+        raise InputError(f"{path}{line}: {error.problem}; {remedy}") from None
+    except (yaml.YAMLError, ValueError):
+        raise InputError(f"{path} is not YAML text; save it as UTF-8") from None
+    if len(documents) > 1 or not all(isinstance(tree, dict) for tree in documents):
+        raise InputError(
+            f"{path} is not a config, which is one YAML mapping such as 'optim: {{lr: 3e-4}}'. "
+            f"To train on this file, use data.train={path}"
+        )
+    try:
+        return flatten(documents[0] if documents else {})
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+
+
+def _parse(overrides: Sequence[str]) -> dict[str, Any]:
+    keys: dict[str, Any] = {}
+    for override in [overrides] if isinstance(overrides, str) else overrides:
+        name, equals, text = override.partition("=")
+        if not equals or not text.strip():
+            raise InputError(f"{override!r} sets nothing; write section.key=value, with no spaces")
+        keys |= flatten({name: _value(name.strip().lower(), text.strip())})
+    return keys
+
+
+def _value(key: str, text: str) -> Any:
+    """Only a list or a mapping is read as YAML, so that a path can hold `#`, `*` or `: `."""
+    if text == "null":
+        return None
+    if text[0] + text[-1] not in ("[]", "{}") or (key in KEYS and key not in _SOURCES):
+        return text
+    try:
+        # {a.txt:3,b.txt:1} needs no quotes around spaces, but YAML wants one after each colon.
+        return yaml.load(re.sub(r":(?=[\d.eE+-]+\s*[,}])", ": ", text), _Loader)
+    except yaml.YAMLError:
+        raise InputError(
+            f"{key}={text} is not a list [a, b] or a mixture {{a: 0.7, b: 0.3}}; "
+            "put quotes around a name that has brackets or commas, or starts with *"
+        ) from None
+
+
+def _validate(keys: dict[str, Any]) -> Config:
+    tree: dict[str, Any] = {}
+    for key, value in keys.items():
+        if value is not None:
+            *sections, name = key.split(".")
+            node = tree
+            for section in sections:
+                node = node.setdefault(section, {})
+            node[name] = value
+    try:
+        return Config.model_validate(tree)
+    except ValidationError as failure:
+        error = failure.errors()[0]
+    key = ".".join(map(str, error["loc"]))
+    reason = error["msg"].removeprefix("Value error, ").removeprefix("Input ").split(", unable")[0]
+    raise InputError(f"{key}={error['input']} {reason}" if key in KEYS else reason)
+
+
+def _derive(config: Config) -> Config:
+    """The defaults that depend on another section."""
+    if not config.run.tokens:
+        config = config.replace("run", steps=config.steps)
+    if "lr" not in config.optim.model_fields_set:
+        config = config.replace("optim", lr=float(f"{min(0.4 / config.model.width, 3e-3):.2g}"))
+    if "warmup_steps" not in config.optim.model_fields_set:
+        config = config.replace("optim", warmup_steps=min(config.steps // 20, 2000))
+    if config.eval.target_loss and "every" not in config.eval.model_fields_set:
+        config = config.replace("eval", every=min(max(config.steps // 20, 1), config.eval.every))
+    return config

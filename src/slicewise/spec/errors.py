@@ -1,0 +1,17 @@
+"""The ways a command can end without its result."""
+
+
+class InputError(ValueError):
+    """Something the user gave can't be used. The message names the cause and the remedy."""
+
+
+class RunError(RuntimeError):
+    """A run started and then failed."""
+
+
+class Interrupted(KeyboardInterrupt):
+    """A signal stopped a run, which saved first. `except Exception` does not swallow this."""
+
+    def __init__(self, signal: int, result: dict[str, object]) -> None:
+        super().__init__(f"Stopped and saved at step {result['steps']}; the same command resumes")
+        self.signal, self.result = signal, result

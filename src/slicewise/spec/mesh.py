@@ -1,0 +1,96 @@
+"""The size of each mesh axis, and whether the model and the batch fit it."""
+
+import math
+from collections.abc import Mapping
+
+from slicewise.spec.axes import MESH_AXES, RULES
+from slicewise.spec.config import Config, Degrees, ModelConfig
+from slicewise.spec.errors import InputError
+
+
+def mesh_shape(config: Config, devices: int, slices: int) -> dict[str, int]:
+    """Every axis's degree. A mesh that doesn't fit is refused, with one that would."""
+    if devices % slices:
+        raise InputError(
+            f"mesh.slices={slices} does not divide the {devices} devices; "
+            f"use {_nearest(_divisors(devices), slices)}"
+        )
+    ici = _fill(config.mesh.ici, "ici", devices // slices, config.model)
+    dcn = _fill(config.mesh.dcn, "dcn", slices, config.model)
+    degrees = ici | {f"dcn_{axis}": degree for axis, degree in dcn.items()}
+    shape = {axis: degrees[axis] for axis in MESH_AXES}
+    _check_tensor(config.model, shape["tensor"], devices // slices)
+    _check_batch(config.data.batch_size, config.optim.accumulate, batch_shards(shape))
+    return shape
+
+
+def batch_shards(shape: Mapping[str, int]) -> int:
+    return math.prod(shape[axis] for axis in RULES["batch"])
+
+
+def describe_mesh(shape: Mapping[str, int]) -> str:
+    parts = [f"{_key(axis)}={degree}" for axis, degree in shape.items() if degree > 1]
+    return " ".join(parts) or "one device"
+
+
+def _key(axis: str) -> str:
+    return axis.replace("_", ".") if axis.startswith("dcn_") else f"ici.{axis}"
+
+
+def _fill(section: Degrees, network: str, total: int, model: ModelConfig) -> dict[str, int]:
+    degrees: dict[str, int] = section.model_dump()
+    free = [axis for axis, degree in degrees.items() if degree == -1]
+    fixed = math.prod(degree for degree in degrees.values() if degree > 0)
+
+    def keys(values: dict[str, int]) -> str:
+        shown = {a: n for a, n in values.items() if n != 1 or degrees[a] != 1}
+        return " ".join(f"mesh.{network}.{axis}={degree}" for axis, degree in shown.items())
+
+    if len(free) > 1:
+        raise InputError(f"{keys(degrees)}: only one axis can be -1; give the others a size")
+    if (free and total % fixed == 0) or fixed == total:
+        return degrees | dict.fromkeys(free, total // fixed)
+    # Keep as much of each degree as divides, from the innermost axis out.
+    fitting, left = {}, total
+    for axis in reversed(degrees):
+        limit = _splittable(model) if axis == "tensor" else left
+        fitting[axis] = math.gcd(left, limit, max(degrees[axis], 1))
+        left //= fitting[axis]
+    fitting[free[0] if free and free[0] != "tensor" else "data"] *= left
+    room = f"{total} device(s) in a slice" if network == "ici" else f"{total} slice(s)"
+    raise InputError(f"{keys(degrees)} does not fit {room}; use {keys(fitting)}")
+
+
+def _splittable(model: ModelConfig) -> int:
+    return math.gcd(model.kv_heads, model.mlp_width, model.width)
+
+
+def _check_tensor(model: ModelConfig, tensor: int, slice_devices: int) -> None:
+    for key in ("heads", "kv_heads", "mlp_width", "width"):
+        if getattr(model, key) % tensor:
+            fitting = math.gcd(tensor, _splittable(model))
+            raise InputError(
+                f"mesh.ici.tensor={tensor} does not divide model.{key}={getattr(model, key)}; "
+                f"use mesh.ici.tensor={fitting} mesh.ici.fsdp={slice_devices // fitting} "
+                "mesh.ici.data=1"
+            )
+
+
+def _check_batch(batch: int, accumulate: int, shards: int) -> None:
+    unit = shards * accumulate
+    if batch % unit:
+        over = [f"{shards} devices"] * (shards > 1)
+        over += [f"optim.accumulate={accumulate} microbatches"] * (accumulate > 1)
+        below = batch - batch % unit
+        raise InputError(
+            f"data.batch_size={batch} does not divide over {' x '.join(over)}; "
+            f"use {f'{below} or ' if below else ''}{below + unit}"
+        )
+
+
+def _divisors(number: int) -> list[int]:
+    return [divisor for divisor in range(1, number + 1) if number % divisor == 0]
+
+
+def _nearest(options: list[int], wanted: int) -> int:
+    return min(options, key=lambda option: abs(option - wanted))

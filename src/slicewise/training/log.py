@@ -1,0 +1,67 @@
+"""Each step's figures, from the devices to the run folder and the terminal."""
+
+import math
+import statistics
+import time
+from collections import deque
+from typing import Any
+
+import jax
+
+from slicewise.report.terminal import Advance
+from slicewise.report.training import step_remark
+from slicewise.runs.metrics import MetricsWriter, Row
+from slicewise.spec.errors import RunError
+from slicewise.spec.parameters import parameter_count
+from slicewise.training.program import Program
+
+
+class StepLog:
+    """Reads a step's figures only once the next is queued, so the devices never wait for it."""
+
+    def __init__(self, program: Program, writer: MetricsWriter, advance: Advance) -> None:
+        self._program, self._writer, self._advance = program, writer, advance
+        self._running: deque[Row] = deque()
+        self._clock = time.perf_counter()
+
+    def add(self, step: int, lr: float, metrics: dict[str, jax.Array]) -> None:
+        for array in metrics.values():
+            array.copy_to_host_async()
+        self._running.append({"step": step, **metrics, "lr": lr})
+        if len(self._running) > 1:
+            self.write(self.wait())
+
+    def wait(self) -> Row:
+        """The row of the oldest running step, once it is done."""
+        row = self._running.popleft()
+        row |= {key: float(value) for key, value in row.items() if isinstance(value, jax.Array)}
+        now, tokens = time.perf_counter(), self._program.config.tokens_per_step
+        seconds, self._clock = now - self._clock, now
+        row |= {"tokens": row["step"] * tokens, "step_seconds": seconds}
+        return row | self._program.utilization(tokens / seconds)
+
+    def write(self, row: Row) -> None:
+        self._writer.write(row)
+        self._advance(row["step"], step_remark(row, self._program.config))
+        for key in ("loss", "grad_norm", "eval_loss"):
+            if not math.isfinite(row.get(key, 0)):
+                raise RunError(
+                    f"the run diverged: {key} is {row[key]} at step {row['step']}, which was not "
+                    "saved; lower optim.lr or raise optim.warmup_steps"
+                )
+
+
+def summarize(program: Program, step: int, rows: list[Row]) -> dict[str, Any]:
+    """What `train` returns. Speed is the median step's, which no evaluation or save falls in."""
+    config, last = program.config, rows[-1] if rows else {}
+    seconds = [row["step_seconds"] for row in rows]
+    speed = config.tokens_per_step / statistics.median(seconds) if seconds else None
+    return {
+        "steps": step,
+        "parameters": parameter_count(config.model),
+        "tokens": step * config.tokens_per_step,
+        "loss": last.get("loss"),
+        "eval_loss": last.get("eval_loss"),
+        "tokens_per_second": speed,
+        **program.utilization(speed),
+    }

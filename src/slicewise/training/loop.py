@@ -1,0 +1,111 @@
+"""The training loop."""
+
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from slicewise.data.datasets import EvalSet, TrainSet
+from slicewise.data.prefetch import prefetch
+from slicewise.inference.evaluation import evaluate
+from slicewise.parallel.mesh import batch_reader
+from slicewise.report.terminal import Terminal
+from slicewise.runs.folder import RunFolder
+from slicewise.runs.metrics import MetricsWriter, Row
+from slicewise.spec.schedule import learning_rate
+from slicewise.storage.checkpoints import Checkpoints
+from slicewise.training.log import StepLog
+from slicewise.training.program import Program, step_bytes
+from slicewise.training.signals import StopRequest
+from slicewise.training.step import State
+
+
+@dataclass(frozen=True)
+class Trainer:
+    program: Program
+    train_set: TrainSet
+    eval_set: EvalSet
+    folder: RunFolder
+    checkpoints: Checkpoints
+    terminal: Terminal
+
+    def run(self, stop: StopRequest) -> State:
+        """Train from the newest checkpoint to the last step, the target loss or a signal."""
+        config, done = self.program.config, self.checkpoints.latest
+        take_step = self._compile()
+        state, examples = self._restore() if done else (self.program.initial_state(), 0)
+        size, steps = config.data.batch_size, range(done + 1, config.steps + 1)
+        firsts = range(examples, examples + size * len(steps), size)
+        with (
+            stop,
+            closing(self.checkpoints),
+            closing(MetricsWriter(self.folder, done)) as metrics,
+            closing(
+                prefetch(batch_reader(self.train_set.batch, self.program.batch), firsts)
+            ) as batches,
+            self.terminal.progress("Training", config.steps, done) as advance,
+        ):
+            jax.block_until_ready(state)
+            log = StepLog(self.program, metrics, advance)
+            for step, batch in zip(steps, batches, strict=True):
+                lr = learning_rate(config.optim, step, config.steps)
+                state, figures = take_step(state, batch, np.float32(lr))
+                examples += size
+                log.add(step, lr, figures)
+
+                last, stopping = step == config.steps, stop.signal is not None
+                evaluating = last or _due(step, config.eval.every)
+                saving = last or stopping or _due(step, config.checkpoint.every)
+                if not (evaluating or saving):
+                    continue
+                row = log.wait()
+                if evaluating:
+                    row["eval_loss"] = self._evaluate(state, step)
+                log.write(row)
+                if saving or self.reached_target(row):
+                    metrics.sync()
+                    with self._timed("save", step=step):
+                        self.checkpoints.save(step, state.weights, state.optimizer, examples)
+                if stopping or self.reached_target(row):
+                    break
+        return state
+
+    def reached_target(self, row: Row) -> bool:
+        target, loss = self.program.config.eval.target_loss, row.get("eval_loss")
+        return target is not None and loss is not None and loss <= target
+
+    def _compile(self) -> jax.stages.Compiled:
+        with self._timed("compile"):
+            compiled = self.program.compile()
+        remedy = "set compute.remat=full, raise optim.accumulate or use more devices"
+        self.program.check_fits(step_bytes(compiled), "a step needs", remedy)
+        return compiled
+
+    def _restore(self) -> tuple[State, int]:
+        with self._timed("restore", step=self.checkpoints.latest):
+            saved = self.checkpoints.restore(**self.program.state._asdict())
+        return State(saved["weights"], saved["optimizer"]), saved["data"]["examples"]
+
+    def _evaluate(self, state: State, step: int) -> float:
+        program, config = self.program, self.program.config
+        rows = config.data.batch_size // config.optim.accumulate
+        with self._timed("evaluation", step=step):
+            loss: float = evaluate(
+                state.weights, self.eval_set, rows, config.model, program.compute, program.mesh
+            )["loss"]
+        self.terminal.say(f"Step {step:,}: evaluation loss {loss:.4f}")
+        return loss
+
+    @contextmanager
+    def _timed(self, event: str, **details: Any) -> Iterator[None]:
+        started = time.perf_counter()
+        yield
+        self.folder.record(event, seconds=time.perf_counter() - started, **details)
+
+
+def _due(step: int, every: int) -> bool:
+    return every > 0 and step % every == 0

@@ -1,0 +1,35 @@
+"""The optimizers. Each gives a direction, which the step scales by the learning rate."""
+
+import math
+
+import jax
+import optax
+
+from slicewise.spec.config import OptimConfig
+from slicewise.spec.parameters import Table
+
+
+def make_optimizer(optim: OptimConfig, table: Table) -> optax.GradientTransformation:
+    adam = optax.scale_by_adam(optim.beta1, optim.beta2, optim.eps)
+    if optim.name == "adamw":
+        direction = adam
+    elif optim.name == "sgd":
+        direction = optax.trace(optim.momentum) if optim.momentum else optax.identity()
+    else:
+        labels = {path: "muon" if p.role == "matrix" else "adam" for path, p in table.items()}
+        direction = optax.partition({"muon": _muon(optim.momentum), "adam": adam}, labels)
+    decays = {path: parameter.decays for path, parameter in table.items()}
+    return optax.chain(direction, optax.add_decayed_weights(optim.weight_decay, decays))
+
+
+def _muon(momentum: float) -> optax.GradientTransformation:
+    """Orthogonalizes each layer's matrix, then scales it to the size of a typical AdamW update,
+    so that one learning rate and one weight decay serve both (arXiv 2502.16982)."""
+    stacked = optax.contrib.MuonDimensionNumbers(reduction_axis=1, output_axis=2)
+    return optax.chain(
+        optax.contrib.scale_by_muon(
+            beta=momentum,
+            weight_dimension_numbers=lambda tree: jax.tree.map(lambda _: stacked, tree),
+        ),
+        optax.stateless_with_tree_map(lambda u, _: u * 0.2 * math.sqrt(max(u.shape[1:]))),
+    )

@@ -1,0 +1,103 @@
+"""The train step for one config on one mesh: described, checked for size, and compiled."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from slicewise.data.batch import Batch
+from slicewise.parallel.devices import Device, choose_compute, device_memory
+from slicewise.parallel.mesh import describe_batch
+from slicewise.parallel.sharding import described
+from slicewise.spec.config import ComputeConfig, Config
+from slicewise.spec.errors import InputError
+from slicewise.spec.flops import flops_per_token
+from slicewise.spec.hardware import Accelerator, find_device_kind
+from slicewise.training.step import State, describe_state, initial_state, train_step
+
+
+@dataclass(frozen=True)
+class Program:
+    config: Config
+    mesh: Mesh
+
+    @property
+    def device(self) -> Device:
+        return self.mesh.devices.flat[0]
+
+    @cached_property
+    def accelerator(self) -> Accelerator | None:
+        return find_device_kind(self.device.device_kind)
+
+    @cached_property
+    def compute(self) -> ComputeConfig:
+        return choose_compute(self.config.compute, self.device)
+
+    @cached_property
+    def state(self) -> State:
+        return describe_state(self.config.model, self.config.optim, self.mesh)
+
+    @cached_property
+    def batch(self) -> Batch[jax.ShapeDtypeStruct]:
+        return describe_batch(self.mesh, self.config.data.batch_size, self.config.data.seq_len)
+
+    @cached_property
+    def flops_per_token(self) -> int:
+        causal = self.config.run.flops_convention == "causal"
+        return flops_per_token(self.config.model, self.config.data.seq_len, causal)
+
+    def utilization(self, tokens_per_second: float | None) -> dict[str, float | None]:
+        if self.accelerator is None or tokens_per_second is None:
+            return {"mfu": None, "emfu": None}
+        against = partial(
+            self.accelerator.utilization, tokens_per_second * self.flops_per_token, self.mesh.size
+        )
+        return {"mfu": against(self.compute.dtype), "emfu": against("bfloat16")}
+
+    def initial_state(self) -> State:
+        """Each device makes its own shards, so no host ever holds the whole model."""
+        make = partial(initial_state, model=self.config.model, optim=self.config.optim)
+        state: State = jax.jit(make, out_shardings=self._shardings)(np.uint32(self.config.run.seed))
+        return state
+
+    def compile(self) -> jax.stages.Compiled:
+        """`(state, batch, lr) -> (state, metrics)`, which updates the state in place."""
+        step = partial(
+            train_step, model=self.config.model, optim=self.config.optim, compute=self.compute
+        )
+        jitted = jax.jit(step, donate_argnums=0, out_shardings=(self._shardings, None))
+        lr = described(self.mesh, (), (), np.float32)
+        with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
+            return jitted.lower(self.state, self.batch, lr).compile()
+
+    @property
+    def state_bytes(self) -> int:
+        """On each device."""
+        return sum(
+            math.prod(leaf.sharding.shard_shape(leaf.shape)) * leaf.dtype.itemsize
+            for leaf in jax.tree.leaves(self.state)
+        )
+
+    def check_fits(self, needed: int, what: str, remedy: str) -> None:
+        """Refuse what would otherwise end in an allocation failure, or in the machine swapping."""
+        local = self.mesh.local_devices
+        needed *= len(local) if self.device.platform == "cpu" else 1
+        if (memory := device_memory(local[0])) and needed > memory:
+            raise InputError(
+                f"{what} {needed / 2**30:,.1f} GiB, and a device has {memory / 2**30:,.1f}; "
+                + remedy
+            )
+
+    @property
+    def _shardings(self) -> Any:
+        return jax.tree.map(lambda leaf: leaf.sharding, self.state)
+
+
+def step_bytes(compiled: jax.stages.Compiled) -> int:
+    """Arguments and temporaries on each device. The results reuse the arguments' memory."""
+    memory: Any = compiled.memory_analysis()
+    return int(memory.argument_size_in_bytes + memory.temp_size_in_bytes)
