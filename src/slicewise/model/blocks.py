@@ -26,22 +26,15 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
 }
 
 
-# Elementwise work is cheaper to redo in the backward pass than its intermediates are to keep.
-_recomputed = partial(jax.checkpoint, prevent_cse=False)
-
-
 def norm(x: Hidden, weights: Weights, name: str, model: ModelConfig) -> Hidden:
     """RMSNorm, or LayerNorm, which also centres and shifts. Always in float32."""
-
-    @_recomputed
-    def normalize(x: Hidden, scale: Array, shift: Array | None) -> Hidden:
-        y = x.astype(jnp.float32)
-        if model.norm == "layernorm":
-            y = y - y.mean(-1, keepdims=True)
-        y = y * jax.lax.rsqrt(jnp.square(y).mean(-1, keepdims=True) + model.norm_eps) * scale
-        return (y if shift is None else y + shift).astype(x.dtype)
-
-    return normalize(x, weights[name], weights.get(f"{name}_bias"))
+    y = x.astype(jnp.float32)
+    if model.norm == "layernorm":
+        y = y - y.mean(-1, keepdims=True)
+    y = y * jax.lax.rsqrt(jnp.square(y).mean(-1, keepdims=True) + model.norm_eps) * weights[name]
+    if model.norm == "layernorm":
+        y = y + weights[f"{name}_bias"]
+    return y.astype(x.dtype)
 
 
 def linear(x: Array, weights: Weights, *names: str) -> list[Array]:
@@ -77,8 +70,8 @@ def queries_keys_values(
 def mlp(x: Hidden, weights: Weights, model: ModelConfig) -> Hidden:
     activation = ACTIVATIONS[model.activation]
     if model.gated_mlp:
-        gated = _recomputed(lambda gate, up: activation(gate) * up)
-        inner = gated(*linear(x, weights, "gate", "up"))
+        gate, up = linear(x, weights, "gate", "up")
+        inner = activation(gate) * up
     else:
-        inner = _recomputed(activation)(*linear(x, weights, "up"))
+        inner = activation(*linear(x, weights, "up"))
     return linear(inner, weights, "down")[0]

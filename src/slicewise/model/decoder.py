@@ -15,6 +15,7 @@ from slicewise.parallel.sharding import layout
 from slicewise.spec.config import ComputeConfig, ModelConfig
 
 # What each `compute.remat` policy keeps of a layer for the backward pass, besides its input.
+# The default, `matmuls`, redoes only elementwise work, which is as cheap as storing its results.
 _QKV = ("query", "key", "value")
 KEPT = {
     "matmuls": (*_QKV, "attended", "attention_out", "gate", "up"),

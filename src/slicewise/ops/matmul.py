@@ -86,6 +86,12 @@ def _columns_as(x: Array, split: Any) -> Array:
 
 
 def _dot(a: Array, b: Array, over: tuple[int, int], dtype: Any, out: PartitionSpec) -> Array:
+    rows, columns, summed = a.shape[1 - over[0]], b.shape[1 - over[1]], a.shape[over[0]]
+    if on_cpu() and a.dtype == jnp.float32 and rows > columns and summed > 1024:
+        # Over a long sum, the CPU's float32 kernel is a fifth faster with the wide side on the
+        # right. The barrier keeps the compiler from folding the transpose back in.
+        flipped = _dot(b, a, (over[1], over[0]), dtype, PartitionSpec(out[1], out[0]))
+        return jax.lax.optimization_barrier(flipped).T
     # The CPU's fast bf16 kernel writes float32. Accelerators sum in float32 whatever they write.
     written = jnp.float32 if on_cpu() else dtype
     dimensions = (((over[0],), (over[1],)), ((), ()))

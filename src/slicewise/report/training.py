@@ -50,10 +50,10 @@ def skipped_facts(corpora: list[Corpus]) -> dict[str, str]:
     return {"Skipped": f"{counted(len(names), 'file')}, empty or not data by name: {shown}"}
 
 
-def step_remark(row: Mapping[str, Any], config: Config) -> str:
+def step_remark(row: Mapping[str, Any], tokens_per_second: float, config: Config) -> str:
     remark = (
         f"step {row['step']:,}/{config.steps:,}  loss {row['loss']:.3f}  "
-        f"{amount(config.tokens_per_step / row['step_seconds'])} tokens/s"
+        f"{amount(tokens_per_second)} tokens/s"
     )
     return remark + (f"  MFU {row['mfu']:.1%}" if row["mfu"] else "")
 

@@ -202,7 +202,7 @@ class MeshConfig(Section):
 
 class ComputeConfig(Section):
     dtype: Annotated[Literal["auto", "bfloat16", "float32"], AnyCase] = "auto"
-    remat: Annotated[Literal["none", "matmuls", "attention", "qkv", "full"], AnyCase] = "none"
+    remat: Annotated[Literal["none", "matmuls", "attention", "qkv", "full"], AnyCase] = "matmuls"
     attention: Annotated[Literal["auto", "blocked", "reference"], AnyCase] = "auto"
 
 

@@ -22,12 +22,13 @@ class StepLog:
     def __init__(self, program: Program, writer: MetricsWriter, advance: Advance) -> None:
         self._program, self._writer, self._advance = program, writer, advance
         self._running: deque[Row] = deque()
+        self._seconds: deque[float] = deque(maxlen=21)
         self._clock = time.perf_counter()
 
     def add(self, step: int, lr: float, metrics: dict[str, jax.Array]) -> None:
         for array in metrics.values():
             array.copy_to_host_async()
-        self._running.append({"step": step, **metrics, "lr": lr})
+        self._running.append({"step": step, "loss": metrics["loss"], **metrics, "lr": lr})
         if len(self._running) > 1:
             self.write(self.wait())
 
@@ -42,7 +43,10 @@ class StepLog:
 
     def write(self, row: Row) -> None:
         self._writer.write(row)
-        self._advance(row["step"], step_remark(row, self._program.config))
+        self._seconds.append(row["step_seconds"])
+        config = self._program.config
+        speed = config.tokens_per_step / statistics.median(self._seconds)
+        self._advance(row["step"], step_remark(row, speed, config))
         for key in ("loss", "grad_norm", "eval_loss"):
             if not math.isfinite(row.get(key, 0)):
                 raise RunError(

@@ -1,9 +1,10 @@
 """The train step for one config on one mesh: described, checked for size, and compiled."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, Self
 
 import jax
 import numpy as np
@@ -11,12 +12,13 @@ from jax.sharding import Mesh
 
 from slicewise.data.batch import Batch
 from slicewise.parallel.devices import Device, choose_compute, device_memory
-from slicewise.parallel.mesh import describe_batch
+from slicewise.parallel.mesh import describe_batch, make_mesh
 from slicewise.parallel.sharding import described
 from slicewise.spec.config import ComputeConfig, Config
 from slicewise.spec.errors import InputError
 from slicewise.spec.flops import flops_per_token
 from slicewise.spec.hardware import Accelerator, find_device_kind
+from slicewise.spec.mesh import mesh_shape
 from slicewise.training.step import State, describe_state, initial_state, train_step
 
 
@@ -24,6 +26,11 @@ from slicewise.training.step import State, describe_state, initial_state, train_
 class Program:
     config: Config
     mesh: Mesh
+
+    @classmethod
+    def on(cls, config: Config, devices: Sequence[Device]) -> Self:
+        shape = mesh_shape(config, len(devices), config.mesh.slices or 1)
+        return cls(config, make_mesh(shape, devices))
 
     @property
     def device(self) -> Device:

@@ -13,7 +13,6 @@ from slicewise.data.tokenizer import Tokenizer, load_tokenizer
 from slicewise.inference.trained import Model
 from slicewise.model.blocks import Weights
 from slicewise.parallel.devices import start_devices
-from slicewise.parallel.mesh import make_mesh
 from slicewise.report import training as report
 from slicewise.report.terminal import Terminal, counted
 from slicewise.runs import resume
@@ -21,7 +20,7 @@ from slicewise.runs.folder import RunFolder
 from slicewise.runs.metrics import recent_rows
 from slicewise.spec.config import Config
 from slicewise.spec.errors import Interrupted
-from slicewise.spec.mesh import describe_mesh, mesh_shape
+from slicewise.spec.mesh import describe_mesh
 from slicewise.spec.parameters import parameter_count
 from slicewise.storage.checkpoints import Checkpoints
 from slicewise.training.log import summarize
@@ -43,10 +42,7 @@ def train(config: Config, devices: int | None, terminal: Terminal) -> dict[str, 
     anywhere = anywhere.replace("run", dir=str(folder.path))
     changes = resume.check_config(folder, anywhere)
 
-    found = start_devices(devices)
-    program = Program(
-        config, make_mesh(mesh_shape(config, len(found), config.mesh.slices or 1), found)
-    )
+    program = Program.on(config, start_devices(devices))
     remedy = "use more devices, or a smaller model"
     program.check_fits(program.state_bytes, "the weights and the optimizer need", remedy)
 

@@ -1,0 +1,43 @@
+"""Slicewise for train_speed.py: the step of `slicewise train`, with the settings that it uses."""
+
+import json
+import sys
+import time
+
+from slicewise.parallel.backend import restart_with_huge_pages
+
+
+def main() -> None:
+    restart_with_huge_pages()
+    import jax
+    import numpy as np
+
+    from slicewise.data.datasets import TrainSet
+    from slicewise.data.order import Mixture
+    from slicewise.data.packing import Span
+    from slicewise.data.synthetic import Synthetic
+    from slicewise.parallel.devices import start_devices
+    from slicewise.parallel.mesh import batch_reader
+    from slicewise.spec.config_file import load_config
+    from slicewise.spec.parameters import parameter_count
+    from slicewise.training.program import Program
+
+    config = load_config(json.loads(sys.argv[1]))
+    program = Program.on(config, start_devices(1))
+    span = Span(Synthetic(config.model.vocab_size), 0, Synthetic.tokens)
+    batch_at = batch_reader(
+        TrainSet([span], Mixture([1]), config.data.seq_len, 0).batch, program.batch
+    )
+    with jax.set_mesh(program.mesh):
+        step, state = program.compile(), jax.block_until_ready(program.initial_state())
+        name = f"Slicewise, jax {jax.__version__}, {program.compute.dtype}"
+        print(json.dumps({"name": name, "parameters": parameter_count(config.model)}))
+        for index, _ in enumerate(sys.stdin):
+            batch = batch_at(index * config.data.batch_size)
+            started = time.perf_counter()
+            state, _ = jax.block_until_ready(step(state, batch, np.float32(3e-4)))
+            print(json.dumps({"seconds": time.perf_counter() - started}))
+
+
+if __name__ == "__main__":
+    main()

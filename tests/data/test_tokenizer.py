@@ -1,0 +1,93 @@
+import json
+from pathlib import Path
+
+import pytest
+import sentencepiece
+from support import documents_of, prose, train
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+
+from slicewise import InputError, load
+from slicewise.data import readers
+from slicewise.data.corpus import with_vocabulary
+from slicewise.data.tokenizer import load_tokenizer
+from slicewise.spec.config_file import load_config
+
+TEXT = prose(2000)
+
+
+@pytest.fixture(autouse=True)
+def long_document(monkeypatch):
+    monkeypatch.setattr(readers, "PIECE_CHARACTERS", 50)
+    Path("a.txt").write_text(TEXT)
+
+
+def trained_bpe(style="byte-level"):
+    tokenizer = Tokenizer(models.BPE())
+    if style == "byte-level":
+        tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+        tokenizer.decoder = decoders.ByteLevel()
+    else:
+        tokenizer.pre_tokenizer, tokenizer.decoder = (
+            pre_tokenizers.Metaspace(),
+            decoders.Metaspace(),
+        )
+    trainer = trainers.BpeTrainer(special_tokens=["<s>", "</s>", "<stop>"], show_progress=False)
+    tokenizer.train_from_iterator([TEXT, "a"], trainer)
+    tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
+    tokenizer.save("tokenizer.json")
+    return tokenizer
+
+
+@pytest.mark.parametrize("style", ["byte-level", "metaspace"])
+def test_a_streamed_document_gets_the_tokens_of_the_whole(style):
+    expected = [*trained_bpe(style).encode(TEXT).ids, 1]
+    assert documents_of("a.txt", tokenizer="tokenizer.json") == [expected]
+
+
+def test_sentencepiece_gives_its_own_tokens():
+    sentencepiece.SentencePieceTrainer.train(
+        input="a.txt", model_prefix="sp", vocab_size=40, model_type="bpe", minloglevel=2
+    )
+    model = sentencepiece.SentencePieceProcessor("sp.model")
+    expected = model.encode(TEXT, add_bos=True, add_eos=True)
+    assert documents_of("a.txt", tokenizer="sp.model") == [expected]
+
+
+def test_saved_truncation_and_padding_are_switched_off():
+    tokenizer = trained_bpe()
+    expected = documents_of("a.txt", tokenizer="tokenizer.json")
+    tokenizer.enable_truncation(4)
+    tokenizer.enable_padding(length=500)
+    tokenizer.save("tokenizer.json")
+    assert documents_of("a.txt", tokenizer="tokenizer.json") == expected
+
+
+def test_the_end_token_comes_from_the_settings_beside_the_tokenizer():
+    trained_bpe()
+    Path("tokenizer_config.json").write_text(json.dumps({"eos_token": {"content": "<stop>"}}))
+    assert load_tokenizer(".").end == [2]
+
+
+def test_a_run_keeps_its_own_tokenizer():
+    size = trained_bpe().get_vocab_size()
+    train("run.dir=run", "run.steps=1", "data.train=a.txt", "data.tokenizer=tokenizer.json")
+    Path("tokenizer.json").unlink()
+    assert load(Path("run").rename("moved")).logits([[1, 2]]).shape == (1, 2, size)
+
+
+def test_the_vocabulary_may_be_larger_than_the_tokenizers_but_not_smaller():
+    def size(*keys):
+        return with_vocabulary(load_config(None, keys), load_tokenizer("bytes")).model.vocab_size
+
+    assert (size(), size("model.preset=gpt2"), size("model.vocab_size=300")) == (257, 50_257, 300)
+    assert size("model.vocab_size=64", "data.train=synthetic") == 64
+    with pytest.raises(InputError, match="use 257 or more"):
+        size("model.vocab_size=256")
+
+
+@pytest.mark.parametrize(
+    ("name", "message"), [("a.txt", "is not a tokenizer"), ("absent.json", "does not exist")]
+)
+def test_a_bad_tokenizer_is_named(name, message):
+    with pytest.raises(InputError, match=f"{name} {message}"):
+        load_tokenizer(name)

@@ -1,0 +1,93 @@
+from collections import Counter
+from pathlib import Path
+
+import jax
+import numpy as np
+import plain_model
+import pytest
+from support import TINY, assert_close, mesh_of, on_mesh, random_weights, span_of, train
+
+from slicewise import InputError, load
+from slicewise.data.datasets import EvalSet
+from slicewise.data.tokenizer import Bytes
+from slicewise.inference.evaluation import evaluate
+from slicewise.inference.trained import Model
+from slicewise.spec.config_file import load_config
+
+
+def random_model(*keys, **degrees):
+    config = load_config(None, [*TINY, "compute.attention=blocked", "model.kv_heads=2", *keys])
+    mesh = mesh_of(**degrees)
+    weights, _ = on_mesh(mesh, config.model, random_weights(config.model), ())
+    return Model(weights, config, config.compute, Bytes(), mesh)
+
+
+def plain_logits(model, tokens):
+    shape = model.config.model
+    return np.asarray(
+        jax.jit(plain_model.logits, static_argnums=2)(
+            random_weights(shape), np.array(tokens), shape
+        )
+    )
+
+
+def test_logits_match_the_plain_model():
+    model, tokens = random_model(fsdp=2), np.arange(200)
+    assert_close(model.logits([tokens])[0], plain_logits(model, tokens))
+
+
+@pytest.mark.parametrize(
+    ("positions", "degrees"), [("rope", {}), ("learned", {"fsdp": 2, "tensor": 2})]
+)
+def test_greedy_sampling_with_the_cache_matches_reading_everything_again(positions, degrees):
+    model = random_model(f"model.positions={positions}", "data.seq_len=64", **degrees)
+    new = model.generate("Hello", max_tokens=30, temperature=0)["token_ids"]
+    assert len(new) == 30
+    assert plain_logits(model, [*b"Hello", *new])[4:-1].argmax(-1).tolist() == new
+
+
+def test_sampling_goes_on_past_the_context_from_its_later_half():
+    model, prompt = random_model(), b"a prompt that is longer than the context"
+    new = model.generate(prompt.decode(), max_tokens=10, temperature=0)["token_ids"]
+    assert new[0] == model.logits([list(prompt[-16:])])[0, -1].argmax()
+    assert model.logits([[*prompt[-7:], *new[:9]]])[0, 7:].argmax(-1).tolist() == new[1:]
+
+
+def test_sampling_follows_the_softmax_at_its_temperature():
+    model = random_model()
+    expected = np.asarray(jax.nn.softmax(model.logits([[97]])[0, 0] / 0.3))
+    draws = [
+        model.generate("a", max_tokens=1, temperature=0.3, seed=s)["token_ids"] for s in range(400)
+    ]
+    likeliest = Counter(map(tuple, draws))[(expected.argmax(),)]
+    assert likeliest / 400 == pytest.approx(expected.max(), abs=0.06)
+    assert model.generate("a", seed=1)["token_ids"] == model.generate("a", seed=1)["token_ids"]
+
+
+def test_sampling_never_draws_a_token_that_the_tokenizer_lacks():
+    assert max(random_model("model.vocab_size=5000").generate("", temperature=5)["token_ids"]) < 256
+
+
+def test_a_model_recites_its_document_and_stops_at_its_end():
+    Path("a.jsonl").write_text('{"text": "abcdefgh"}\n' * 200)
+    train("run.dir=run", "data.train=a.jsonl", "run.steps=60", "optim.lr=1e-2")
+    assert load("run").generate("abc", temperature=0)["text"] == "defgh"
+
+
+@pytest.mark.parametrize(("rows", "degrees"), [(1, {}), (4, {"fsdp": 4})])
+def test_evaluation_counts_each_token_once_whatever_the_batch(rows, degrees):
+    model, documents = random_model(**degrees), np.arange(80).reshape(5, 16)
+    with jax.set_mesh(model.mesh):
+        data = EvalSet([span_of(documents)], 16, text_bytes=100)
+        result = evaluate(model.weights, data, rows, model.config.model, model.compute, model.mesh)
+    scores = jax.nn.log_softmax(model.logits(documents))[:, :-1]
+    nats = -np.take_along_axis(np.asarray(scores), documents[:, 1:, None], -1).sum()
+    assert result == pytest.approx(
+        {"loss": nats / 75, "tokens": 75, "bits_per_byte": nats / np.log(2) / 100}
+    )
+
+
+@pytest.mark.parametrize("ids", [[1, 2], [[0.5]], [[257]], [[-1]]])
+def test_bad_token_ids_are_refused(ids):
+    with pytest.raises(InputError, match="token"):
+        random_model().logits(ids)

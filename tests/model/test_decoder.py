@@ -1,0 +1,95 @@
+from functools import cache, partial
+
+import jax
+import numpy as np
+import plain_model
+import pytest
+from support import assert_close, mesh_of, on_mesh, packed_batch, random_weights
+
+from slicewise.data.packing import pack
+from slicewise.model.weights import initial_weights
+from slicewise.spec.config import ComputeConfig, ModelConfig
+from slicewise.training.step import loss_and_gradients
+
+SMALL = {"layers": 2, "width": 24, "heads": 4, "mlp_width": 20, "vocab_size": 37}
+LLAMA = ModelConfig(**SMALL, kv_heads=2, head_dim=10, rope_theta=50.0, z_loss=0.01)
+GPT = ModelConfig(**SMALL, preset="gpt2", max_positions=16)
+MODELS = {
+    "llama": LLAMA,
+    "gpt": GPT,
+    "geglu": ModelConfig(**SMALL, activation="gelu", kv_heads=1, bias=True, tie_embeddings=True),
+    "relu": ModelConfig(**SMALL, activation="relu", gated_mlp=False, norm="layernorm"),
+    "relu2": ModelConfig(**SMALL, activation="relu2", gated_mlp=False, positions="learned"),
+}
+BATCH = packed_batch(16, 12, 37)
+
+
+def fast(model, batch=BATCH, parts=1, dtype="float32", remat="matmuls", **degrees):
+    compute = ComputeConfig(dtype=dtype, remat=remat, attention="blocked")
+    step = partial(loss_and_gradients, model=model, compute=compute, parts=parts)
+    mesh = mesh_of(**degrees)
+    with jax.set_mesh(mesh):
+        return jax.device_get(jax.jit(step)(*on_mesh(mesh, model, random_weights(model), batch)))
+
+
+@cache
+def one_device(model):
+    return fast(model)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_loss_and_gradients_match_the_plain_model(name):
+    model, batch = MODELS[name], pack([(np.arange(13) * 2, np.arange(13) == 7), None], 14)
+    expected = plain_model.loss_and_gradients(random_weights(model), batch, model)
+    assert_close(fast(model, batch), expected)
+
+
+@pytest.mark.parametrize("remat", ["none", "attention", "qkv", "full"])
+def test_remat_changes_no_gradient(remat):
+    assert_close(fast(LLAMA, remat=remat), one_device(LLAMA))
+
+
+def test_bfloat16_is_close_to_float32():
+    assert_close(fast(LLAMA, dtype="bfloat16"), one_device(LLAMA), 5e-2)
+
+
+@pytest.mark.parametrize("model", [LLAMA, GPT], ids=["llama", "gpt"])
+@pytest.mark.parametrize(
+    "layout",
+    [
+        {"fsdp": 8},
+        {"data": 2, "fsdp": 2, "tensor": 2},
+        {"dcn_data": 2, "fsdp": 2, "tensor": 2, "parts": 2, "remat": "full"},
+        {"dcn_fsdp": 2, "data": 2, "fsdp": 2, "parts": 2},
+    ],
+    ids=str,
+)
+def test_the_layout_changes_no_gradient(model, layout):
+    assert_close(fast(model, **layout), one_device(model))
+
+
+def test_weights_that_do_not_divide_over_the_devices_still_train():
+    batch = packed_batch(5, 12, 37)
+    assert_close(fast(LLAMA, batch, fsdp=5), fast(LLAMA, batch))
+
+
+def test_accumulation_takes_one_mean_over_all_counted_tokens():
+    batch = pack([(np.arange(n), np.zeros(n, bool)) for n in (2, 8, 1)], 8)
+    assert batch.counted.sum(1).tolist() == [1, 7, 0]
+    assert_close(fast(LLAMA, batch, parts=3), fast(LLAMA, batch))
+
+
+def test_a_batch_with_no_counted_token_gives_zeros():
+    assert not any(leaf.any() for leaf in jax.tree.leaves(fast(LLAMA, pack([None] * 16, 12))))
+
+
+def test_weights_are_born_sharded_and_the_same_on_any_mesh():
+    def made(seed, **degrees):
+        with jax.set_mesh(mesh_of(**degrees)):
+            return jax.jit(partial(initial_weights, LLAMA))(np.uint32(seed))
+
+    sharded, whole = made(1, fsdp=4, tensor=2), made(1)
+    assert sharded["layers.up"].addressable_shards[0].data.shape == (2, 6, 10)
+    assert all(np.array_equal(sharded[path], whole[path]) for path in whole)
+    assert not np.array_equal(whole["layers.up"], whole["layers.gate"])
+    assert not np.array_equal(whole["layers.up"], made(2)["layers.up"])

@@ -1,0 +1,61 @@
+import jax
+import numpy as np
+import pytest
+from support import assert_close, mesh_of, packed_batch, placed
+
+from slicewise.ops.attention import attention
+
+KERNELS = ["reference", "blocked"]
+
+
+def inputs(seq, heads, kv_heads, dtype=np.float32, size=8):
+    normal = np.random.default_rng(0).normal
+    q, k, v, d_out = (
+        normal(size=(2, seq, n, size)).astype(dtype) for n in (heads, kv_heads, kv_heads, heads)
+    )
+    return q, k, v, packed_batch(2, seq, 10).segments, d_out
+
+
+def out_and_gradients(kernel, q, k, v, segments, d_out, **degrees):
+    @jax.jit
+    def run(q, k, v, d_out, segments):
+        out, backward = jax.vjp(lambda *qkv: attention(*qkv, segments, kernel), q, k, v)
+        return out, backward(d_out)
+
+    mesh = mesh_of(**degrees)
+    arrays = [placed(mesh, x, "batch", None, "heads", None) for x in (q, k, v, d_out)]
+    with jax.set_mesh(mesh):
+        return jax.device_get(run(*arrays, placed(mesh, segments, "batch", None)))
+
+
+@pytest.mark.parametrize("shape", [(5, 2, 2), (300, 6, 2), (1100, 2, 1)])
+def test_blocked_attention_matches_the_reference_forward_and_backward(shape):
+    given = inputs(*shape)
+    assert_close(out_and_gradients("blocked", *given), out_and_gradients("reference", *given))
+
+
+def test_blocked_attention_in_bfloat16_is_close_to_float32():
+    given = inputs(300, 4, 2, jax.numpy.bfloat16)
+    exact = [x.astype(np.float32) if x.dtype != np.int32 else x for x in given]
+    assert_close(out_and_gradients("blocked", *given), out_and_gradients("reference", *exact), 2e-2)
+
+
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_changing_one_document_leaves_the_next_unchanged(kernel):
+    q, k, v, segments, d_out = inputs(256, 2, 1)
+    segments[:] = np.where(np.arange(256) < 150, 1, 2)
+    before, _ = out_and_gradients(kernel, q, k, v, segments, d_out)
+    for x in (q, k, v):
+        x[:, :150] *= -3
+    after, _ = out_and_gradients(kernel, q, k, v, segments, d_out)
+    assert np.array_equal(before[:, 150:], after[:, 150:])
+    assert not np.allclose(before[:, :150], after[:, :150])
+
+
+def test_blocked_attention_skips_most_of_the_masked_half():
+    def flops(kernel):
+        with jax.set_mesh(mesh_of()):
+            run = jax.jit(lambda *arrays: attention(*arrays, kernel))
+            return run.lower(*inputs(1024, 2, 2, size=64)[:4]).cost_analysis()["flops"]
+
+    assert flops("blocked") < 0.6 * flops("reference")

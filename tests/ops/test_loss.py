@@ -1,0 +1,57 @@
+from functools import partial
+
+import jax
+import numpy as np
+import pytest
+from support import assert_close, mesh_of, packed_batch, placed
+
+from slicewise.ops import loss
+
+
+def sums_and_gradients(function, hidden, head, targets, counted, z_loss=0.0, **degrees):
+    def scaled(*arrays):
+        objective, nats = function(*arrays, z_loss)
+        return 3 * objective, nats
+
+    mesh = mesh_of(**degrees)
+    arrays = [placed(mesh, hidden, "batch", None, "features"), placed(mesh, head, "vocab", "width")]
+    arrays += [placed(mesh, x, "batch", None) for x in (targets, counted)]
+    with jax.set_mesh(mesh):
+        return jax.device_get(jax.jit(jax.value_and_grad(scaled, (0, 1), has_aux=True))(*arrays))
+
+
+@pytest.mark.parametrize("degrees", [{}, {"fsdp": 2, "tensor": 4}])
+@pytest.mark.parametrize("vocab", [37, 40])
+def test_the_chunked_loss_matches_the_reference_forward_and_backward(monkeypatch, degrees, vocab):
+    monkeypatch.setitem(loss.CHUNK_LOGITS, "cpu", 1)
+    monkeypatch.setattr(loss, "FEWEST_TOKENS", 7)  # no divisor of the tokens
+    normal, batch = np.random.default_rng(0).standard_normal, packed_batch(4, 13, vocab)
+    given = (
+        normal((4, 13, 8), np.float32),
+        normal((vocab, 8), np.float32),
+        batch.targets,
+        batch.counted,
+        0.1,
+    )
+    expected = sums_and_gradients(loss.reference_cross_entropy, *given)
+    assert_close(sums_and_gradients(loss.cross_entropy, *given, **degrees), expected)
+
+
+def test_a_softmax_split_over_devices_gives_the_known_value():
+    hidden, head = np.float32([[[1, 0]]]), np.float32([[0, 0], [1, 0], [2, 0], [3, 0]])
+    given = (hidden, head, np.int32([[3]]), np.array([[True]]))
+    (_, nats), _ = sums_and_gradients(loss.cross_entropy, *given, tensor=2)
+    assert nats == pytest.approx(0.4401897, abs=1e-6)
+
+
+def test_large_logits_are_never_held_at_once():
+    shapes = [
+        ((8, 2048, 16), "float32"),
+        ((32_768, 16), "float32"),
+        ((8, 2048), "int32"),
+        ((8, 2048), "bool"),
+    ]
+    gradients = jax.grad(partial(loss.cross_entropy, z_loss=0.0), (0, 1), has_aux=True)
+    with jax.set_mesh(mesh_of()):
+        compiled = jax.jit(gradients).lower(*(jax.ShapeDtypeStruct(*s) for s in shapes)).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 8 * 2048 * 32_768 * 4 / 8

@@ -1,0 +1,49 @@
+import os
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+
+from slicewise.parallel import devices
+from slicewise.parallel.backend import add_flags
+from slicewise.spec.config import ComputeConfig
+
+
+def test_a_users_own_flag_wins(monkeypatch):
+    monkeypatch.setenv("SOME_FLAGS", "--width=128")
+    add_flags("SOME_FLAGS", {"width": "512", "overlap": "true"})
+    assert os.environ["SOME_FLAGS"] == "--overlap=true --width=128"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the setting is glibc's")
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [("", "glibc.malloc.hugetlb=1"), ("glibc.malloc.hugetlb=0", "glibc.malloc.hugetlb=0")],
+)
+def test_the_process_restarts_once_with_huge_pages(given, expected):
+    code = (
+        "import os; from slicewise.parallel.backend import restart_with_huge_pages as restart;"
+        "before = os.environ['GLIBC_TUNABLES']; restart(); print(before)"
+    )
+    out = subprocess.check_output(
+        [sys.executable, "-c", code], env=os.environ | {"GLIBC_TUNABLES": given}
+    )
+    assert out.decode().split() == [expected]
+
+
+@pytest.mark.parametrize(
+    ("device", "features", "dtype"),
+    [
+        ({"platform": "cpu"}, {"avx2"}, "float32"),
+        ({"platform": "cpu"}, {"avx512_bf16"}, "bfloat16"),
+        ({"platform": "gpu", "compute_capability": "7.5"}, set(), "float32"),
+        ({"platform": "gpu", "compute_capability": "10.0"}, set(), "bfloat16"),
+        ({"platform": "tpu"}, set(), "bfloat16"),
+    ],
+)
+def test_bfloat16_is_chosen_where_the_hardware_has_it(monkeypatch, device, features, dtype):
+    monkeypatch.setattr(devices, "cpu_features", lambda: features)
+    device = SimpleNamespace(**device)
+    assert devices.choose_compute(ComputeConfig(), device).dtype == dtype
+    assert devices.choose_compute(ComputeConfig(dtype="float32"), device).dtype == "float32"

@@ -1,0 +1,168 @@
+"""What many tests share: small inputs, and ways to run the product."""
+
+import json
+import random
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import nullcontext
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+
+import slicewise
+from slicewise.data.corpus import open_corpora
+from slicewise.data.packing import Span, pack
+from slicewise.data.store import StoreWriter, TokenStore
+from slicewise.data.tokenizer import load_tokenizer
+from slicewise.parallel.mesh import make_mesh
+from slicewise.parallel.sharding import described
+from slicewise.spec.axes import MESH_AXES
+from slicewise.spec.config import DataConfig
+from slicewise.spec.parameters import parameter_table
+
+ROOT = Path(__file__).parents[1]
+TINY = [
+    *("model.layers=2", "model.width=32", "model.heads=4", "data.seq_len=16"),
+    *("data.batch_size=8", "compute.dtype=float32"),
+]
+
+
+def shared_file(name):
+    path = ROOT.parent / "shared" / "data" / name
+    if not path.exists():
+        pytest.skip(f"{name} is not distributed with the project; see docs/contributing.md")
+    return path
+
+
+def prose(words, seed=0):
+    choose = random.Random(seed).choice
+    vocabulary = ["the", "quick", "fox", "naïve", "日本", "jumps,", "over.\n", "lazy", "dog\n\n"]
+    return " ".join(choose(vocabulary) for _ in range(words))
+
+
+def write_corpus(path="corpus.jsonl", documents=40, seed=0):
+    rows = [{"text": prose(3 + index % 9, seed + index)} for index in range(documents)]
+    Path(path).write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return str(path)
+
+
+def no_progress(label, total):
+    return nullcontext(lambda done, remark: None)
+
+
+def corpus_of(source, progress=no_progress, **keys):
+    data = DataConfig(train=source, **keys)
+    tokenizer = load_tokenizer(data.tokenizer)
+    return open_corpora([data.train], data, tokenizer, tokenizer.size, progress)[0]
+
+
+def documents_of(source, **keys):
+    """Each document's tokens, after a trip through the token store."""
+    store = corpus_of(str(source) if isinstance(source, Path) else source, **keys).spans[0].store
+    tokens, opens = store.read(0, store.tokens)
+    return [part.tolist() for part in np.split(tokens, np.flatnonzero(opens)[1:])]
+
+
+def span_of(documents):
+    folder = Path(tempfile.mkdtemp(dir="."))
+    writer = StoreWriter(folder, 2**20)
+    for document in documents:
+        writer.append(np.array(document), np.array([0]), len(document))
+    writer.finish()
+    return Span(TokenStore(folder), 0, writer.tokens)
+
+
+def packed_batch(rows, seq_len, vocab_size, seed=0):
+    """Rows of a few documents each, and the last one part padding."""
+    generator = np.random.default_rng(seed)
+    lengths = [seq_len + 1] * (rows - 1) + [seq_len // 2]
+    windows = [
+        (generator.integers(vocab_size, size=n), generator.random(n) < 3 / n) for n in lengths
+    ]
+    return pack(windows, seq_len)
+
+
+def mesh_of(**degrees):
+    shape = dict.fromkeys(MESH_AXES, 1) | degrees
+    return make_mesh(shape, jax.devices()[: np.prod(list(shape.values()))])
+
+
+def random_weights(model, seed=0):
+    """With norms and biases perturbed too, since ones and zeros hide mistakes."""
+    generator = np.random.default_rng(seed)
+    return {
+        path: generator.normal(parameter.mean, 0.2, parameter.shape).astype(np.float32)
+        for path, parameter in parameter_table(model).items()
+    }
+
+
+def placed(mesh, array, *axes):
+    return jax.device_put(array, described(mesh, axes, array.shape, array.dtype).sharding)
+
+
+def on_mesh(mesh, model, weights, batch):
+    table = parameter_table(model)
+    weights = {path: placed(mesh, weights[path], *table[path].axes) for path in table}
+    return weights, jax.tree.map(lambda x: placed(mesh, x, "batch", None), batch)
+
+
+def assert_close(actual, expected, tolerance=1e-5):
+    """Every array within `tolerance` of the largest value of its expected twin."""
+
+    def check(path, a, b):
+        a, b = np.asarray(a, np.float64), np.asarray(b, np.float64)
+        assert np.isfinite(b).all()
+        bound = tolerance * max(np.abs(b).max(), 1e-2)
+        np.testing.assert_allclose(a, b, rtol=0, atol=bound, err_msg=jax.tree_util.keystr(path))
+
+    jax.tree_util.tree_map_with_path(check, actual, expected)
+
+
+def train(*keys, devices=1):
+    return slicewise.train(None, [*TINY, *keys], devices=devices, quiet=True)
+
+
+def rows_of(folder, name="metrics.jsonl"):
+    path = Path(folder, name)
+    lines = path.read_text().split("\n")[:-1] if path.exists() else []
+    return [json.loads(line, parse_constant=pytest.fail) for line in lines]
+
+
+def column(folder, key):
+    return [row.get(key) for row in rows_of(folder)]
+
+
+def saved_weights(folder):
+    return jax.device_get(slicewise.load(folder).weights)
+
+
+def start_command(*arguments, **options):
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True} | options
+    return subprocess.Popen([sys.executable, "-m", "slicewise", *map(str, arguments)], **options)
+
+
+def finish(process, code=0, seconds=900):
+    try:
+        out, errors = process.communicate(timeout=seconds)
+    finally:
+        process.kill()
+    assert process.returncode == code, errors
+    assert "Traceback" not in errors
+    return out, errors
+
+
+def command_json(*arguments, **options):
+    return json.loads(finish(start_command(*arguments, "--json", **options))[0])
+
+
+def wait_until(condition, process, seconds=300):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        if process.poll() is not None or time.monotonic() > deadline:
+            process.kill()
+            pytest.fail(f"the condition never held: {process.communicate()}")
+        time.sleep(0.01)

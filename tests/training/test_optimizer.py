@@ -1,0 +1,71 @@
+import jax
+import numpy as np
+import pytest
+from support import TINY, assert_close, mesh_of, packed_batch
+
+from slicewise.parallel.mesh import batch_reader
+from slicewise.spec.config_file import load_config
+from slicewise.training.program import Program
+from slicewise.training.step import loss_and_gradients
+
+LR = 0.01
+
+
+def steps(count, *keys, **degrees):
+    """For each step: the weights before, the gradients, the weights after, and the metrics."""
+    program = Program(load_config(None, [*TINY, "model.bias=true", *keys]), mesh_of(**degrees))
+    gradients_of = jax.jit(loss_and_gradients, static_argnums=(2, 3, 4))
+    found = []
+    with jax.set_mesh(program.mesh):
+        state, step = program.initial_state(), program.compile()
+        batch = batch_reader(lambda _: packed_batch(8, 16, 257), program.batch)(0)
+        for _ in range(count):
+            _, gradients = gradients_of(
+                state.weights, batch, program.config.model, program.compute, 1
+            )
+            before, donated = (
+                jax.tree.map(lambda x: np.array(x + 0), state.weights),
+                state.weights["head"],
+            )
+            state, metrics = step(state, batch, np.float32(LR))
+            assert donated.is_deleted()
+            after = jax.tree.map(lambda x: np.array(x + 0), state.weights)
+            found.append((before, jax.device_get(gradients), after, metrics))
+    return found
+
+
+def decay(path):
+    return 0.0 if "norm" in path or "bias" in path else 0.1
+
+
+def test_sgd_takes_the_clipped_gradient_and_logs_the_norm_before_clipping():
+    ((before, gradients, after, metrics),) = steps(1, "optim.name=sgd", "optim.clip_norm=0.5")
+    norm = np.sqrt(sum((gradient**2).sum() for gradient in gradients.values()))
+    assert norm > 0.5
+    assert float(metrics["grad_norm"]) == pytest.approx(norm, rel=1e-5)
+    expected = {p: w - LR * (gradients[p] * 0.5 / norm + decay(p) * w) for p, w in before.items()}
+    assert_close(after, expected, 1e-6)
+
+
+def test_adamw_follows_its_paper_and_decays_no_norm_or_bias():
+    first = second = dict.fromkeys(steps(1)[0][0], 0)
+    for t, (before, g, after, _) in enumerate(steps(3, "optim.clip_norm=0", "optim.eps=1e-4"), 1):
+        first = {p: 0.9 * first[p] + 0.1 * g[p] for p in g}
+        second = {p: 0.95 * second[p] + 0.05 * g[p] ** 2 for p in g}
+        adam = {p: first[p] / (1 - 0.9**t) / (np.sqrt(second[p] / (1 - 0.95**t)) + 1e-4) for p in g}
+        assert_close(after, {p: w - LR * (adam[p] + decay(p) * w) for p, w in before.items()}, 1e-4)
+
+
+def test_muon_orthogonalizes_each_layers_matrices_on_a_sharded_model():
+    keys = ("optim.name=muon", "optim.weight_decay=0")
+    ((before, gradients, after, _),) = steps(1, *keys, fsdp=2, tensor=2)
+    for path in ("layers.up", "layers.down"):
+        for update, gradient in zip(
+            (before[path] - after[path]) / LR, gradients[path], strict=True
+        ):
+            left, _, right = np.linalg.svd(gradient, full_matrices=False)
+            # In the gradient's own basis, the update is near the identity.
+            inner = left.T @ update @ right.T / (0.2 * max(update.shape) ** 0.5)
+            assert np.abs(inner - np.eye(len(inner))).max() < 0.35
+    adam = np.abs(before["final_norm"] - after["final_norm"]) / LR
+    assert adam == pytest.approx(1, abs=0.01)
