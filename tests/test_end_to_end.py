@@ -11,8 +11,8 @@ pytestmark = pytest.mark.slow
 def test_tiny_shakespeare_reaches_its_validation_loss():
     train, validation = shared_file("shakespeare/train.txt"), shared_file("shakespeare/val.txt")
     keys = (
-        "run.dir=run run.steps=2000 optim.lr=2e-3 data.seq_len=64 data.batch_size=12 model.layers=4 "
-        "model.width=128 model.heads=4 model.mlp_width=336 model.tie_embeddings=true"
+        "run.dir=run run.steps=2000 optim.lr=2e-3 data.seq_len=64 data.batch_size=12 "
+        "model.layers=4 model.width=128 model.heads=4 model.mlp_width=336 model.tie_embeddings=true"
     )
     result = command_json("train", *keys.split(), f"data.train={train}", f"data.eval={validation}")
     assert result["eval_loss"] <= 1.70

@@ -109,7 +109,26 @@ def test_the_stored_order_never_changes():
     assert scramble(0) == 0xE220A8397B1DCDAF  # SplitMix64's first output
     spans = [span_of(numbered([9, 14])), span_of([range(100, 112)])]
     batch = TrainSet(spans, Mixture([2, 1]), 4, seed=7).batch(range(18))
-    assert batch.tokens[:, 0].tolist() == GOLDEN
+    assert batch.tokens[:, 0].tolist() == [
+        0,
+        100,
+        16,
+        8,
+        104,
+        12,
+        4,
+        108,
+        20,
+        4,
+        106,
+        20,
+        0,
+        110,
+        12,
+        8,
+        102,
+        16,
+    ]
 
 
 def test_a_small_mixture_weight_appears_at_its_rate():

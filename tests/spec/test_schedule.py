@@ -27,7 +27,9 @@ def test_a_run_with_no_decay_steps_stays_finite(schedule):
 
 def test_cosine_agrees_with_optax():
     expected = optax.warmup_cosine_decay_schedule(0, 2.0, 3, 20, end_value=0.2)
-    assert rates(20, warmup_steps=3) == pytest.approx([expected(s) for s in range(1, 21)], rel=1e-5)
+    assert rates(20, warmup_steps=3) == pytest.approx(
+        [float(expected(s)) for s in range(1, 21)], rel=1e-5
+    )
 
 
 def test_wsd_holds_the_peak_and_then_decays_linearly():

@@ -32,7 +32,7 @@ class Checkpoints:
     def save(self, step: int, weights: Any, optimizer: Any, examples: int) -> None:
         """Returns once the arrays are copied to the host. They are written in the background."""
         items = ocp.args.Composite(
-            weights=ocp.args.StandardSave(weights),
+            weights=ocp.args.PyTreeSave(weights),
             optimizer=ocp.args.PyTreeSave(optimizer),
             data=ocp.args.JsonSave({"version": VERSION, "examples": examples}),
         )

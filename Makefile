@@ -1,0 +1,46 @@
+# Each target installs what it needs into $(VENV), at the versions in requirements.lock.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint requirements.lock --editable
+
+.PHONY: install train test test-slow lint benchmark lock
+
+install: $(VENV)/.installed
+
+train: install
+	$(BIN)/slicewise train $(ARGS)
+
+test: $(VENV)/.installed-dev
+	$(BIN)/pytest -q -n 2 -m "not slow" $(ARGS)
+
+test-slow: $(VENV)/.installed-dev
+	$(BIN)/pytest -q -n 2 -m slow $(ARGS)
+
+lint: $(VENV)/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+benchmark: $(VENV)/.installed-oracles
+	$(BIN)/python benchmarks/train_speed.py $(ARGS)
+
+lock: install
+	$(BIN)/python -m pip install --quiet uv
+	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --extra dev \
+		--no-header --no-annotate --output-file requirements.lock pyproject.toml
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Slicewise needs Python 3.11 or later: make PYTHON=python3.12")'
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.installed: pyproject.toml requirements.lock | $(BIN)/python
+	@echo "Installing into $(VENV); the first time takes a minute or two"
+	$(INSTALL) .
+	@touch $@
+
+# `make .venv/.installed-tpu` adds the `tpu` extra, and so on.
+$(VENV)/.installed-%: pyproject.toml requirements.lock | $(BIN)/python
+	$(INSTALL) '.[$*]'
+	@touch $@
