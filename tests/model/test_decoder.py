@@ -9,7 +9,7 @@ from support import assert_close, mesh_of, on_mesh, packed_batch, random_weights
 from slicewise.data.packing import pack
 from slicewise.model.weights import initial_weights
 from slicewise.spec.config import ComputeConfig, ModelConfig
-from slicewise.training.step import loss_and_gradients
+from slicewise.training.gradients import loss_and_gradients
 
 SMALL = {"layers": 2, "width": 24, "heads": 4, "mlp_width": 20, "vocab_size": 37}
 LLAMA = ModelConfig(**SMALL, kv_heads=2, head_dim=10, rope_theta=50.0, z_loss=0.01)

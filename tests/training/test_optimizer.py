@@ -5,8 +5,8 @@ from support import TINY, assert_close, mesh_of, packed_batch
 
 from slicewise.parallel.mesh import batch_reader
 from slicewise.spec.config_file import load_config
+from slicewise.training.gradients import loss_and_gradients
 from slicewise.training.program import Program
-from slicewise.training.step import loss_and_gradients
 
 LR = 0.01
 

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from slicewise.cli import evaluate, generate, prepare, train
+from slicewise.cli import compile, evaluate, generate, launch, prepare, train
 from slicewise.parallel.backend import restart_with_huge_pages
 
 app = typer.Typer(
@@ -17,6 +17,8 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 app.command("train")(train.train)
+app.command("launch")(launch.launch)
+app.command("compile")(compile.compile_step)
 app.command("prepare")(prepare.prepare)
 app.command("eval")(evaluate.evaluate)
 app.command("generate")(generate.generate)

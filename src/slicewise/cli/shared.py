@@ -4,6 +4,7 @@ import json
 import math
 import os
 import sys
+import traceback
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Annotated, Any
@@ -11,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from slicewise.report.terminal import Terminal, printable
-from slicewise.spec.errors import InputError, Interrupted, RunError
+from slicewise.spec.errors import Diverged, InputError, Interrupted, RunError
 
 if TYPE_CHECKING:
     from slicewise.spec.config import Config
@@ -20,7 +21,7 @@ Settings = Annotated[
     list[str] | None,
     typer.Argument(
         metavar="[CONFIG] [KEY=VALUE]...",
-        help="An optional YAML file, then any section.key=value to override it.",
+        help="An optional YAML file or recipe, then any section.key=value to override it.",
         show_default=False,
     ),
 ]
@@ -43,11 +44,11 @@ class Output(Terminal):
     """With --json, what is meant for people goes to standard error."""
 
     def __init__(self, as_json: bool) -> None:
-        super().__init__(sys.stderr if as_json else sys.stdout)
+        super().__init__(stderr=as_json)
         self.as_json = as_json
 
     def result(self, values: Mapping[str, Any]) -> None:
-        if self.as_json:
+        if self.as_json and not self.muted:
             unknown = [
                 k for k, v in values.items() if isinstance(v, float) and not math.isfinite(v)
             ]
@@ -61,9 +62,34 @@ def command(as_json: bool) -> Iterator[Output]:
     try:
         yield output
     except (InputError, RunError) as error:
-        print(f"Error: {printable(str(error))}", file=sys.stderr)
+        everywhere = isinstance(error, InputError | Diverged)  # all hosts raise these together
+        if not (everywhere and output.muted):
+            print(f"Error: {printable(str(error))}", file=sys.stderr)
+        if not everywhere:
+            _leave_job(1)
         raise typer.Exit(2 if isinstance(error, InputError) else 1) from None
     except Interrupted as stop:
         output.say(str(stop))
         output.result(stop.result)
         raise typer.Exit(128 + stop.signal) from None
+    except KeyboardInterrupt:
+        _leave_job(130)
+        raise typer.Exit(130) from None
+    except typer.Exit:
+        raise
+    except Exception:
+        if _in_job():
+            traceback.print_exc()
+            _leave_job(1)
+        raise
+
+
+def _in_job() -> bool:
+    return "jax" in sys.modules and sys.modules["jax"].distributed.is_initialized()
+
+
+def _leave_job(code: int) -> None:
+    """An ordinary exit waits minutes for the other hosts, which may be waiting for this one."""
+    if _in_job():
+        sys.stdout.flush()
+        os._exit(code)

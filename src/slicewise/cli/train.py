@@ -1,19 +1,48 @@
 """`slicewise train`."""
 
+import os
+import sys
+from typing import Annotated
+
+import typer
+
 from slicewise.cli.shared import Devices, Json, Settings, command, read_config
+from slicewise.launch.supervisor import end_with_supervisor
 
 
-def train(settings: Settings = None, devices: Devices = None, as_json: Json = False) -> None:
+def train(
+    settings: Settings = None,
+    devices: Devices = None,
+    coordinator: Annotated[
+        str | None, typer.Option(metavar="HOST:PORT", help="Host 0's address, in a job of many.")
+    ] = None,
+    hosts: Annotated[int | None, typer.Option(help="The number of hosts in the job.")] = None,
+    host_id: Annotated[int | None, typer.Option(help="This host's number, from 0.")] = None,
+    as_json: Json = False,
+) -> None:
     """Train a model, or resume the run in run.dir.
 
-    With no arguments, trains a small model on Python's own sources in about a minute.
+    With no arguments, trains a small model on Python's own sources in about a minute. On TPU VMs
+    and under Slurm or mpirun, the other hosts are found with no option.
 
     \b
     Example:
       slicewise train data.train=corpus.jsonl run.dir=runs/first run.steps=2000
     """
+    end_with_supervisor()
+    job = {"COORDINATOR": coordinator, "HOSTS": hosts, "HOST_ID": host_id}
+    os.environ.update({f"SLICEWISE_{key}": str(v) for key, v in job.items() if v is not None})
     with command(as_json) as output:
         config = read_config(settings)
+        from slicewise.parallel.hosts import find_job
         from slicewise.training import run
 
+        if find_job(os.environ) is not None:
+            _reserve_standard_output(devices is not None or os.getenv("JAX_PLATFORMS") == "cpu")
         output.result(run.train(config, devices, output))
+
+
+def _reserve_standard_output(on_cpu: bool) -> None:
+    """Collective libraries write there too: Gloo a greeting for every group, and NCCL its log."""
+    sys.stdout = os.fdopen(os.dup(1), "w", buffering=1, encoding=sys.stdout.encoding)
+    os.dup2(os.open(os.devnull, os.O_WRONLY) if on_cpu else 2, 1)

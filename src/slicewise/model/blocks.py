@@ -42,7 +42,8 @@ def linear(x: Array, weights: Weights, *names: str) -> list[Array]:
     outputs = matmul(x, [weights[name] for name in names])
     for index, name in enumerate(names):
         if (bias := weights.get(f"{name}_bias")) is not None:
-            outputs[index] += shard(bias, "features").astype(x.dtype)
+            # Added in float32, so that its gradient is summed over tokens in float32.
+            outputs[index] = (outputs[index] + shard(bias, "features")).astype(x.dtype)
     return [checkpoint_name(output, name) for output, name in zip(outputs, names, strict=True)]
 
 

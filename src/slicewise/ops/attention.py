@@ -18,7 +18,9 @@ _MOST_BLOCKS = 8  # each block is its own code, so this bounds the compile time
 
 def attention(q: Queries, k: Keys, v: Keys, segments: Segments, kernel: str) -> Queries:
     """Rows and heads are independent, so each device attends over those that it holds."""
-    local = {"blocked": blocked_attention, "reference": reference_attention}[kernel]
+    local = reference_attention if kernel == "reference" else blocked_attention
+    if kernel == "splash":
+        from slicewise.ops.splash import splash_attention as local  # Pallas is slow to import
     return per_device(local, layout_of(q))(q, k, v, segments)
 
 

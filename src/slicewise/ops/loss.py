@@ -73,13 +73,16 @@ def _fused_forward(
     d_hidden = reshard(d_hidden.sum(0), layout_of(hidden)).astype(hidden.dtype)
     d_head = shard(d_head.sum(0), None, "width")[:vocab] if padding else d_head.sum(0)
     objective, nats = sums.sum(0)
-    return (objective, nats), (d_hidden, reshard(d_head, layout_of(head)).astype(head.dtype))
+    d_head = reshard(d_head, layout_of(head)).astype(head.dtype)
+    return (objective, nats), (d_hidden, d_head)
 
 
 def _fused_backward(
     z_loss: float, gradients: tuple[Array, Array], scales: tuple[Array, Array]
 ) -> tuple[Array, Array, None, None]:
-    d_hidden, d_head = ((scales[0] * gradient).astype(gradient.dtype) for gradient in gradients)
+    # Without the barrier, the compiler holds the head's unreduced gradient until the step's end.
+    reduced = jax.lax.optimization_barrier(gradients)
+    d_hidden, d_head = ((scales[0] * gradient).astype(gradient.dtype) for gradient in reduced)
     return d_hidden, d_head, None, None
 
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec, reshard
 from jaxtyping import Array, Float
 
-from slicewise.parallel.sharding import degrees, layout, layout_of, names, on_cpu
+from slicewise.parallel.sharding import degrees, gather_over, layout, layout_of, on_cpu
 from slicewise.spec.axes import RULES
 
 
@@ -34,12 +34,11 @@ def matmul(
 
 def gathered(weight: Array, dtype: Any) -> Array:
     """A weight as it is used: cast first, so that FSDP gathers the fewer bytes."""
-    kept = [tuple(n for n in names(e) if n not in RULES["width"]) for e in layout_of(weight)]
-    return reshard(weight.astype(dtype), PartitionSpec(*(entry or None for entry in kept)))
+    return gather_over(weight.astype(dtype), RULES["width"])
 
 
-# Autodiff would give the weights' gradients in bf16, and would save each gathered weight for the
-# backward pass. This rule gives them in float32, and saves only the shards that exist anyway.
+# Autodiff would save each joined and gathered weight for the backward pass, and would choose its
+# products' types. This rule saves only the shards that exist anyway.
 @jax.custom_vjp
 def _product(x: Float[Array, "rows in"], weights: list[Array]) -> list[Array]:
     whole = gathered(_join(weights), x.dtype)
@@ -56,8 +55,10 @@ def _product_backward(
     inputs, outputs = layout_of(whole)
     dy = _columns_as(_join(d_outputs), outputs)
     dx = _dot(dy, whole, (1, 1), x.dtype, layout_of(x))
-    dw = _dot(_columns_as(x, inputs), dy, (0, 0), joined.dtype, layout_of(joined))
-    return dx, _part(dw, weights)
+    # Between accelerators the gradient travels in the compute precision, which halves the traffic.
+    sent = joined.dtype if on_cpu() else x.dtype
+    dw = _dot(_columns_as(x, inputs), dy, (0, 0), sent, layout_of(joined))
+    return dx, _part(dw.astype(joined.dtype), weights)
 
 
 _product.defvjp(lambda x, weights: (_product(x, weights), (x, weights)), _product_backward)

@@ -22,12 +22,15 @@ def set_compiler_flags() -> None:
 
 def add_flags(variable: str, flags: dict[str, str]) -> None:
     """Add to an environment variable of flags. One that the user has set is left as it is."""
-    present = os.environ.get(variable, "").split()
-    if present and not present[0].startswith("-"):
-        return  # the variable names a file of flags
-    taken = {flag.lstrip("-").partition("=")[0] for flag in present}
-    added = [f"--{name}={value}" for name, value in flags.items() if name not in taken]
-    os.environ[variable] = " ".join([*added, os.environ.get(variable, "")]).strip()
+    present = os.environ.get(variable, "").strip()
+    if present[:1] in ("", "-"):  # anything else names a file of flags
+        added = [f"--{name}={flags[name]}" for name in flags if name not in flags_in(variable)]
+        os.environ[variable] = " ".join([*added, present]).strip()
+
+
+def flags_in(variable: str) -> set[str]:
+    names = (flag.lstrip("-").partition("=")[0] for flag in os.environ.get(variable, "").split())
+    return {name.removeprefix("no") for name in names}
 
 
 def restart_with_huge_pages() -> None:

@@ -1,40 +1,55 @@
 """The devices at hand: starting them, and what they are good at."""
 
 import os
+from contextlib import suppress
 from typing import Any
 
 import jax
 
 from slicewise.parallel.backend import cpu_features, set_compiler_flags
+from slicewise.parallel.hosts import join_job
 from slicewise.spec.config import ComputeConfig
 from slicewise.spec.errors import InputError
 
 Device = Any  # `jax.Device` is not a type to a checker
 
 
-def start_devices(simulated: int | None = None) -> list[Device]:
-    """Every device of the default back end, or so many simulated ones on the CPU."""
+def start_devices(simulated: int | None = None, join: bool = False) -> list[Device]:
+    """Every device of the default back end, or so many simulated ones on each host's CPU.
+
+    With `join`, the devices of the job's other hosts too, if this process is part of one.
+    """
     set_compiler_flags()
-    if simulated is None:
-        return list(jax.devices())
-    if simulated < 1:
-        raise InputError(f"--devices {simulated} should be 1 or more")
-    try:
-        jax.config.update("jax_num_cpu_devices", simulated)
-        jax.config.update("jax_platforms", "cpu")
-    except RuntimeError:  # JAX has started, and its devices are fixed
-        if len(jax.devices("cpu")) < simulated:
-            raise InputError(
-                f"JAX has already started with {len(jax.devices('cpu'))} CPU device(s); "
-                f"ask for {simulated} before anything else in the process uses it"
-            ) from None
-        return list(jax.devices("cpu")[:simulated])
-    return list(jax.devices("cpu"))
+    if simulated is not None:
+        if simulated < 1:
+            raise InputError(f"--devices {simulated} should be 1 or more")
+        with suppress(RuntimeError):  # if JAX has started, its devices are fixed
+            jax.config.update("jax_num_cpu_devices", simulated)
+            jax.config.update("jax_platforms", "cpu")
+    if join:
+        join_job()
+    devices = list(jax.devices("cpu" if simulated else None))
+    if jax.process_count() > 1:
+        if devices[0].platform == "cpu":
+            # With several CPU processes, a step that is loaded from this cache hangs.
+            jax.config.update("jax_enable_compilation_cache", False)
+        return devices
+    if len(devices) < (simulated or 0):
+        raise InputError(
+            f"JAX has already started with {len(devices)} CPU device(s); "
+            f"ask for {simulated} before anything else in the process uses it"
+        )
+    return devices[:simulated]
 
 
 def choose_compute(compute: ComputeConfig, device: Device) -> ComputeConfig:
     """Replace each `auto` by what is fastest on this device."""
-    chosen = {"dtype": "bfloat16" if _has_bfloat16(device) else "float32", "attention": "blocked"}
+    if compute.attention == "splash" and device.platform == "gpu":
+        raise InputError("compute.attention=splash is a TPU kernel; on a GPU use auto")
+    chosen = {
+        "dtype": "bfloat16" if _has_bfloat16(device) else "float32",
+        "attention": "splash" if device.platform == "tpu" else "blocked",
+    }
     return compute.model_copy(
         update={key: value for key, value in chosen.items() if getattr(compute, key) == "auto"}
     )

@@ -1,18 +1,56 @@
 """The mesh, and batches placed on it."""
 
+import math
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 
 import jax
 import numpy as np
+from jax.experimental.mesh_utils import create_device_mesh
 from jax.sharding import AxisType, Mesh
 
 from slicewise.data.batch import Batch
 from slicewise.parallel.devices import Device
 from slicewise.parallel.sharding import described
+from slicewise.spec.config import MeshConfig
+from slicewise.spec.errors import InputError
+
+
+def slice_of(device: Device) -> int:
+    """On TPUs the slice, on GPUs the NVLink domain, and on CPUs the process."""
+    index = device.process_index if device.platform == "cpu" else getattr(device, "slice_index", 0)
+    return int(index or 0)
+
+
+def count_slices(wanted: MeshConfig, devices: Sequence[Device]) -> int:
+    """The hardware's slices. Simulated devices can be cut into as many as the config asks for."""
+    sizes = Counter(map(slice_of, devices))
+    if len(set(sizes.values())) > 1:
+        raise InputError(
+            f"the slices have from {min(sizes.values())} to {max(sizes.values())} devices; "
+            "give each the same number"
+        )
+    if devices[0].platform == "cpu":
+        asked = math.prod(map(abs, wanted.dcn.model_dump().values()))
+        simulated = len(sizes) == 1 and len(devices) % asked == 0
+        return wanted.slices or (asked if simulated else len(sizes))
+    if wanted.slices not in (None, len(sizes)):
+        raise InputError(
+            f"mesh.slices={wanted.slices}, but the devices are in {len(sizes)}; "
+            f"use mesh.slices={len(sizes)}, or start the other slices"
+        )
+    return len(sizes)
 
 
 def make_mesh(shape: Mapping[str, int], devices: Sequence[Device]) -> Mesh:
-    grid = np.array(devices).reshape(tuple(shape.values()))
+    """The ICI axes follow each slice's own links, and only the DCN axes lead to other slices."""
+    ici = [degree for axis, degree in shape.items() if not axis.startswith("dcn_")]
+    ordered, size = sorted(devices, key=slice_of), math.prod(ici)
+    slices = [
+        create_device_mesh(ici, ordered[first : first + size], allow_split_physical_axes=True)
+        for first in range(0, len(ordered), size)
+    ]
+    grid = np.stack(slices).reshape(tuple(shape.values()))
     return Mesh(grid, tuple(shape), axis_types=(AxisType.Explicit,) * len(shape))
 
 

@@ -1,6 +1,6 @@
 """Logical axes to shardings, on the mesh in use."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -31,6 +31,12 @@ def layout_of(array: Array) -> PartitionSpec:
 def names(entry: str | tuple[str, ...] | None) -> tuple[str, ...]:
     """The mesh axes in one entry of a `PartitionSpec`."""
     return (entry,) if isinstance(entry, str) else tuple(entry or ())
+
+
+def gather_over(array: Array, axes: Collection[str]) -> Array:
+    """The same array, with copies along these mesh axes where it had shards."""
+    kept = (tuple(name for name in names(entry) if name not in axes) for entry in layout_of(array))
+    return jax.sharding.reshard(array, PartitionSpec(*(entry or None for entry in kept)))
 
 
 def shard(array: Array, *axes: str | None) -> Array:

@@ -1,12 +1,10 @@
 """Lines and progress, for a terminal or for a pipe."""
 
 import re
-import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
-from typing import TextIO
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
@@ -34,15 +32,22 @@ def counted(number: int, noun: str) -> str:
 
 
 class Terminal:
-    def __init__(self, stream: TextIO | None = None, quiet: bool = False) -> None:
+    def __init__(self, stderr: bool = False, quiet: bool = False) -> None:
         self._console = Console(
-            file=stream or sys.stdout,
+            stderr=stderr,
             quiet=quiet,
             markup=False,
             emoji=False,
             highlight=False,
             soft_wrap=True,
         )
+
+    @property
+    def muted(self) -> bool:
+        return self._console.quiet
+
+    def mute(self) -> None:
+        self._console.quiet = True
 
     def say(self, text: str = "", style: str | None = None) -> None:
         self._console.print(printable(text), style=style)
@@ -52,9 +57,13 @@ class Terminal:
         for name, value in rows.items():
             self.say(name.ljust(width) + value.replace("\n", "\n" + " " * width))
 
+    def waiting(self, label: str) -> AbstractContextManager[object]:
+        """A spinner, on a terminal, for work of unknown length."""
+        return self._console.status(label) if self._console.is_interactive else nullcontext()
+
     @contextmanager
     def progress(self, label: str, total: int, done: int = 0) -> Iterator[Advance]:
-        if not self._console.is_interactive:
+        if self.muted or not self._console.is_interactive:
             yield self._lines(label, total, done)
             return
         columns = (

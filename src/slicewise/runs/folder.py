@@ -19,7 +19,8 @@ _WRITTEN = ("config.yaml", "metrics.jsonl", "events.jsonl", "checkpoints", "toke
 
 
 class RunFolder:
-    def __init__(self, path: str | os.PathLike[str]) -> None:
+    def __init__(self, path: str | os.PathLike[str], leads: bool = True) -> None:
+        self.leads = leads  # of a job's hosts, one writes all but the checkpoints
         self.name = os.fspath(path)  # as the user wrote it
         self.path = Path(os.path.abspath(os.path.expanduser(path)))
         self.checkpoints = self.path / "checkpoints"
@@ -100,8 +101,9 @@ class RunFolder:
 
     def record(self, event: str, host: int = 0, **details: Any) -> None:
         row = {"event": event, "time": time.time(), "host": host, **details}
-        with (self.path / "events.jsonl").open("a", encoding="utf-8") as file:
-            file.write(json.dumps(row) + "\n")
+        if self.leads:
+            with (self.path / "events.jsonl").open("a", encoding="utf-8") as file:
+                file.write(json.dumps(row) + "\n")
 
     def _replace(self, name: str, content: bytes) -> None:
         path = self.path / name

@@ -16,17 +16,22 @@ _FIXED = re.compile(r"model\.(?!preset).*|data\.(seq_len|batch_size)|run\.seed|o
 _LOCATIONS = ("run.dir", "data.train", "data.eval", "data.tokenizer", "data.cache", "data.field")
 
 
+def settings(config: Config) -> dict[str, Any]:
+    """The keys that mean the same on any machine."""
+    return {k: v for k, v in flatten(config.model_dump()).items() if k not in _LOCATIONS}
+
+
 def check_config(folder: RunFolder, config: Config) -> list[str]:
     """Refuse another model or data order. Returns the changes that are allowed."""
     if not folder.has_steps:
         return []
-    old, new = flatten(folder.config().model_dump()), flatten(config.model_dump())
+    old, new = settings(folder.config()), settings(config)
     changed = {key: f"{key}={new[key]} (was {old[key]})" for key in new if new[key] != old[key]}
     refused = [text for key, text in changed.items() if _FIXED.fullmatch(key)]
     if new["optim.name"] == "sgd" and bool(old["optim.momentum"]) != bool(new["optim.momentum"]):
         refused.append(changed["optim.momentum"])
     _refuse(folder, refused)
-    return [text for key, text in changed.items() if key not in _LOCATIONS]
+    return list(changed.values())
 
 
 def check_data(folder: RunFolder, config: Config, fingerprints: dict[str, Any]) -> None:

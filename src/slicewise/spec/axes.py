@@ -1,14 +1,17 @@
 """The one table from logical axes to mesh axes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 # Outermost first. Only the `dcn_` axes cross slices.
 MESH_AXES = ("dcn_data", "dcn_fsdp", "data", "fsdp", "tensor")
 
+# Along these, devices can each work on their own rows through a whole step before they exchange.
+REPLICA_AXES = ("dcn_data", "dcn_fsdp", "data")
+
 RULES: dict[str | None, tuple[str, ...]] = {
     # Weights
     "layers": (),
-    "width": ("dcn_fsdp", "fsdp"),
+    "width": ("fsdp", "dcn_fsdp"),  # in this order, a gather over DCN alone leaves whole ICI shards
     "heads": ("tensor",),
     "mlp": ("tensor",),
     "vocab": ("tensor",),
@@ -22,20 +25,9 @@ RULES: dict[str | None, tuple[str, ...]] = {
 def mesh_axes(axis: str | None, size: int, mesh: Mapping[str, int]) -> tuple[str, ...]:
     """The mesh axes that split a dimension. One that doesn't divide it holds copies instead."""
     used: list[str] = []
-    for name in reversed(RULES[axis]):
+    for name in RULES[axis]:
         degree = mesh.get(name, 1)
         if degree > 1 and size % degree == 0:
-            used.insert(0, name)
+            used.append(name)
             size //= degree
     return tuple(used)
-
-
-def shard_shape(
-    axes: Sequence[str | None], shape: Sequence[int], mesh: Mapping[str, int]
-) -> tuple[int, ...]:
-    """The part of an array that one device holds."""
-    sizes = list(shape)
-    for index, axis in enumerate(axes):
-        for name in mesh_axes(axis, shape[index], mesh):
-            sizes[index] //= mesh[name]
-    return tuple(sizes)

@@ -203,7 +203,7 @@ class MeshConfig(Section):
 class ComputeConfig(Section):
     dtype: Annotated[Literal["auto", "bfloat16", "float32"], AnyCase] = "auto"
     remat: Annotated[Literal["none", "matmuls", "attention", "qkv", "full"], AnyCase] = "matmuls"
-    attention: Annotated[Literal["auto", "blocked", "reference"], AnyCase] = "auto"
+    attention: Annotated[Literal["auto", "blocked", "splash", "reference"], AnyCase] = "auto"
 
 
 class EvalConfig(Section):

@@ -27,15 +27,20 @@ def _keys(section: type[BaseModel], prefix: str = "") -> Iterator[str]:
 
 KEYS = tuple(_keys(Config))
 _SECTIONS = {key[: dot.start()] for key in KEYS for dot in re.finditer(r"\.", key)}
+RECIPES = {path.stem: path for path in sorted(Path(__file__).parents[1].glob("recipes/*.yaml"))}
 _SOURCES = ("data.train", "data.eval")
 
 
 def load_config(source: ConfigSource = None, overrides: Overrides = ()) -> Config:
-    """Later keys win. A key set to null goes back to its default."""
+    """From a file, a recipe's name or a mapping. Later keys win.
+
+    A key set to null goes back to its default.
+    """
     if source is None or isinstance(source, Mapping):
         keys = flatten(source or {})
     else:
-        keys = _read_file(Path(source).expanduser())
+        path = Path(source).expanduser()
+        keys = _read_file(path if path.is_file() else RECIPES.get(str(source), path))
     changes = flatten(overrides) if isinstance(overrides, Mapping) else _parse(overrides)
     if changes.keys() & {"run.steps", "run.tokens"}:
         keys |= {"run.steps": None, "run.tokens": None}
@@ -104,7 +109,7 @@ def _read_file(path: Path) -> dict[str, Any]:
     except OSError as error:
         raise InputError(
             f"can't read the config {path}: {error.strerror}. "
-            "Give a YAML file, or settings as section.key=value"
+            f"Give a YAML file, a recipe ({', '.join(RECIPES)}) or settings as section.key=value"
         ) from None
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""

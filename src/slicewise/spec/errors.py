@@ -9,6 +9,10 @@ class RunError(RuntimeError):
     """A run started and then failed."""
 
 
+class Diverged(RunError):
+    """The loss or the gradient is not finite."""
+
+
 class Interrupted(KeyboardInterrupt):
     """A signal stopped a run, which saved first. `except Exception` does not swallow this."""
 

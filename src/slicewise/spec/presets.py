@@ -18,6 +18,18 @@ PRESETS: dict[str, dict[str, Any]] = {
     "gpt3-175b": dict(
         _GPT, layers=96, width=12_288, heads=96, vocab_size=50_304, max_positions=16_384
     ),
+    # The model of Google's job on 50,944 chips.
+    "multislice-32b": dict(
+        layers=32,
+        width=10_240,
+        heads=32,
+        head_dim=256,
+        mlp_width=32_768,
+        vocab_size=32_768,
+        gated_mlp=False,
+        activation="relu",
+        tie_embeddings=True,
+    ),
     "llama2-7b": dict(layers=32, width=4096, heads=32, mlp_width=11_008, vocab_size=32_000),
     "llama3-8b": dict(_LLAMA3, layers=32, width=4096, heads=32, mlp_width=14_336),
     "llama3-70b": dict(_LLAMA3, layers=80, width=8192, heads=64, mlp_width=28_672),

@@ -10,8 +10,8 @@ import jax
 
 from slicewise.report.terminal import Advance
 from slicewise.report.training import step_remark
-from slicewise.runs.metrics import MetricsWriter, Row
-from slicewise.spec.errors import RunError
+from slicewise.runs.metrics import MetricsWriter, NoMetrics, Row
+from slicewise.spec.errors import Diverged
 from slicewise.spec.parameters import parameter_count
 from slicewise.training.program import Program
 
@@ -19,7 +19,9 @@ from slicewise.training.program import Program
 class StepLog:
     """Reads a step's figures only once the next is queued, so the devices never wait for it."""
 
-    def __init__(self, program: Program, writer: MetricsWriter, advance: Advance) -> None:
+    def __init__(
+        self, program: Program, writer: MetricsWriter | NoMetrics, advance: Advance
+    ) -> None:
         self._program, self._writer, self._advance = program, writer, advance
         self._running: deque[Row] = deque()
         self._seconds: deque[float] = deque(maxlen=21)
@@ -49,7 +51,7 @@ class StepLog:
         self._advance(row["step"], step_remark(row, speed, config))
         for key in ("loss", "grad_norm", "eval_loss"):
             if not math.isfinite(row.get(key, 0)):
-                raise RunError(
+                raise Diverged(
                     f"the run diverged: {key} is {row[key]} at step {row['step']}, which was not "
                     "saved; lower optim.lr or raise optim.warmup_steps"
                 )

@@ -15,7 +15,7 @@ from slicewise.inference.evaluation import evaluate
 from slicewise.parallel.mesh import batch_reader
 from slicewise.report.terminal import Terminal
 from slicewise.runs.folder import RunFolder
-from slicewise.runs.metrics import MetricsWriter, Row
+from slicewise.runs.metrics import MetricsWriter, NoMetrics, Row
 from slicewise.spec.schedule import learning_rate
 from slicewise.storage.checkpoints import Checkpoints
 from slicewise.training.log import StepLog
@@ -40,10 +40,11 @@ class Trainer:
         state, examples = self._restore() if done else (self.program.initial_state(), 0)
         size, steps = config.data.batch_size, range(done + 1, config.steps + 1)
         firsts = range(examples, examples + size * len(steps), size)
+        metrics = MetricsWriter(self.folder, done) if self.folder.leads else NoMetrics()
         with (
             stop,
             closing(self.checkpoints),
-            closing(MetricsWriter(self.folder, done)) as metrics,
+            closing(metrics),
             closing(
                 prefetch(batch_reader(self.train_set.batch, self.program.batch), firsts)
             ) as batches,
@@ -57,7 +58,7 @@ class Trainer:
                 examples += size
                 log.add(step, lr, figures)
 
-                last, stopping = step == config.steps, stop.signal is not None
+                last, stopping = step == config.steps, stop.due(step)
                 evaluating = last or _due(step, config.eval.every)
                 saving = last or stopping or _due(step, config.checkpoint.every)
                 if not (evaluating or saving):
@@ -79,7 +80,7 @@ class Trainer:
         return target is not None and loss is not None and loss <= target
 
     def _compile(self) -> jax.stages.Compiled:
-        with self._timed("compile"):
+        with self._timed("compile"), self.terminal.waiting("Compiling"):
             compiled = self.program.compile()
         remedy = "set compute.remat=full, raise optim.accumulate or use more devices"
         self.program.check_fits(step_bytes(compiled), "a step needs", remedy)

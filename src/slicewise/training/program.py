@@ -12,7 +12,8 @@ from jax.sharding import Mesh
 
 from slicewise.data.batch import Batch
 from slicewise.parallel.devices import Device, choose_compute, device_memory
-from slicewise.parallel.mesh import describe_batch, make_mesh
+from slicewise.parallel.flags import compiler_options
+from slicewise.parallel.mesh import count_slices, describe_batch, make_mesh
 from slicewise.parallel.sharding import described
 from slicewise.spec.config import ComputeConfig, Config
 from slicewise.spec.errors import InputError
@@ -29,12 +30,16 @@ class Program:
 
     @classmethod
     def on(cls, config: Config, devices: Sequence[Device]) -> Self:
-        shape = mesh_shape(config, len(devices), config.mesh.slices or 1)
+        shape = mesh_shape(config, len(devices), count_slices(config.mesh, devices))
         return cls(config, make_mesh(shape, devices))
 
     @property
     def device(self) -> Device:
         return self.mesh.devices.flat[0]
+
+    @property
+    def slices(self) -> int:
+        return self.mesh.shape["dcn_data"] * self.mesh.shape["dcn_fsdp"]
 
     @cached_property
     def accelerator(self) -> Accelerator | None:
@@ -57,6 +62,10 @@ class Program:
         causal = self.config.run.flops_convention == "causal"
         return flops_per_token(self.config.model, self.config.data.seq_len, causal)
 
+    def describe_compute(self) -> str:
+        compute = self.compute
+        return f"{compute.dtype}, {compute.attention} attention, remat {compute.remat}"
+
     def utilization(self, tokens_per_second: float | None) -> dict[str, float | None]:
         if self.accelerator is None or tokens_per_second is None:
             return {"mfu": None, "emfu": None}
@@ -78,8 +87,10 @@ class Program:
         )
         jitted = jax.jit(step, donate_argnums=0, out_shardings=(self._shardings, None))
         lr = described(self.mesh, (), (), np.float32)
+        chip = self.accelerator.name if self.accelerator else ""
+        options: Any = compiler_options(self.device.platform, chip)
         with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
-            return jitted.lower(self.state, self.batch, lr).compile()
+            return jitted.lower(self.state, self.batch, lr).compile(options)
 
     @property
     def state_bytes(self) -> int:

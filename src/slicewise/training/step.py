@@ -1,6 +1,5 @@
 """One training step, as a pure function of the state, a batch and a learning rate."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,11 +12,11 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from slicewise.data.batch import Batch
 from slicewise.model.blocks import Weights
-from slicewise.model.decoder import summed_loss
 from slicewise.model.weights import initial_weights
-from slicewise.parallel.sharding import layout_of, precision, shard
+from slicewise.parallel.sharding import layout_of
 from slicewise.spec.config import ComputeConfig, ModelConfig, OptimConfig
 from slicewise.spec.parameters import parameter_table
+from slicewise.training.gradients import loss_and_gradients
 from slicewise.training.optimizer import make_optimizer
 
 
@@ -64,34 +63,3 @@ def train_step(
     direction, optimizer = update(gradients, state.optimizer, state.weights)
     weights = optax.tree.add_scale(state.weights, -lr, direction)
     return State(weights, optimizer), {"loss": loss, "grad_norm": grad_norm}
-
-
-def loss_and_gradients(
-    weights: Weights, batch: Batch[Array], model: ModelConfig, compute: ComputeConfig, parts: int
-) -> tuple[Array, Weights]:
-    """Sums over microbatches, divided once by the number of counted tokens in the whole batch."""
-
-    def sums(microbatch: Batch[Array]) -> tuple[Array, Weights]:
-        gradients, nats = jax.grad(summed_loss, has_aux=True)(weights, microbatch, model, compute)
-        return nats, gradients
-
-    with precision(compute.dtype):
-        total = sums(batch) if parts == 1 else _accumulate(sums, weights, batch, parts)
-    return optax.tree.scale(1 / jnp.maximum(batch.counted.sum(), 1), total)
-
-
-def _accumulate(
-    sums: Callable[[Batch[Array]], tuple[Array, Weights]],
-    weights: Weights,
-    batch: Batch[Array],
-    parts: int,
-) -> tuple[Array, Weights]:
-    def split(x: Array) -> Array:
-        # Microbatch i takes every `parts`-th row, so each row stays on its device.
-        return shard(x.reshape(-1, parts, x.shape[1]).swapaxes(0, 1), None, "batch", None)
-
-    def add(total: Any, microbatch: Batch[Array]) -> tuple[Any, None]:
-        return optax.tree.add(total, sums(microbatch)), None
-
-    zero = (jnp.zeros(()), optax.tree.zeros_like(weights))
-    return jax.lax.scan(add, zero, jax.tree.map(split, batch))[0]

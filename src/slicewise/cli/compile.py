@@ -1,0 +1,59 @@
+"""`slicewise compile`."""
+
+from typing import Annotated
+
+import typer
+
+from slicewise.cli.shared import Json, Settings, command, read_config
+from slicewise.spec.errors import InputError
+
+
+def compile_step(
+    on: Annotated[str, typer.Option(metavar="SLICE", help="A TPU slice, such as v6e-256.")],
+    settings: Settings = None,
+    slices: Annotated[
+        int | None, typer.Option(help="How many of them. By default mesh.slices, or 1.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Compile the train step for TPUs that are not there, and see whether it fits.
+
+    It needs the tpu extra, and no hardware, data or network.
+
+    \b
+    Example:
+      slicewise compile gpt3-175b --on v6e-256 --slices 4
+    """
+    with command(as_json) as output:
+        from slicewise.data.corpus import with_vocabulary
+        from slicewise.data.tokenizer import load_tokenizer
+        from slicewise.parallel.topology import absent_devices, prepare_compiler
+        from slicewise.report.compiled import show_compiled
+        from slicewise.report.terminal import counted
+        from slicewise.report.training import model_facts
+        from slicewise.spec.cluster import parse_slice
+        from slicewise.spec.mesh import describe_mesh, mesh_shape
+
+        if slices is not None and slices < 1:
+            raise InputError(f"--slices {slices} should be 1 or more")
+        config, target = read_config(settings), parse_slice(on)
+        count = slices or config.mesh.slices or 1
+        config = config.replace("mesh", slices=count)
+        shape = mesh_shape(config, target.chips * count, count)
+        if "vocab_size" not in config.model.model_fields_set:
+            config = with_vocabulary(config, load_tokenizer(config.data.tokenizer))
+        prepare_compiler(target)
+
+        from slicewise.training.ahead import compile_ahead
+        from slicewise.training.program import Program
+
+        program = Program.on(config, absent_devices(target, count))
+        cluster = f"{count} x {on}, {counted(target.chips * count, 'chip')}"
+        output.facts(
+            model_facts(config)
+            | {"Cluster": f"{cluster}, {program.describe_compute()}", "Mesh": describe_mesh(shape)}
+        )
+        with output.waiting("Compiling"):
+            result = compile_ahead(program, target)
+        show_compiled(result, output)
+        output.result(result)

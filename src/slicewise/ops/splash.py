@@ -1,0 +1,44 @@
+"""Splash attention, JAX's flash-attention kernel for TPUs."""
+
+import jax
+import jax.numpy as jnp
+from jax.experimental.pallas.ops.tpu import splash_attention as splash
+from jaxtyping import Array, Float, Int
+
+from slicewise.parallel.sharding import on_cpu
+
+_LANES = 128
+_BLOCKS = (512, 256, 128)  # the largest that divides the length is used
+
+
+def splash_attention(
+    q: Float[Array, "batch seq heads head_dim"],
+    k: Float[Array, "batch seq kv_heads head_dim"],
+    v: Float[Array, "batch seq kv_heads head_dim"],
+    segments: Int[Array, "batch seq"],
+) -> Float[Array, "batch seq heads head_dim"]:
+    """On a CPU the kernel is interpreted, which is slow but lets it be tested."""
+    _, seq, heads, head_dim = q.shape
+    # The kernel takes whole blocks. Padding comes last, so the causal mask hides it.
+    padded = seq + -seq % _LANES
+    block = next(size for size in _BLOCKS if padded % size == 0)
+    kernel = splash.make_splash_mha_single_device(
+        splash.MultiHeadMask([splash.CausalMask((padded, padded))] * heads),
+        block_sizes=splash.BlockSizes(
+            block_q=block,
+            block_kv=block,
+            block_q_dkv=block,
+            block_kv_dkv=block,
+            block_q_dq=block,
+            block_kv_dq=block,
+        ),
+        residual_checkpoint_name="attended",
+        interpret=on_cpu(),
+    )
+
+    def pad(x: Array) -> Array:
+        return jnp.pad(x, [(0, 0), (0, padded - seq)] + [(0, 0)] * (x.ndim - 2))
+
+    q, k, v = (pad(x).swapaxes(1, 2) for x in (q * head_dim**-0.5, k, v))
+    out = jax.vmap(kernel)(q, k, v, splash.SegmentIds(pad(segments), pad(segments)))
+    return out.swapaxes(1, 2)[:, :seq]

@@ -1,0 +1,109 @@
+"""The collectives of a compiled program, read from its HLO text."""
+
+import math
+import re
+from collections import Counter
+from typing import NamedTuple
+
+_KINDS = ("all-gather", "all-reduce", "reduce-scatter", "all-to-all", "collective-permute")
+_COMPUTATION = re.compile(r"(ENTRY )?%(\S+) \(.*\{$")
+_INSTRUCTION = re.compile(r"\s+(ROOT )?%(\S+) = (.*?) ([a-z][a-z-]*)\((.*?)\)(?:, (.*))?$")
+_ARRAY = re.compile(r"\b(?:pred|[a-z]+(\d+)\w*)\[([\d,]*)\]")
+
+
+class Collective(NamedTuple):
+    kind: str
+    network: str  # "ici" or "dcn"
+    bytes: int  # the whole arrays on one device: after a gather, before a reduction
+    times_per_step: int
+
+
+class _Instruction(NamedTuple):
+    name: str
+    shape: str
+    opcode: str
+    operands: str
+    attributes: str
+
+    def attribute(self, name: str) -> str | None:
+        found = re.search(rf'(?<![a-z]){name}=["%]?([\w.-]+)', self.attributes)
+        return found[1] if found else None
+
+    @property
+    def inputs(self) -> list[str]:
+        return re.findall(r"%([\w.-]+)", self.operands)
+
+
+_Computation = dict[str, _Instruction]
+
+
+def find_collectives(text: str) -> list[Collective]:
+    """Those of one kind and network that run equally often are added up as one."""
+    totals: Counter[tuple[str, str, int]] = Counter()
+    for kind, network, size, times in _collect(_parse(text), "ENTRY").values():
+        totals[kind, network, times] += size
+    found = [Collective(kind, net, size, times) for (kind, net, times), size in totals.items()]
+    return sorted(found, key=lambda one: (one.network, -one.bytes * one.times_per_step))
+
+
+def _parse(text: str) -> dict[str, _Computation]:
+    program: dict[str, _Computation] = {}
+    computation: _Computation = {}
+    for line in text.splitlines():
+        if header := _COMPUTATION.match(line):
+            computation = program["ENTRY" if header[1] else header[2]] = {}
+        elif match := _INSTRUCTION.match(line):
+            instruction = _Instruction(*(part or "" for part in match.groups()[1:]))
+            computation["ROOT" if match[1] else instruction.name] = instruction
+    return program
+
+
+def _collect(program: dict[str, _Computation], name: str) -> dict[str, Collective]:
+    """One run of a computation. Instructions that are stages of one transfer share a key."""
+    found: dict[str, Collective] = {}
+    computation = program[name]
+    for instruction in computation.values():
+        kind = instruction.opcode.removesuffix("-start")
+        if kind == "while":
+            trips, body = _trips(program, computation, instruction), instruction.attribute("body")
+            for key, one in _collect(program, str(body)).items():
+                found[f"{body}/{key}"] = one._replace(times_per_step=one.times_per_step * trips)
+        elif called := instruction.attribute("to_apply" if kind == "call" else "calls"):
+            found |= _collect(program, called)
+        elif kind in _KINDS:
+            given = sum(_bytes(computation[operand].shape) for operand in instruction.inputs)
+            result = _bytes(instruction.shape)
+            if instruction.opcode in ("all-gather-start", "collective-permute-start"):
+                result -= given  # their results repeat their operands
+            # A TPU runs a reduce-scatter as a fused all-reduce, and may spread a gather over
+            # several fusions, as one chain.
+            kind = "reduce-scatter" if name.startswith("all-reduce-scatter") else kind
+            key = instruction.attribute("chain_id") or instruction.name
+            found[key] = Collective(kind, "ici", max(given, result), 1)
+        elif kind in ("send", "recv") and (how := instruction.attribute("megascale_transfer_type")):
+            # Between slices, a collective is a send to the host and a receive from it.
+            key = str(instruction.attribute("host_transfer_rendezvous"))
+            size = _bytes(instruction.shape.partition("]")[0] + "]")
+            size = max(size, found[key].bytes) if key in found else size
+            kind = "collective-permute" if how == "ONE_TO_ONE" else how.lower().replace("_", "-")
+            found[key] = Collective(kind, "dcn", size, 1)
+    return found
+
+
+def _trips(program: dict[str, _Computation], caller: _Computation, loop: _Instruction) -> int:
+    """A scan counts up to a constant. It starts past 0 where the compiler has peeled a turn off."""
+    if known := re.search(r'"known_trip_count":\{"n":"(\d+)"', loop.attributes):
+        return int(known[1])
+    condition = program[str(loop.attribute("condition"))]
+    counter, limit = (condition[name] for name in condition["ROOT"].inputs)
+    start = caller[caller[loop.inputs[0]].inputs[int(str(counter.attribute("index")))]]
+    while start.opcode != "constant" and len(start.inputs) == 1:
+        start = caller[start.inputs[0]]
+    return int(limit.operands) - (int(start.operands) if start.opcode == "constant" else 0)
+
+
+def _bytes(shape: str) -> int:
+    return sum(
+        math.prod(int(size) for size in sizes.split(",") if size) * int(bits or 8) // 8
+        for bits, sizes in _ARRAY.findall(shape)
+    )

@@ -1,0 +1,29 @@
+"""Compiler options for the train step that overlap collectives with compute."""
+
+from slicewise.parallel.backend import flags_in
+
+# Keyed by platform or by accelerator. A chip gets those of both.
+OPTIONS: dict[str, tuple[str, ...]] = {
+    "tpu": (
+        "xla_enable_async_all_gather",
+        # Send one layer's gradients over DCN while the layer below is computed.
+        "xla_tpu_enable_data_parallel_all_reduce_opt",
+        "xla_tpu_data_parallel_opt_different_sized_ops",
+    ),
+    # v5e has no second core to run a collective on, so its steps are woven into the matmuls.
+    # The compiler refuses this for other generations.
+    "tpu-v5e": (
+        "xla_tpu_enable_async_collective_fusion",
+        "xla_tpu_enable_async_collective_fusion_fuse_all_gather",
+        "xla_tpu_enable_async_collective_fusion_multiple_steps",
+        "xla_tpu_overlap_compute_collective_tc",
+    ),
+    "gpu": ("xla_gpu_enable_latency_hiding_scheduler",),
+}
+
+
+def compiler_options(platform: str, accelerator: str) -> dict[str, bool]:
+    """An option beats the environment, so one that the user has set there is left out."""
+    users = flags_in("XLA_FLAGS") | flags_in("LIBTPU_INIT_ARGS")
+    names = (*OPTIONS.get(platform, ()), *OPTIONS.get(accelerator, ()))
+    return {name: True for name in names if name not in users}

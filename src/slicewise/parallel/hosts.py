@@ -1,0 +1,141 @@
+"""Many hosts: finding and joining a job, and making sure that its hosts agree."""
+
+import json
+import os
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from glob import glob
+from importlib.util import find_spec
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+from slicewise.spec.errors import InputError
+
+_EXPLICIT = ("SLICEWISE_COORDINATOR", "SLICEWISE_HOSTS", "SLICEWISE_HOST_ID")
+_LOOPBACK = ("127.0.0.1", "localhost")
+
+
+def find_job(environment: Mapping[str, str]) -> dict[str, Any] | None:
+    """Arguments for `jax.distributed.initialize`, or None for a run on one machine.
+
+    Only the environment and /dev are read. Left to itself, JAX would try each kind of cluster.
+    """
+    address, hosts, host = (environment.get(name, "") for name in _EXPLICIT)
+    given: dict[str, Any] = {}
+    if address:
+        name, _, port = address.rpartition(":")
+        if not (name and port.isdecimal() and int(port) < 2**16):
+            raise InputError(f"the coordinator {address!r} should be HOST:PORT, host 0's address")
+        given["coordinator_address"] = address
+        if name in _LOOPBACK:  # or it would listen on every interface
+            given["coordinator_bind_address"] = address
+    if hosts or host:
+        if not (address and hosts.isdecimal() and host.isdecimal() and int(host) < int(hosts)):
+            raise InputError(
+                "an explicit job needs --coordinator HOST:PORT, --hosts N and --host-id from 0 to "
+                f"N-1, or the same in {', '.join(_EXPLICIT)}"
+            )
+        given |= {"num_processes": int(hosts), "process_id": int(host)}
+        return given | {"cluster_detection_method": "deactivate"} if int(hosts) > 1 else None
+    if int(environment.get("OMPI_COMM_WORLD_SIZE", 1)) > 1:
+        if not address:
+            return {"cluster_detection_method": "ompi"}
+        world = {"num_processes": "OMPI_COMM_WORLD_SIZE", "process_id": "OMPI_COMM_WORLD_RANK"}
+        given |= {key: int(environment[name]) for key, name in world.items()}
+        if environment.get("OMPI_COMM_WORLD_LOCAL_SIZE", "1") != "1":
+            given["local_device_ids"] = [int(environment["OMPI_COMM_WORLD_LOCAL_RANK"])]
+        return given | {"cluster_detection_method": "deactivate"}
+    # SLURM_NTASKS alone would not do: it is also set in an allocation's shell, outside `srun`.
+    if int(environment.get("SLURM_STEP_NUM_TASKS", 1)) > 1:
+        return given | {"cluster_detection_method": "slurm"}
+    if _is_tpu_host(environment):
+        return given  # JAX asks the platform, as the TPU runtime itself must
+    if address:
+        raise InputError("--coordinator needs --hosts and --host-id, outside Slurm and mpirun")
+    return None
+
+
+def join_job() -> None:
+    """Call before any device is used. It does nothing if the caller has joined a job already."""
+    if jax.distributed.is_initialized() or (job := find_job(os.environ)) is None:
+        return
+    if "coordinator_bind_address" in job:
+        _keep_collectives_on_loopback()
+    try:
+        jax.distributed.initialize(**job)
+    except (RuntimeError, ValueError) as error:
+        raise InputError(
+            f"can't join the job ({str(error).strip()}); give --coordinator HOST:PORT"
+        ) from None
+    # JAX gives each of a scheduler's tasks one GPU. A task that is alone on its host needs all.
+    tasks = os.getenv("OMPI_COMM_WORLD_LOCAL_SIZE") or os.getenv("SLURM_STEP_TASKS_PER_NODE")
+    if str(tasks).partition("(")[0] == "1" and "JAX_LOCAL_DEVICE_IDS" not in os.environ:
+        jax.config.update("jax_cuda_visible_devices", "all")
+
+
+def gather(value: Any) -> list[Any]:
+    """Every host's value, on every host. It must be JSON, and small."""
+    if jax.process_count() == 1:
+        return [value]
+    text = json.dumps(value).encode()
+    longest = int(multihost_utils.process_allgather(np.int32(len(text))).max())
+    padded = np.frombuffer(text.ljust(longest), np.uint8)
+    return [json.loads(row.tobytes()) for row in multihost_utils.process_allgather(padded)]
+
+
+@contextmanager
+def together() -> Iterator[None]:
+    """All hosts leave this block at once, and bad input on any of them stops them all."""
+    try:
+        yield
+    except InputError as error:
+        if jax.process_count() == 1:
+            raise
+        errors = gather(str(error))
+    else:
+        errors = gather(None)
+    for host, message in enumerate(errors):
+        if message:
+            where = "" if errors.count(message) == len(errors) else f"on host {host}, "
+            raise InputError(where + message)
+
+
+def require_agreement(facts: Mapping[str, Any]) -> None:
+    """Stop every host, with the differences, unless all have the same facts."""
+    facts = json.loads(json.dumps(facts))
+    # Checksums first: thousands of hosts need not send each other their whole configs.
+    checksums = gather(zlib.crc32(json.dumps(facts, sort_keys=True).encode()))
+    other = next((host for host, one in enumerate(checksums) if one != checksums[0]), None)
+    if other is None:
+        return
+    everyone = gather(facts)
+    first, second = everyone[0], everyone[other]
+    differences = [
+        f"{key} is {first.get(key)} on host 0 and {second.get(key)} on host {other}"
+        for key in first | second
+        if first.get(key) != second.get(key)
+    ]
+    raise InputError(
+        f"the hosts disagree: {'; '.join(differences)}. "
+        "Give all of them the same command, packages, data and run folder"
+    )
+
+
+def _is_tpu_host(environment: Mapping[str, str]) -> bool:
+    wanted = "tpu" in (environment.get("JAX_PLATFORMS") or "tpu")
+    chips = glob("/dev/accel[0-9]*") or glob("/dev/vfio/[0-9]*")
+    # A machine that says it is outside the cloud, and names no other workers, is on its own.
+    alone = "TPU_SKIP_MDS_QUERY" in environment and "TPU_WORKER_HOSTNAMES" not in environment
+    return bool(wanted and chips and not alone and find_spec("libtpu"))
+
+
+def _keep_collectives_on_loopback() -> None:
+    """Gloo listens on the address of the machine's name, and JAX has no setting to change that."""
+    from jaxlib import _jax
+
+    _jax.make_gloo_tcp_collectives = partial(_jax.make_gloo_tcp_collectives, hostname="127.0.0.1")

@@ -1,0 +1,15 @@
+# Llama 3 8B, with the peak rate of its report (arXiv 2407.21783) and 4M tokens a step.
+# It fits on one v6e-256.
+run:
+  tokens: 15e12
+model:
+  preset: llama3-8b
+data:
+  train: synthetic  # set your own, with its tokenizer
+  seq_len: 8192
+  batch_size: 512
+optim:
+  lr: 3e-4
+  warmup_steps: 2000
+compute:
+  remat: full

@@ -1,0 +1,34 @@
+"""The findings of `slicewise compile`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from slicewise.report.terminal import Terminal
+
+
+def show_compiled(result: Mapping[str, Any], terminal: Terminal) -> None:
+    capacity, state = f"{result['capacity_gib']:.0f} GiB", f"{result['state_gib']:,.2f} GiB"
+    needed = f"{result['hbm_gib']:,.2f} GiB of" if result["hbm_gib"] else "more than"
+    terminal.say(
+        f"\n{'Fits' if result['fits'] else 'Does not fit'}: each chip needs {needed} its "
+        f"{capacity}, with {state} of weights and optimizer state",
+        style="bold",
+    )
+    for advice in result["advice"]:
+        terminal.say(f"  Try {advice}")
+    if result["collectives"]:
+        terminal.say(f"\n{'Network':9}{'Collective':20}{'Size':>12}{'Times':>8}{'In a step':>13}")
+    for one in result["collectives"] or []:
+        size, times = one["bytes"], one["times_per_step"]
+        terminal.say(
+            f"{one['network'].upper():9}{one['kind']:20}{_size(size):>12}{times:>8,}"
+            f"{_size(size * times):>13}"
+        )
+    terminal.say(f"\nCompiled in {result['compile_seconds']:.0f} s. Nothing was run.")
+
+
+def _size(size: int) -> str:
+    for unit, power in (("GiB", 30), ("MiB", 20), ("KiB", 10)):
+        if size >= 2**power:
+            return f"{size / 2**power:,.1f} {unit}"
+    return f"{size} B"

@@ -1,0 +1,67 @@
+"""Compile the train step for hardware that is not there, and report what the compiler found."""
+
+import re
+import time
+from typing import Any
+
+import jax
+
+from slicewise.parallel.collectives import find_collectives
+from slicewise.spec.cluster import Slice
+from slicewise.spec.errors import RunError
+from slicewise.spec.mesh import batch_shards
+from slicewise.spec.parameters import parameter_count
+from slicewise.training.program import Program, step_bytes
+
+_OUT_OF_MEMORY = re.compile(r"Used ([\d.]+)([KMGT]) of [\d.]+[KMGT] hbm")
+
+
+def compile_ahead(program: Program, target: Slice) -> dict[str, Any]:
+    started, capacity = time.perf_counter(), target.accelerator.memory
+    needed, compiled = None, None
+    if program.state_bytes < capacity:  # otherwise the answer is known
+        try:
+            compiled = program.compile()
+            needed = step_bytes(compiled)
+        except jax.errors.JaxRuntimeError as error:
+            if "RESOURCE_EXHAUSTED" not in str(error) or "hbm" not in str(error).lower():
+                raise RunError(f"the TPU compiler refused the step: {str(error)[:2000]}") from error
+            if used := _OUT_OF_MEMORY.search(str(error)):
+                needed = int(float(used[1]) * 1024 ** (1 + "KMGT".index(used[2])))
+    seconds, fits = time.perf_counter() - started, compiled is not None
+    collectives = find_collectives(compiled.as_text() or "") if compiled else []
+    return {
+        "chips": target.chips * program.slices,
+        "slices": program.slices,
+        "parameters": parameter_count(program.config.model),
+        "mesh": dict(program.mesh.shape),
+        "hbm_gib": needed / 2**30 if needed else None,
+        "state_gib": program.state_bytes / 2**30,
+        "capacity_gib": capacity / 2**30,
+        "fits": fits,
+        "advice": [] if fits else _advice(program, capacity),
+        "compile_seconds": seconds,
+        "collectives": [one._asdict() for one in collectives] if fits else None,
+    }
+
+
+def _advice(program: Program, capacity: int) -> list[str]:
+    """What would need less memory, the change that costs the least speed first."""
+    config, shape, advice = program.config, program.mesh.shape, []
+    if shape["data"] > 1:
+        advice.append("mesh.ici.data=1 mesh.ici.fsdp=-1 shards the weights over the whole slice")
+    if program.state_bytes < capacity:
+        rows = config.data.batch_size // batch_shards(shape)
+        more = [n for n in range(config.optim.accumulate + 1, rows + 1) if rows % n == 0]
+        if more:
+            advice.append(f"optim.accumulate={more[0]} holds fewer sequences at a time")
+        if config.compute.remat != "full":
+            advice.append("compute.remat=full keeps only each layer's input")
+        if not more and config.model.kv_heads % (2 * shape["tensor"]) == 0:
+            advice.append(
+                f"mesh.ici.tensor={2 * shape['tensor']}, with twice the optim.accumulate, "
+                "splits each sequence's activations"
+            )
+    if shape["dcn_data"] > 1:
+        advice.append("mesh.dcn.fsdp=-1 shards the weights over the slices too, through DCN")
+    return [*advice, "a larger slice, or chips with more memory"]

@@ -1,0 +1,137 @@
+"""From a config to a trainer, checking all that can be checked on the way."""
+
+import os
+import platform
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from importlib.metadata import version
+from typing import Any
+
+import jax
+
+from slicewise.data.corpus import Corpus, make_datasets, open_corpora, with_vocabulary
+from slicewise.data.sources import absolute
+from slicewise.data.tokenizer import Tokenizer, load_tokenizer
+from slicewise.parallel.devices import start_devices
+from slicewise.parallel.hosts import require_agreement, together
+from slicewise.report import training as report
+from slicewise.report.terminal import Terminal, counted
+from slicewise.runs import resume
+from slicewise.runs.folder import RunFolder
+from slicewise.spec.config import Config
+from slicewise.spec.errors import InputError
+from slicewise.spec.mesh import describe_mesh
+from slicewise.spec.parameters import parameter_count
+from slicewise.storage.checkpoints import Checkpoints
+from slicewise.training.loop import Trainer
+from slicewise.training.program import Program
+
+_PACKAGES = ("slicewise", "jax", "jaxlib", "optax", "orbax-checkpoint", "numpy", "tokenizers")
+
+
+@dataclass(frozen=True)
+class Setup:
+    trainer: Trainer
+    tokenizer: Tokenizer
+    saved_config: Config
+    info: dict[str, Any]  # for run.json
+    changes: list[str]  # since the run's last start
+    facts: dict[str, str]  # what was derived, for the user
+
+
+@contextmanager
+def set_up(config: Config, devices: int | None, terminal: Terminal) -> Iterator[Setup]:
+    """Cheap checks come first, and a run with steps in it is not changed here."""
+    found = start_devices(devices, join=True)
+    leads = jax.process_index() == 0
+    if not leads:
+        terminal.mute()
+
+    with together():
+        tokenizer = load_tokenizer(config.data.tokenizer)
+        config = with_vocabulary(config, tokenizer)
+    saved = _with_absolute_paths(config)
+    folder = RunFolder(config.run.dir or resume.default_folder(saved), leads)
+    saved = saved.replace("run", dir=str(folder.path))
+    packages = {package: version(package) for package in _PACKAGES}
+    require_agreement(resume.settings(config) | packages | {"run.dir": saved.run.dir})
+
+    with together():
+        if leads:
+            folder.check_usable()
+        changes = resume.check_config(folder, saved) if leads else []
+        program = Program.on(config, found)
+        remedy = "use more devices, or a smaller model"
+        program.check_fits(program.state_bytes, "the weights and the optimizer need", remedy)
+
+    with together():
+        data, vocab_size = config.data, config.model.vocab_size
+        corpora = open_corpora(
+            [data.train, data.eval], data, tokenizer, vocab_size, terminal.progress
+        )
+        train_set, eval_set = make_datasets(corpora, data.seq_len, config.run.seed)
+    info = _info(program, tokenizer, corpora) | {"packages": packages}
+    fingerprints = info["data_fingerprint"]
+    require_agreement({f"the fingerprint of data.{k}": v for k, v in fingerprints.items()})
+
+    with ExitStack() as stack:
+        with together():
+            if leads:
+                stack.enter_context(folder.locked())
+                resume.check_data(folder, saved, fingerprints)
+                if not folder.has_steps:
+                    folder.describe(saved, info, tokenizer.files)
+        with together():
+            if not folder.exists:
+                raise InputError(f"{folder.path} is not host 0's; put run.dir on a shared disk")
+        checkpoints = Checkpoints(folder.checkpoints, config.checkpoint.keep)
+        require_agreement({"the newest checkpoint": checkpoints.latest})
+        facts = report.model_facts(config) | _device_facts(program)
+        facts |= report.data_facts(config, corpora, train_set, eval_set)
+        trainer = Trainer(program, train_set, eval_set, folder, checkpoints, terminal)
+        yield Setup(trainer, tokenizer, saved, info, changes, facts)
+
+
+def _with_absolute_paths(config: Config) -> Config:
+    """The config as the run folder keeps it, valid from any working folder."""
+    data = config.data
+    paths = {"train": data.train, "eval": data.eval, "cache": data.cache}
+    if data.tokenizer != "bytes" and os.path.exists(os.path.expanduser(data.tokenizer)):
+        paths["tokenizer"] = data.tokenizer
+    return config.replace("data", **{key: absolute(path) for key, path in paths.items() if path})
+
+
+def _info(program: Program, tokenizer: Tokenizer, corpora: list[Corpus]) -> dict[str, Any]:
+    return {
+        "parameters": parameter_count(program.config.model),
+        "flops_per_token": program.flops_per_token,
+        "flops_convention": program.config.run.flops_convention,
+        "tokenizer": "files" if tokenizer.files else "bytes",
+        "data_fingerprint": {
+            "tokenizer": tokenizer.fingerprint,
+            "train": corpora[0].fingerprint,
+            "eval": corpora[1].fingerprint if corpora[1:] else None,
+        },
+        "hardware": {
+            "platform": program.device.platform,
+            "device_kind": program.device.device_kind,
+            "accelerator": program.accelerator.name if program.accelerator else None,
+            "devices": program.mesh.size,
+            "hosts": jax.process_count(),
+            "slices": program.slices,
+            "mesh": dict(program.mesh.shape),
+        },
+        "compute": program.compute.model_dump(),
+        "python": platform.python_version(),
+    }
+
+
+def _device_facts(program: Program) -> dict[str, str]:
+    where = counted(program.mesh.size, f"{program.device.device_kind} device")
+    if jax.process_count() > 1 or program.slices > 1:
+        where += f" on {counted(jax.process_count(), 'host')} in {counted(program.slices, 'slice')}"
+    return {
+        "Devices": f"{where}, {program.describe_compute()}",
+        "Mesh": describe_mesh(program.mesh.shape),
+    }
