@@ -1,10 +1,11 @@
 # Each target installs what it needs into $(VENV), at the versions in requirements.lock.
 PYTHON ?= python3
 VENV ?= .venv
+TPU_VENV ?= .venv-tpu
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint requirements.lock --editable
 
-.PHONY: install train test test-slow lint benchmark lock
+.PHONY: install train test test-slow test-tpu lint benchmark lock
 
 install: $(VENV)/.installed
 
@@ -15,7 +16,11 @@ test: $(VENV)/.installed-dev
 	$(BIN)/pytest -q -n 2 -m "not slow" $(ARGS)
 
 test-slow: $(VENV)/.installed-dev
-	$(BIN)/pytest -q -n 2 -m slow $(ARGS)
+	$(BIN)/pytest -q -n 2 -m "slow and not tpu" $(ARGS)
+
+test-tpu:
+	$(MAKE) VENV=$(TPU_VENV) $(TPU_VENV)/.installed-dev $(TPU_VENV)/.installed-tpu
+	$(TPU_VENV)/bin/pytest -q -m tpu $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -5,7 +5,7 @@ from support import assert_close, mesh_of, packed_batch, placed
 
 from slicewise.ops.attention import attention
 
-KERNELS = ["reference", "blocked"]
+KERNELS = ["reference", "blocked", "splash"]
 
 
 def inputs(seq, heads, kv_heads, dtype=np.float32, size=8):
@@ -32,6 +32,14 @@ def out_and_gradients(kernel, q, k, v, segments, d_out, **degrees):
 def test_blocked_attention_matches_the_reference_forward_and_backward(shape):
     given = inputs(*shape)
     assert_close(out_and_gradients("blocked", *given), out_and_gradients("reference", *given))
+
+
+@pytest.mark.parametrize(("seq", "degrees"), [(200, {}), (384, {"fsdp": 2, "tensor": 2})])
+def test_splash_attention_matches_the_reference_forward_and_backward(seq, degrees):
+    given = inputs(seq, 4, 2, size=64)
+    assert_close(
+        out_and_gradients("splash", *given, **degrees), out_and_gradients("reference", *given)
+    )
 
 
 def test_blocked_attention_in_bfloat16_is_close_to_float32():

@@ -78,7 +78,9 @@ def end_with_supervisor() -> None:
         threading.Thread(target=watch, daemon=True).start()
 
 
-def _wait(processes: list[subprocess.Popen[bytes]], logs: list[IO[bytes] | None]) -> dict[int, int]:
+def _wait(
+    processes: list[subprocess.Popen[bytes]], logs: Sequence[IO[bytes] | None]
+) -> dict[int, int]:
     """Until all hosts have ended, or one has failed. Returns the failed ones' exit codes."""
     deadline = math.inf
     while True:

@@ -9,9 +9,8 @@ from slicewise.model import blocks
 from slicewise.model.blocks import Hidden, Weights
 from slicewise.model.cache import Cache
 from slicewise.ops.attention import attention
+from slicewise.ops.embedding import look_up
 from slicewise.ops.loss import cross_entropy
-from slicewise.ops.matmul import gathered
-from slicewise.parallel.sharding import layout
 from slicewise.spec.config import ComputeConfig, ModelConfig
 
 # What each `compute.remat` policy keeps of a layer for the backward pass, besides its input.
@@ -38,9 +37,9 @@ def decoder(
     cache: Cache | None = None,
 ) -> Carry:
     """The final hidden states. A token sees those before it in its segment, or in the cache."""
-    x = _look_up(weights["embedding"], tokens)
+    x = look_up(weights["embedding"], tokens, compute.dtype)
     if model.positions == "learned":
-        x += _look_up(weights["positions"], positions)
+        x += look_up(weights["positions"], positions, compute.dtype)
     rope = blocks.rotation(positions, model) if model.positions == "rope" else None
 
     def layer(carry: Carry, inputs: tuple[Array, Weights]) -> tuple[Carry, None]:
@@ -64,8 +63,7 @@ def decoder(
         for path, weight in weights.items()
         if path.startswith("layers.")
     }
-    start = (x.astype(compute.dtype), cache)
-    (x, cache), _ = jax.lax.scan(body, start, (jnp.arange(model.layers), stacked))
+    (x, cache), _ = jax.lax.scan(body, (x, cache), (jnp.arange(model.layers), stacked))
     return blocks.norm(x, weights, "final_norm", model), cache
 
 
@@ -79,8 +77,3 @@ def summed_loss(
     """The objective and the plain cross-entropy, each summed over the counted tokens."""
     hidden, _ = decoder(weights, batch.tokens, batch.positions, batch.segments, model, compute)
     return cross_entropy(hidden, head(weights, model), batch.targets, batch.counted, model.z_loss)
-
-
-def _look_up(table: Array, ids: Ids) -> Hidden:
-    out = layout(("batch", None, "features"), (*ids.shape, table.shape[1]))
-    return gathered(table, table.dtype).at[ids].get(out_sharding=out)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec, reshard
 from jaxtyping import Array, Bool, Float, Int
 
+from slicewise.ops.matmul import gradient_dtype
 from slicewise.parallel.sharding import degrees, layout_of, names, on_cpu, per_device, shard
 
 Hidden = Float[Array, "batch seq width"]
@@ -71,7 +72,8 @@ def _fused_forward(
         ),
     )(shard(hidden, "batch", None, None), used, targets, counted)
     d_hidden = reshard(d_hidden.sum(0), layout_of(hidden)).astype(hidden.dtype)
-    d_head = shard(d_head.sum(0), None, "width")[:vocab] if padding else d_head.sum(0)
+    d_head = jax.lax.reduce_sum(d_head, (0,))  # `sum` would widen it first
+    d_head = shard(d_head, None, "width")[:vocab] if padding else d_head
     objective, nats = sums.sum(0)
     d_head = reshard(d_head, layout_of(head)).astype(head.dtype)
     return (objective, nats), (d_hidden, d_head)
@@ -133,4 +135,4 @@ def _on_device(
     inputs = (in_chunks(hidden), in_chunks(targets), in_chunks(counted.astype(jnp.float32)))
     d_head, (sums, d_hidden) = jax.lax.scan(chunk, jnp.zeros(head.shape), inputs)
     d_hidden = d_hidden.reshape(-1, hidden.shape[-1])[:tokens].reshape(hidden.shape)
-    return sums.sum(0)[None], d_hidden[None], d_head[None]
+    return sums.sum(0)[None], d_hidden[None], d_head[None].astype(gradient_dtype(hidden.dtype))

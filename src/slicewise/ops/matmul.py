@@ -37,6 +37,11 @@ def gathered(weight: Array, dtype: Any) -> Array:
     return gather_over(weight.astype(dtype), RULES["width"])
 
 
+def gradient_dtype(compute: Any) -> Any:
+    """In which devices add up a matrix's gradient. On accelerators, bf16 halves that traffic."""
+    return jnp.float32 if on_cpu() else compute
+
+
 # Autodiff would save each joined and gathered weight for the backward pass, and would choose its
 # products' types. This rule saves only the shards that exist anyway.
 @jax.custom_vjp
@@ -55,9 +60,7 @@ def _product_backward(
     inputs, outputs = layout_of(whole)
     dy = _columns_as(_join(d_outputs), outputs)
     dx = _dot(dy, whole, (1, 1), x.dtype, layout_of(x))
-    # Between accelerators the gradient travels in the compute precision, which halves the traffic.
-    sent = joined.dtype if on_cpu() else x.dtype
-    dw = _dot(_columns_as(x, inputs), dy, (0, 0), sent, layout_of(joined))
+    dw = _dot(_columns_as(x, inputs), dy, (0, 0), gradient_dtype(x.dtype), layout_of(joined))
     return dx, _part(dw.astype(joined.dtype), weights)
 
 

@@ -27,7 +27,7 @@ def start_devices(simulated: int | None = None, join: bool = False) -> list[Devi
             jax.config.update("jax_num_cpu_devices", simulated)
             jax.config.update("jax_platforms", "cpu")
     if join:
-        join_job()
+        join_job(simulated is not None)
     devices = list(jax.devices("cpu" if simulated else None))
     if jax.process_count() > 1:
         if devices[0].platform == "cpu":

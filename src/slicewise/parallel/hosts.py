@@ -60,9 +60,10 @@ def find_job(environment: Mapping[str, str]) -> dict[str, Any] | None:
     return None
 
 
-def join_job() -> None:
+def join_job(simulated: bool = False) -> None:
     """Call before any device is used. It does nothing if the caller has joined a job already."""
-    if jax.distributed.is_initialized() or (job := find_job(os.environ)) is None:
+    job = find_job(os.environ | ({"JAX_PLATFORMS": "cpu"} if simulated else {}))
+    if job is None or jax.distributed.is_initialized():
         return
     if "coordinator_bind_address" in job:
         _keep_collectives_on_loopback()

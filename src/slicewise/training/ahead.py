@@ -13,7 +13,7 @@ from slicewise.spec.mesh import batch_shards
 from slicewise.spec.parameters import parameter_count
 from slicewise.training.program import Program, step_bytes
 
-_OUT_OF_MEMORY = re.compile(r"Used ([\d.]+)([KMGT]) of [\d.]+[KMGT] hbm")
+_OUT_OF_MEMORY = re.compile(r"(Used |temporaries \()([\d.]+)([KMGT])")
 
 
 def compile_ahead(program: Program, target: Slice) -> dict[str, Any]:
@@ -27,8 +27,10 @@ def compile_ahead(program: Program, target: Slice) -> dict[str, Any]:
             if "RESOURCE_EXHAUSTED" not in str(error) or "hbm" not in str(error).lower():
                 raise RunError(f"the TPU compiler refused the step: {str(error)[:2000]}") from error
             if used := _OUT_OF_MEMORY.search(str(error)):
-                needed = int(float(used[1]) * 1024 ** (1 + "KMGT".index(used[2])))
-    seconds, fits = time.perf_counter() - started, compiled is not None
+                needed = int(float(used[2]) * 1024 ** (1 + "KMGT".index(used[3])))
+                needed += 0 if used[1] == "Used " else program.state_bytes
+    seconds = time.perf_counter() - started
+    fits = compiled is not None and step_bytes(compiled) <= capacity
     collectives = find_collectives(compiled.as_text() or "") if compiled else []
     return {
         "chips": target.chips * program.slices,
@@ -41,7 +43,7 @@ def compile_ahead(program: Program, target: Slice) -> dict[str, Any]:
         "fits": fits,
         "advice": [] if fits else _advice(program, capacity),
         "compile_seconds": seconds,
-        "collectives": [one._asdict() for one in collectives] if fits else None,
+        "collectives": [one._asdict() for one in collectives] if compiled else None,
     }
 
 

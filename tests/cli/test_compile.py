@@ -1,0 +1,70 @@
+from importlib.util import find_spec
+
+import pytest
+from support import command_json
+from typer.testing import CliRunner
+
+from slicewise.cli.app import app
+from slicewise.parallel import topology
+
+SMALL = [
+    "model.layers=3",
+    "model.width=256",
+    "model.heads=2",
+    "data.seq_len=256",
+    "data.batch_size=64",
+]
+
+
+def needs_compiler(test):
+    absent = pytest.mark.skipif(not find_spec("libtpu"), reason="the tpu extra is not installed")
+    return pytest.mark.tpu(pytest.mark.slow(absent(test)))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--on v6e-16", "pip install '.[tpu]'"),
+        ("--on h100-8", "use v4, v5e, v5p or v6e"),
+        ("--on v6e-256 --slices 2", "does not divide over 512 devices; use 512"),
+    ],
+)
+def test_what_cannot_be_compiled_is_refused_with_the_remedy(monkeypatch, arguments, message):
+    monkeypatch.setattr(topology, "find_spec", lambda name: None)
+    result = CliRunner().invoke(app, ["compile", *arguments.split()])
+    assert result.exit_code == 2
+    assert message in result.stderr
+
+
+@needs_compiler
+def test_only_gradients_cross_dcn_and_only_once_a_step():
+    keys = [*SMALL, "optim.accumulate=4", "mesh.ici.tensor=2"]
+    result = command_json("compile", *keys, "--on", "v6e-4", "--slices", 2)
+    assert (result["chips"], result["fits"]) == (8, True)
+    (dcn,) = [one for one in result["collectives"] if one["network"] == "dcn"]
+    assert (dcn["kind"], dcn["times_per_step"]) == ("all-reduce", 1)
+    # Each of a slice's four chips sends its quarter, in float32. Tables of 257 rows split in two.
+    assert dcn["bytes"] == pytest.approx(4 * result["parameters"] / 4, rel=0.1)
+    assert ("all-gather", 4 * 3) in {
+        (o["kind"], o["times_per_step"]) for o in result["collectives"]
+    }
+
+
+@needs_compiler
+@pytest.mark.parametrize("target", ["v4-8", "v5e-4", "v5p-8"])
+def test_each_generation_compiles_and_sends_each_layer_once(target):
+    result = command_json("compile", *SMALL, "--on", target, "--slices", 2)
+    assert (result["chips"], result["fits"]) == (8, True)
+    dcn = [one for one in result["collectives"] if one["network"] == "dcn"]
+    assert {one["kind"] for one in dcn} == {"all-reduce"}
+    sent = sum(one["bytes"] * one["times_per_step"] for one in dcn)
+    assert sent == pytest.approx(2 * result["parameters"] / 4, rel=0.15)
+
+
+@needs_compiler
+def test_a_step_that_does_not_fit_says_what_to_change():
+    keys = [*SMALL, "model.layers=64", "data.seq_len=2048", "data.batch_size=256"]
+    result = command_json("compile", *keys, "--on", "v5e-4")
+    assert not result["fits"]
+    assert result["hbm_gib"] > 16
+    assert "compute.remat=full" in " ".join(result["advice"])

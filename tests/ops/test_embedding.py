@@ -1,0 +1,14 @@
+import jax
+import jax.numpy as jnp
+from support import mesh_of
+
+from slicewise.ops import embedding
+
+
+def test_a_common_tokens_gradient_is_summed_in_float32_on_accelerators(monkeypatch):
+    monkeypatch.setattr(embedding, "on_cpu", lambda: False)
+    with jax.set_mesh(mesh_of()):
+        ids = jnp.ones((1, 1001), int)
+        rows, backward = jax.vjp(lambda t: embedding.look_up(t, ids, "bfloat16"), jnp.ones((2, 1)))
+        assert rows.dtype == jnp.bfloat16
+        assert backward(rows)[0].tolist() == [[0], [1001]]
