@@ -57,7 +57,7 @@ def no_progress(label, total):
 def corpus_of(source, progress=no_progress, **keys):
     data = DataConfig(train=source, **keys)
     tokenizer = load_tokenizer(data.tokenizer)
-    return open_corpora([data.train], data, tokenizer, tokenizer.size, progress)[0]
+    return open_corpora(data, tokenizer, tokenizer.size, progress)[0]
 
 
 def documents_of(source, **keys):

@@ -1,13 +1,14 @@
 import json
 import os
 import pty
+import signal
 import subprocess
 import sys
 from contextlib import suppress
 from pathlib import Path
 
 import pytest
-from support import TINY, command_json, finish, start_command, write_corpus
+from support import TINY, command_json, finish, rows_of, start_command, wait_until, write_corpus
 from typer.testing import CliRunner
 
 from slicewise.cli.app import app
@@ -105,3 +106,13 @@ def test_a_failed_run_exits_1():
 
 def test_sampled_text_cannot_steer_the_terminal():
     assert printable("[red]é\tb\n\x1b[2J\r") == "[red]é\tb\n\ufffd[2J\ufffd"
+
+
+def test_ctrl_c_saves_though_it_also_ended_the_reader_of_the_output():
+    keys = [*TINY, "data.train=synthetic", "run.dir=run", "run.steps=1e6", "eval.every=1"]
+    process = start_command("train", *keys)
+    wait_until(lambda: rows_of("run"), process)
+    process.stdout.close()
+    process.send_signal(signal.SIGINT)
+    assert process.wait(60) == 130
+    assert Path("run/checkpoints", str(len(rows_of("run")))).is_dir()

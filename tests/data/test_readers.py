@@ -35,6 +35,8 @@ ROWS = {
     "a.jsonl": CLEAN,
     "A.JSONL": CLEAN,
     "a.ndjson": CLEAN,
+    "shard-00.gz": gzip.compress(CLEAN),
+    "pzstd.jsonl.zst": b"P*M\x18\x04\0\0\0...." + zstd(CLEAN),
     "notepad.jsonl.txt": CLEAN,
     "my data [v2].jsonl": CLEAN,
     "windows.jsonl": LINES.replace("\n", "\r\n").encode("utf-8-sig"),
@@ -97,13 +99,14 @@ BAD = {
     "array.json": (b'[{"text": "a"}]', "line 1: not a JSON object"),
     "field.jsonl": (b'{"body": "a", "id": 1}', "no field 'text', only 'body', 'id'"),
     "number.jsonl": (b'{"text": 5}', "line 1: 'text' holds a value of type int"),
-    "surrogate.jsonl": (b'{"text": "a\\n\\ud83d"}', "line 1: not UTF-8"),
+    "surrogate.jsonl": (b'{"text": "a\\n\\ud83d"}', "line 1: .* is half of a character"),
     "latin.txt": (b"one\n" * 40_000 + b"caf\xe9 au lait", "line 40001: not UTF-8"),
     "cut.jsonl.gz": (gzip.compress(CLEAN)[:-20], "truncated"),
     "cut-trailer.jsonl.gz": (gzip.compress(CLEAN)[:-4], "truncated"),
     "cut.jsonl.zst": (zstd(CLEAN)[:-20], "truncated"),
     "cut.parquet": (parquet(TEXTS)[:-20], "truncated"),
     "field.parquet": (parquet(TEXTS, "body"), "no field 'text', only 'body'"),
+    "pointer.txt": (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
     "table.csv": (b"text\na\n", "convert it"),
 }
 
@@ -126,3 +129,15 @@ def test_a_bad_last_file_is_found_before_the_first_is_tokenized():
     source = {save("a.jsonl", CLEAN): 1, save("z.jsonl", BAD["field.jsonl"][0]): 1}
     with pytest.raises(InputError, match=r"z\.jsonl"):
         corpus_of(source, progress=lambda *_: pytest.fail("tokenizing began"))
+
+
+def test_a_folder_gives_each_document_once_and_none_of_the_evaluation_data():
+    for name in ("a.jsonl", "a.jsonl~", "a.jsonl.bak", "runs/one/run.json", "runs/one/x.jsonl"):
+        save(f"d/v2/{name}", CLEAN)
+    save("d/v2/a.jsonl.gz", gzip.compress(CLEAN))
+    Path("d/latest").symlink_to("v2")
+    assert documents_of("d", eval=save("d/val.txt", b"unseen")) == EXPECTED
+
+
+def test_prose_about_json_is_text():
+    assert documents_of(save("notes.json.txt", b"hi")) == [[*b"hi", 256]]

@@ -91,3 +91,17 @@ def test_evaluation_counts_each_token_once_whatever_the_batch(rows, degrees):
 def test_bad_token_ids_are_refused(ids):
     with pytest.raises(InputError, match="token"):
         random_model().logits(ids)
+
+
+def test_a_mixtures_loss_is_its_parts_losses_averaged_by_weight():
+    model, spans = random_model(), [span_of([range(40)]), span_of([range(50, 55)])]
+
+    def loss(*arguments):
+        with jax.set_mesh(model.mesh):
+            data = EvalSet(*arguments)
+            return evaluate(model.weights, data, 1, model.config.model, model.compute, model.mesh)[
+                "loss"
+            ]
+
+    expected = 0.25 * loss(spans[:1], 16) + 0.75 * loss(spans[1:], 16)
+    assert loss(spans, 16, [0.25, 0.75]) == pytest.approx(expected)

@@ -59,6 +59,10 @@ def test_overrides_beat_the_file_which_beats_the_preset():
     assert (config.model.kv_heads, config.model.head_dim, config.steps) == (12, 8, 7)
 
 
+def test_a_new_preset_replaces_the_shape_of_a_resolved_config():
+    assert load(dump_config(load_config()), "model.preset=gpt2").model.width == 768
+
+
 def test_a_length_in_tokens_is_rounded_up_to_whole_steps():
     assert load_config(None, ["run.tokens=101", "data.seq_len=5", "data.batch_size=2"]).steps == 11
 
@@ -112,6 +116,8 @@ def test_a_bad_setting_is_named_with_its_remedy(override, message):
         ("optim:\n  lr: 1\n  lr: 2", "line 3: lr is set twice"),
         ("optim: {lr: 1}\noptim.lr: 2", "optim.lr is set twice"),
         ("run: {steps: 1, tokens: 2}", "give one"),
+        ("# nothing", "is empty"),
+        ("data:\n  train:", "data.train is blank"),
         ("Once upon a time", "use data.train=c.yaml"),
         (b"# caf\xe9\nrun: {}", "save it as UTF-8"),
     ],

@@ -80,12 +80,12 @@ def test_a_diverged_run_fails_and_saves_no_bad_weights(keys):
 
 
 def test_mfu_is_model_flops_over_the_catalogues_peak(keys, monkeypatch):
-    monkeypatch.setattr(program, "find_device_kind", lambda _: hardware.catalogue()["tpu-v5e"])
+    monkeypatch.setattr(program, "find_device_kind", lambda _: hardware.catalogue()["tpu-v6e"])
     train(*keys, "run.steps=2", "compute.dtype=bfloat16", devices=2)
     matmul_parameters = 2 * (4 * 32 * 32 + 3 * 32 * 128) + 257 * 32
     flops = 128 * (6 * matmul_parameters + 6 * 2 * 32 * 16)
     for row in rows_of("run"):
-        expected = flops / row["step_seconds"] / (2 * 197e12)
+        expected = flops / row["step_seconds"] / (2 * 918e12)
         assert row["mfu"] == row["emfu"] == pytest.approx(expected, rel=1e-9, abs=0)
 
 

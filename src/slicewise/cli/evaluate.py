@@ -35,9 +35,7 @@ def evaluate(
         keys = [f"data.train={data}", "data.eval=null"] + [f"data.field={field}"] * bool(field)
         tokenizer = load_tokenizer(folder.tokenizer())
         config = with_vocabulary(load_config(folder.config().model_dump(), keys), tokenizer)
-        (corpus,) = open_corpora(
-            [config.data.train], config.data, tokenizer, config.model.vocab_size, output.progress
-        )
+        (corpus,) = open_corpora(config.data, tokenizer, config.model.vocab_size, output.progress)
         eval_set = corpus.eval_set(config.data.seq_len)
 
         import jax

@@ -19,8 +19,7 @@ def prepare(settings: Settings = None, as_json: Json = False) -> None:
         from slicewise.report.training import skipped_facts
 
         tokenizer = load_tokenizer(data.tokenizer)
-        sources = [data.train, data.eval]
-        corpora = open_corpora(sources, data, tokenizer, tokenizer.size, output.progress)
+        corpora = open_corpora(data, tokenizer, tokenizer.size, output.progress)
         stores = {
             span.store.folder: (part.name, span.store.manifest)
             for corpus in corpora

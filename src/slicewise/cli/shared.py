@@ -6,7 +6,7 @@ import os
 import sys
 import traceback
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -52,7 +52,8 @@ class Output(Terminal):
             unknown = [
                 k for k, v in values.items() if isinstance(v, float) and not math.isfinite(v)
             ]
-            print(json.dumps({**values, **dict.fromkeys(unknown)}), flush=True)
+            with suppress(BrokenPipeError):
+                print(json.dumps({**values, **dict.fromkeys(unknown)}), flush=True)
 
 
 @contextmanager

@@ -1,13 +1,12 @@
 """From the `data` section to a training set and an evaluation set."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from slicewise.data.datasets import EvalSet, TrainSet
 from slicewise.data.order import Mixture
 from slicewise.data.packing import Span
 from slicewise.data.prepare import Progress, build_store, check_files, find_store
-from slicewise.data.sources import Part, Source, find_parts
+from slicewise.data.sources import Part, find_parts
 from slicewise.data.store import Manifest, TokenStore
 from slicewise.data.synthetic import Synthetic
 from slicewise.data.tokenizer import Tokenizer
@@ -27,8 +26,12 @@ class Corpus:
         return [span.store.manifest for span in self.spans if isinstance(span.store, TokenStore)]
 
     @property
+    def mixture(self) -> Mixture:
+        return Mixture([part.weight for part in self.parts])
+
+    @property
     def fingerprint(self) -> str:
-        shares = Mixture([part.weight for part in self.parts]).shares
+        shares = self.mixture.shares
         if len(shares) == 1:
             return self.spans[0].store.fingerprint
         pairs = zip(self.spans, shares, strict=True)
@@ -39,7 +42,7 @@ class Corpus:
         spans = [s.hold_out()[1] if isinstance(s.store, Synthetic) else s for s in self.spans]
         all_text = len(self.manifests) == len(spans)
         text_bytes = sum(manifest.text_bytes for manifest in self.manifests) if all_text else None
-        return EvalSet(spans, seq_len, text_bytes)
+        return EvalSet(spans, seq_len, self.mixture.shares, text_bytes)
 
 
 def with_vocabulary(config: Config, tokenizer: Tokenizer) -> Config:
@@ -58,14 +61,19 @@ def with_vocabulary(config: Config, tokenizer: Tokenizer) -> Config:
 
 
 def open_corpora(
-    sources: Sequence[Source | None],
     data: DataConfig,
     tokenizer: Tokenizer,
     vocab_size: int,
     progress: Progress,
 ) -> list[Corpus]:
-    """Tokenize what isn't in a store yet. All sources are checked before the first is started."""
-    found = [find_parts(source) for source in sources if source is not None]
+    """`data.train`, and `data.eval` if it is set, tokenizing what isn't in a store yet.
+
+    All files are checked before the first is tokenized. Evaluation data that lies in the training
+    data's folder is not trained on.
+    """
+    evaluated = find_parts(data.eval) if data.eval else []
+    trained = find_parts(data.train, [file for part in evaluated for file in part.files])
+    found = [trained, evaluated] if evaluated else [trained]
     stores = {part: find_store(part, data, tokenizer) for parts in found for part in parts}
     for part, store in stores.items():
         if part.files and store is None:
@@ -85,7 +93,7 @@ def open_corpora(
 def make_datasets(corpora: list[Corpus], seq_len: int, seed: int) -> tuple[TrainSet, EvalSet]:
     """From the training corpus, and the evaluation corpus if there is one."""
     train, *evaluation = corpora
-    mixture = Mixture([part.weight for part in train.parts])
+    mixture = train.mixture
     if evaluation:
         return TrainSet(train.spans, mixture, seq_len, seed), evaluation[0].eval_set(seq_len)
     for part, span in zip(train.parts, train.spans, strict=True):
@@ -95,4 +103,4 @@ def make_datasets(corpora: list[Corpus], seq_len: int, seed: int) -> tuple[Train
                 "give more text, or set data.eval"
             )
     kept, held = zip(*(span.hold_out() for span in train.spans), strict=True)
-    return TrainSet(kept, mixture, seq_len, seed), EvalSet(held, seq_len)
+    return TrainSet(kept, mixture, seq_len, seed), EvalSet(held, seq_len, mixture.shares)

@@ -37,22 +37,21 @@ class TrainSet:
 
 @dataclass(frozen=True)
 class EvalSet:
-    """Every token once, in order. Examples past the end are padding."""
+    """Every token once, in order. The parts' losses are averaged by their shares."""
 
     spans: Sequence[Span]
     seq_len: int
+    shares: Sequence[float] = (1.0,)
     text_bytes: int | None = None  # known where whole stores are evaluated
 
     @property
     def rows(self) -> int:
         return sum(span.rows(self.seq_len) for span in self.spans)
 
-    def batch(self, examples: Iterable[int]) -> Batch[np.ndarray]:
-        return pack([self._window(example) for example in examples], self.seq_len)
-
-    def _window(self, row: int) -> Window | None:
-        for span in self.spans:
-            if row < span.rows(self.seq_len):
-                return span.window(row, self.seq_len)
-            row -= span.rows(self.seq_len)
-        return None
+    def batch(self, examples: Iterable[int], part: int = 0) -> Batch[np.ndarray]:
+        """Examples past the part's end are padding."""
+        span, length = self.spans[part], self.seq_len
+        windows = [
+            span.window(row, length) if row < span.rows(length) else None for row in examples
+        ]
+        return pack(windows, length)

@@ -1,5 +1,6 @@
 """Tokenize files into a store, once."""
 
+import errno
 import hashlib
 import json
 import os
@@ -28,7 +29,7 @@ _WORKERS = 2  # one keeps the cores busy while the other turns its result into a
 
 def cache_folder(data: DataConfig) -> Path:
     usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "slicewise")
-    return Path(data.cache or os.environ.get("SLICEWISE_CACHE") or usual).expanduser() / "tokens"
+    return Path(os.path.expanduser(data.cache or os.getenv("SLICEWISE_CACHE") or usual), "tokens")
 
 
 def find_store(part: Part, data: DataConfig, tokenizer: Tokenizer) -> TokenStore | None:
@@ -63,9 +64,9 @@ def build_store(
             finally:
                 shutil.rmtree(partial, ignore_errors=True)
     except OSError as error:
-        raise RunError(
+        raise (RunError if error.errno == errno.ENOSPC else InputError)(
             f"can't write the token store in {folder.parent}: {error.strerror}; "
-            "set data.cache to a folder with room"
+            "set data.cache to a writable folder with room"
         ) from None
     return TokenStore(folder)
 

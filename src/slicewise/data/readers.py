@@ -13,17 +13,20 @@ from slicewise.spec.errors import InputError
 
 PIECE_CHARACTERS = 2**16
 
-# A name's format may be followed by more: `c4.json.gz`, `data.jsonl (1).gz`, `data.jsonl.txt`.
+# The format is the last suffix, but for compression and a copy's number: `a.jsonl (1).gz`.
 _NAMES = {
-    "parquet": re.compile(r"\.(parquet|pq)\b", re.I),
-    "jsonl": re.compile(r"\.(jsonl|jsonlines|ndjson|json)\b(?!\.py$)", re.I),
-    "text": re.compile(r"\.(txt|text|md|markdown|rst)\b", re.I),
+    kind: re.compile(rf"\.({suffixes})( \(\d+\))?(\.gz|\.zstd?)?$", re.I)
+    for kind, suffixes in {
+        "parquet": "parquet|pq",
+        "jsonl": "jsonl|jsonlines|ndjson|json|jl",
+        "text": "txt|text|md|markdown|rst",
+    }.items()
 }
 _OTHER_FORMATS = re.compile(
     r"\.(csv|tsv|xlsx?|docx?|rtf|pdf|zip|tar|tgz|xz|bz2|7z|arrow|npy|bin)(\.gz|\.zstd?)?$", re.I
 )
 # Compression is told by a file's first bytes: browsers unpack downloads and keep their names.
-_COMPRESSION = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd"}
+_COMPRESSION = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd", b"P*M\x18": "zstd"}
 _LAST_WORD_END = [re.compile(rf".*\S(?={space})", re.S) for space in (" ", r"\s")]
 
 
@@ -36,8 +39,6 @@ class Piece(NamedTuple):
 
 
 def named_format(path: Path) -> str | None:
-    if _OTHER_FORMATS.search(path.name):
-        return None
     return next((kind for kind, name in _NAMES.items() if name.search(path.name)), None)
 
 
@@ -53,6 +54,8 @@ def read_pieces(path: Path, field: str) -> Iterator[tuple[Piece, int]]:
             for document in _documents(file, path, field):
                 for piece in _cut(document):
                     yield piece, file.tell()
+    except UnicodeError:
+        raise InputError(f"{path} has bytes that are not text; save it as UTF-8") from None
     except PermissionError:
         raise InputError(f"{path} can't be read; check its permissions") from None
     except (OSError, pa.ArrowException) as error:
@@ -64,21 +67,27 @@ def read_pieces(path: Path, field: str) -> Iterator[tuple[Piece, int]]:
 def _documents(file: BinaryIO, path: Path, field: str) -> Iterator[Iterable[str]]:
     start = file.read(8)
     file.seek(0)
+    if start.startswith(b"version ") and b"git-lfs" in file.read(64):
+        raise InputError(f"{path} is a Git LFS pointer; fetch the file with: git lfs pull")
+    file.seek(0)
     kind = named_format(path)
+    compression = next((c for magic, c in _COMPRESSION.items() if start.startswith(magic)), None)
+    if kind == "parquet" and compression:
+        raise InputError(f"{path} is a Parquet file in an archive; unpack it")
     if kind == "parquet" or start.startswith(b"PAR1\x15"):
         yield from ([text] for text in _parquet(file, path, field))
         return
-    compression = next((c for magic, c in _COMPRESSION.items() if start.startswith(magic)), None)
-    raw = io.BufferedReader(pa.CompressedInputStream(file, compression) if compression else file)  # type: ignore[type-var]
+    stream: Any = pa.CompressedInputStream(file, compression) if compression else file
+    head = (raw := io.BufferedReader(stream)).peek(256)
+    encoding = json.detect_encoding(head[:4])
     # Line ends become \n and a byte order mark goes. Bad bytes stay, to be named with their line.
-    text = io.TextIOWrapper(raw, json.detect_encoding(raw.peek(4)[:4]), "surrogateescape")
-    try:
-        if kind == "jsonl":
-            yield from ([document] for document in _json_lines(text, path, field))
-        else:
-            yield _chunks(text, path)
-    except UnicodeError:
-        raise InputError(f"{path} ends in the middle of a character; save it as UTF-8") from None
+    text = io.TextIOWrapper(raw, encoding, "surrogateescape")
+    # `shard-00.gz` names no format, and Notepad saves `a.jsonl` as `a.jsonl.txt`.
+    unclear = kind is None or ".json" in path.name.lower()
+    if kind == "jsonl" or (unclear and re.match(r'\s*\{\s*"', head.decode(encoding, "ignore"))):
+        yield from ([document] for document in _json_lines(text, path, field))
+    else:
+        yield _chunks(text, path)
 
 
 def _chunks(text: TextIO, path: Path) -> Iterator[str]:
@@ -93,6 +102,10 @@ def _valid(text: str, path: Path, line: int, one_line: bool = False) -> str:
         text.encode()
     except UnicodeEncodeError as error:
         line += 0 if one_line else text.count("\n", 0, error.start)
+        if (half := text[error.start]) < "\udc80":  # from JSON's escapes, and not from a bad byte
+            raise InputError(
+                f"{path}, line {line}: {half!a} is half of a character; remove it"
+            ) from None
         raise InputError(f"{path}, line {line}: not UTF-8 text; save the file as UTF-8") from None
     return text
 
@@ -130,7 +143,7 @@ def _parquet(file: BinaryIO, path: Path, field: str) -> Iterator[str]:
     for rows in table.iter_batches(256, columns=[field], use_threads=False):
         column = rows.column(0)
         # Older writers don't mark their strings as such.
-        texts = column.cast(pa.string()) if pa.types.is_binary(column.type) else column
+        texts = column.cast(pa.large_string()) if "binary" in str(column.type) else column
         for text in texts.to_pylist():
             if not isinstance(text, str):
                 _require_null(str(path), field, text)

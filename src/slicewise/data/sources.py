@@ -5,6 +5,7 @@ import glob
 import os
 import re
 import sysconfig
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,7 +17,8 @@ BUILT_IN = ("stdlib", "synthetic")
 
 # What lies beside data in a downloaded folder, without being data.
 _PAPERWORK = re.compile(
-    r"(readme|licen[sc]e|notice|changelog)(\.|$)|(dataset_(infos?|dict)|state)\.json$", re.I
+    r"(readme|licen[sc]e|notice|changelog)(\.|$)|(dataset_(infos?|dict)|state|metadata)\.json$",
+    re.I,
 )
 _NOT_PROSE = re.compile(
     r"(site|dist)-packages|tests?|idlelib|lib2to3|encodings|pydoc_data|config-.*|_sysconfigdata.*"
@@ -33,10 +35,12 @@ class Part:
     skipped: tuple[Path, ...] = ()
 
 
-def find_parts(source: Source) -> list[Part]:
+def find_parts(source: Source, avoided: Collection[Path] = ()) -> list[Part]:
+    """A folder or a glob leaves out the `avoided` files, unless it has no others."""
+    real = {file.resolve() for file in avoided}
     if isinstance(source, dict):
-        return [_part([name], weight) for name, weight in source.items()]
-    return [_part([source] if isinstance(source, str) else source, 1.0)]
+        return [_part([name], weight, real) for name, weight in source.items()]
+    return [_part([source] if isinstance(source, str) else source, 1.0, real)]
 
 
 def absolute(source: Source) -> Source:
@@ -54,7 +58,7 @@ def absolute(source: Source) -> Source:
     return one(source) if isinstance(source, str) else [one(name) for name in source]
 
 
-def _part(names: list[str], weight: float) -> Part:
+def _part(names: list[str], weight: float, avoided: set[Path]) -> Part:
     if "synthetic" in names:
         if len(names) > 1:
             raise InputError("synthetic has no end, so it can't be in a list; use a mixture")
@@ -63,10 +67,14 @@ def _part(names: list[str], weight: float) -> Part:
     skipped: list[Path] = []
     for name in names:
         taken, left = (_stdlib(), []) if name == "stdlib" else _expand(name)
-        files += taken
-        skipped += left
-    unique = dict.fromkeys(Path(os.path.abspath(file)) for file in files)
-    return Part(", ".join(names), weight, tuple(unique), tuple(skipped))
+        kept = [file for file in taken if file.resolve() not in avoided] or taken
+        files += kept
+        skipped += left + sorted(set(taken) - set(kept))
+    # A file counts once, however many links lead to it. A link's own name tells its format.
+    unique: dict[Path, Path] = {}
+    for file in files:
+        unique.setdefault(file.resolve(), Path(os.path.abspath(file)))
+    return Part(", ".join(names), weight, tuple(unique.values()), tuple(skipped))
 
 
 def _expand(name: str) -> tuple[list[Path], list[Path]]:
@@ -78,7 +86,7 @@ def _expand(name: str) -> tuple[list[Path], list[Path]]:
         return [path], []
     if os.path.isdir(path):
         found = _matches(os.path.join(glob.escape(str(path)), "**"))
-        wanted = [f for f in found if named_format(f) and not _PAPERWORK.match(f.name)]
+        wanted = _data_among(found)
     else:
         found = wanted = _matches(str(path))
     if not found and not os.path.isdir(path):
@@ -90,6 +98,20 @@ def _expand(name: str) -> tuple[list[Path], list[Path]]:
             "to read other files as text, use a glob such as 'src/**/*.py'"
         )
     return taken, sorted(set(found) - set(taken))
+
+
+def _data_among(files: list[Path]) -> list[Path]:
+    """Not paperwork, an archive that lies beside its contents, or what Slicewise itself wrote."""
+    present = set(files)
+    own = {f.parent for f in files if f.name == "run.json" or f.name == "tokens-00000.bin"}
+    return [
+        file
+        for file in files
+        if named_format(file)
+        and not _PAPERWORK.match(file.name)
+        and not (named_format(file.with_suffix("")) and file.with_suffix("") in present)
+        and own.isdisjoint(file.parents)
+    ]
 
 
 def _matches(pattern: str) -> list[Path]:

@@ -98,8 +98,8 @@ def load_tokenizer(name: str) -> Tokenizer:
     """`bytes`, a file, a folder that holds one, or a hub id."""
     if name.lower() == "bytes":
         return Bytes()
-    path = Path(name).expanduser()
-    if not path.exists():
+    path = Path(os.path.expanduser(name))
+    if not os.path.exists(path):
         path = _download(name)
     if path.is_dir():
         found = [path / file for file in _FILES if (path / file).is_file()]

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import jax
+import numpy as np
 from jax import Array
 from jax.sharding import Mesh
 
@@ -29,17 +30,24 @@ def evaluate(
     advance: Callable[[int, str], None] | None = None,
 ) -> dict[str, Any]:
     """In batches of `rows`. The last is padded, so every host takes the same number of steps."""
-    batch_at = batch_reader(data.batch, describe_batch(mesh, rows, data.seq_len))
-    nats, tokens = 0.0, 0
-    for index, batch in enumerate(prefetch(batch_at, range(0, data.rows, rows)), 1):
-        batch_nats, batch_tokens = jax.device_get(_sums(weights, batch, model, compute))
-        nats, tokens = nats + float(batch_nats), tokens + int(batch_tokens)
-        if advance:
-            advance(min(index * rows, data.rows), f"loss {nats / max(tokens, 1):.4f}")
+    like, done = describe_batch(mesh, rows, data.seq_len), 0
+    sums = np.zeros((len(data.spans), 2))  # of nats and of tokens, for each part
+    for part, span in enumerate(data.spans):
+        batch_at = batch_reader(partial(data.batch, part=part), like)
+        end = done + span.rows(data.seq_len)
+        for batch in prefetch(batch_at, range(0, end - done, rows)):
+            sums[part] += jax.device_get(_sums(weights, batch, model, compute))
+            done = min(done + rows, end)
+            if advance:
+                advance(done, f"{sums[:, 1].sum():,.0f} tokens")
+    nats, tokens = sums.T
+    shares = np.where(tokens > 0, data.shares, 1e-12)
     return {
-        "loss": nats / max(tokens, 1),
-        "tokens": tokens,
-        "bits_per_byte": nats / math.log(2) / data.text_bytes if data.text_bytes else None,
+        "loss": float(np.average(nats / np.maximum(tokens, 1), weights=shares)),
+        "tokens": int(tokens.sum()),
+        "bits_per_byte": float(nats.sum() / math.log(2) / data.text_bytes)
+        if data.text_bytes
+        else None,
     }
 
 

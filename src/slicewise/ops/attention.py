@@ -21,7 +21,7 @@ def attention(q: Queries, k: Keys, v: Keys, segments: Segments, kernel: str) -> 
     local = reference_attention if kernel == "reference" else blocked_attention
     if kernel == "splash":
         from slicewise.ops.splash import splash_attention as local  # Pallas is slow to import
-    return per_device(local, layout_of(q))(q, k, v, segments)
+    return per_device(local, layout_of(q), every_axis=kernel == "splash")(q, k, v, segments)
 
 
 def reference_attention(q: Queries, k: Keys, v: Keys, segments: Segments) -> Queries:

@@ -43,23 +43,23 @@ def shard(array: Array, *axes: str | None) -> Array:
     return jax.sharding.reshard(array, layout(axes, array.shape))
 
 
-def per_device(kernel: Callable[..., Any], out_specs: Any) -> Callable[..., Any]:
-    """Run `kernel` on each device's own part of its arguments, as they are laid out."""
+def per_device(
+    kernel: Callable[..., Any], out_specs: Any, every_axis: bool = False
+) -> Callable[..., Any]:
+    """Run `kernel` on each device's own part of its arguments, as they are laid out.
 
-    if jax.sharding.get_abstract_mesh().size == 1:
-        return kernel
+    Axes of size 1 are left out, or the backward pass would run collectives over them. Pallas
+    kernels need `every_axis` all the same.
+    """
+    axes = {name for name, size in degrees().items() if size > 1 or every_axis}
 
     def mapped(*arrays: Array) -> Any:
         in_specs = tuple(layout_of(array) for array in arrays)
         return jax.shard_map(
-            kernel,
-            in_specs=in_specs,
-            out_specs=out_specs,
-            axis_names=set(degrees()),
-            check_vma=False,
+            kernel, in_specs=in_specs, out_specs=out_specs, axis_names=axes, check_vma=False
         )(*arrays)
 
-    return mapped
+    return mapped if axes else kernel
 
 
 def described(

@@ -1,5 +1,6 @@
 """Lines and progress, for a terminal or for a pipe."""
 
+import os
 import re
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -31,9 +32,15 @@ def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """Ctrl-C also ends the `tee` that reads this. The run must still get to save."""
+        os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
+
+
 class Terminal:
     def __init__(self, stderr: bool = False, quiet: bool = False) -> None:
-        self._console = Console(
+        self._console = _Console(
             stderr=stderr,
             quiet=quiet,
             markup=False,

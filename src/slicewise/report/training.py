@@ -47,7 +47,7 @@ def skipped_facts(corpora: list[Corpus]) -> dict[str, str]:
     if not names:
         return {}
     shown = ", ".join(names[:3]) + ", ..." * (len(names) > 3)
-    return {"Skipped": f"{counted(len(names), 'file')}, empty or not data by name: {shown}"}
+    return {"Skipped": f"{counted(len(names), 'file')}, empty, not data or in data.eval: {shown}"}
 
 
 def step_remark(row: Mapping[str, Any], tokens_per_second: float, config: Config) -> str:

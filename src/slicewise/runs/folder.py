@@ -101,7 +101,7 @@ class RunFolder:
 
     def record(self, event: str, host: int = 0, **details: Any) -> None:
         row = {"event": event, "time": time.time(), "host": host, **details}
-        if self.leads:
+        if self.leads or event == "failure":
             with (self.path / "events.jsonl").open("a", encoding="utf-8") as file:
                 file.write(json.dumps(row) + "\n")
 

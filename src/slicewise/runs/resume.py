@@ -62,5 +62,5 @@ def _refuse(folder: RunFolder, differences: list[str]) -> None:
     if differences:
         raise InputError(
             f"{folder.name} holds a run with another model or data: {', '.join(differences)}. "
-            "Undo the difference to resume it, or choose another run.dir"
+            "Undo the difference to resume it, choose another run.dir, or delete that one"
         )

@@ -39,11 +39,14 @@ def load_config(source: ConfigSource = None, overrides: Overrides = ()) -> Confi
     if source is None or isinstance(source, Mapping):
         keys = flatten(source or {})
     else:
-        path = Path(source).expanduser()
-        keys = _read_file(path if path.is_file() else RECIPES.get(str(source), path))
+        path = Path(os.path.expanduser(source))
+        keys = _read_file(path if os.path.isfile(path) else RECIPES.get(str(source), path))
     changes = flatten(overrides) if isinstance(overrides, Mapping) else _parse(overrides)
-    if changes.keys() & {"run.steps", "run.tokens"}:
+    if any(changes.get(key) is not None for key in ("run.steps", "run.tokens")):
         keys |= {"run.steps": None, "run.tokens": None}
+    if "model.preset" in keys and changes.get("model.preset") not in (None, keys["model.preset"]):
+        # A resolved config spells its whole shape out, which would hide the new preset's.
+        keys = {key: value for key, value in keys.items() if not key.startswith("model.")}
     return _derive(_validate(keys | changes))
 
 
@@ -115,15 +118,20 @@ def _read_file(path: Path) -> dict[str, Any]:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         remedy = "indent with spaces" if "'\\t'" in str(error.problem) else "correct the YAML"
         raise InputError(f"{path}{line}: {error.problem}; {remedy}") from None
-    except (yaml.YAMLError, ValueError):
+    except (yaml.YAMLError, ValueError, KeyError):
         raise InputError(f"{path} is not YAML text; save it as UTF-8") from None
+    if not documents:
+        raise InputError(f"{path} is empty; put settings in it, or leave it out")
     if len(documents) > 1 or not all(isinstance(tree, dict) for tree in documents):
         raise InputError(
             f"{path} is not a config, which is one YAML mapping such as 'optim: {{lr: 3e-4}}'. "
             f"To train on this file, use data.train={path}"
         )
     try:
-        return flatten(documents[0] if documents else {})
+        keys = flatten(documents[0])
+        if keys.get("data.train", "") is None:
+            raise InputError("data.train is blank; give the data, or remove the key")
+        return keys
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
 
@@ -147,7 +155,7 @@ def _value(key: str, text: str) -> Any:
     try:
         # {a.txt:3,b.txt:1} needs no quotes around spaces, but YAML wants one after each colon.
         return yaml.load(re.sub(r":(?=[\d.eE+-]+\s*[,}])", ": ", text), _Loader)
-    except yaml.YAMLError:
+    except (yaml.YAMLError, ValueError, KeyError):
         raise InputError(
             f"{key}={text} is not a list [a, b] or a mixture {{a: 0.7, b: 0.3}}; "
             "put quotes around a name that has brackets or commas, or starts with *"

@@ -59,7 +59,7 @@ def _go_on(setup: Setup, stop: StopRequest) -> Weights:
             return trainer.run(stop).weights
     except Exception as error:
         with suppress(OSError):
-            folder.record("failure", error=str(error))
+            folder.record("failure", jax.process_index(), error=str(error))
         if isinstance(error, jax.errors.JaxRuntimeError | OSError):
             # Out of memory or disk, or a host was lost: the cause is in the message, not the stack.
             raise RunError(f"the run failed: {error}") from error

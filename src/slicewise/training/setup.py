@@ -67,9 +67,7 @@ def set_up(config: Config, devices: int | None, terminal: Terminal) -> Iterator[
 
     with together():
         data, vocab_size = config.data, config.model.vocab_size
-        corpora = open_corpora(
-            [data.train, data.eval], data, tokenizer, vocab_size, terminal.progress
-        )
+        corpora = open_corpora(data, tokenizer, vocab_size, terminal.progress)
         train_set, eval_set = make_datasets(corpora, data.seq_len, config.run.seed)
     info = _info(program, tokenizer, corpora) | {"packages": packages}
     fingerprints = info["data_fingerprint"]
