@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 import signal
 from pathlib import Path
@@ -86,3 +87,30 @@ def test_another_model_or_other_data_is_refused_with_the_difference():
     with pytest.raises(InputError, match=r"contents of data\.train=.* have changed"):
         train(*keys)
     assert {path: path.read_bytes() for path in files if path.exists()} == files
+
+
+def test_a_kill_during_a_save_leaves_the_only_checkpoint_usable():
+    keys = ["run.dir=run", f"data.train={write_corpus()}", "checkpoint.keep=1"]
+    train(*keys, "run.steps=1")
+    process = start_command("train", *TINY, *keys, "run.steps=1e6", "checkpoint.every=1")
+
+    def frozen_while_saving():
+        if not list(Path("run/checkpoints").glob("*tmp*")):
+            return False
+        process.send_signal(signal.SIGSTOP)
+        os.waitpid(process.pid, os.WUNTRACED)
+        if list(Path("run/checkpoints").glob("*tmp*")):
+            return True
+        process.send_signal(signal.SIGCONT)
+        return False
+
+    wait_until(frozen_while_saving, process)
+    process.kill()
+    process.communicate()
+    (whole,) = (int(path.name) for path in Path("run/checkpoints").iterdir() if path.name.isdigit())
+    train(*keys, f"run.steps={whole + 2}")
+    assert [row["step"] for row in rows_of("run", "events.jsonl") if row["event"] == "restore"][
+        -1
+    ] == whole
+    assert column("run", "step") == list(range(1, whole + 3))
+    assert [path.name for path in Path("run/checkpoints").iterdir()] == [str(whole + 2)]

@@ -17,6 +17,7 @@ from slicewise.spec.errors import RunError
 _SUPERVISED = "SLICEWISE_SUPERVISED"
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _STOPPED = (0, *(128 + number for number in _SIGNALS))
+_BAD_INPUT = 2
 _REPORT_SECONDS = 10  # for host 0 to say what went wrong, when all hosts met the same error
 
 
@@ -26,6 +27,7 @@ def supervise(command: Sequence[str], hosts: int) -> int:
         "SLICEWISE_COORDINATOR": f"127.0.0.1:{_free_port()}",
         "SLICEWISE_HOSTS": str(hosts),
         _SUPERVISED: "1",
+        "no_grpc_proxy": "127.0.0.1",  # or the hosts would look for each other through a proxy
     }
     processes: list[subprocess.Popen[bytes]] = []
     received: list[int] = []
@@ -55,6 +57,8 @@ def supervise(command: Sequence[str], hosts: int) -> int:
         failed = _wait(processes, logs)
         if received and (failed or processes[0].returncode):
             return 128 + received[0]
+        if _BAD_INPUT in failed.values():
+            return _BAD_INPUT  # the hosts exit together, after host 0 has said why
         for host, code in sorted(failed.items(), key=lambda failure: failure[1]):
             words = _last_words(logs[host])
             if code < 0 or words:

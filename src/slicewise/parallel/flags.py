@@ -10,8 +10,7 @@ OPTIONS: dict[str, tuple[str, ...]] = {
         "xla_tpu_enable_data_parallel_all_reduce_opt",
         "xla_tpu_data_parallel_opt_different_sized_ops",
     ),
-    # v5e has no second core to run a collective on, so its steps are woven into the matmuls.
-    # The compiler refuses this for other generations.
+    # Weave each all-gather into the matmuls before it. The compiler allows this only for v5e.
     "tpu-v5e": (
         "xla_tpu_enable_async_collective_fusion",
         "xla_tpu_enable_async_collective_fusion_fuse_all_gather",

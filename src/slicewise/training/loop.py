@@ -40,14 +40,13 @@ class Trainer:
         state, examples = self._restore() if done else (self.program.initial_state(), 0)
         size, steps = config.data.batch_size, range(done + 1, config.steps + 1)
         firsts = range(examples, examples + size * len(steps), size)
+        batches = prefetch(batch_reader(self.train_set.batch, self.program.batch), firsts)
         metrics = MetricsWriter(self.folder, done) if self.folder.leads else NoMetrics()
         with (
             stop,
             closing(self.checkpoints),
             closing(metrics),
-            closing(
-                prefetch(batch_reader(self.train_set.batch, self.program.batch), firsts)
-            ) as batches,
+            closing(batches),
             self.terminal.progress("Training", config.steps, done) as advance,
         ):
             jax.block_until_ready(state)
