@@ -60,6 +60,7 @@ def test_a_piped_first_run_prints_plain_lines_from_what_it_derived_to_what_is_ne
     assert errors == ""
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_progress_bar():
     ours, theirs = pty.openpty()
     keys = [*TINY, "data.train=synthetic", "run.steps=3"]
@@ -108,6 +109,7 @@ def test_sampled_text_cannot_steer_the_terminal():
     assert printable("[red]é\tb\n\x1b[2J\r") == "[red]é\tb\n\ufffd[2J\ufffd"
 
 
+@pytest.mark.slow
 def test_ctrl_c_saves_though_it_also_ended_the_reader_of_the_output():
     keys = [*TINY, "data.train=synthetic", "run.dir=run", "run.steps=1e6", "eval.every=1"]
     process = start_command("train", *keys)

@@ -68,6 +68,7 @@ def test_the_end_token_comes_from_the_settings_beside_the_tokenizer():
     assert load_tokenizer(".").end == [2]
 
 
+@pytest.mark.slow
 def test_a_run_keeps_its_own_tokenizer():
     size = trained_bpe().get_vocab_size()
     train("run.dir=run", "run.steps=1", "data.train=a.txt", "data.tokenizer=tokenizer.json")

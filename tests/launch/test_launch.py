@@ -128,6 +128,7 @@ def test_ctrl_c_saves_one_step_on_all_hosts_and_ends_them(keys):
     assert_gone(hosts)
 
 
+@pytest.mark.slow
 def test_a_dead_host_ends_the_job_and_is_named(keys):
     process, hosts = running_job(keys)
     hosts[1].kill()
@@ -143,6 +144,7 @@ def test_a_killed_launcher_leaves_no_host_behind(keys):
     process.communicate()
 
 
+@pytest.mark.slow
 def test_bad_input_under_launch_is_one_message(keys):
     _, errors = finish(start_command("launch", "--hosts", 2, *keys, "data.train=absent.txt"), 2)
     assert errors.count("\n") == 1
@@ -154,9 +156,10 @@ def test_bad_input_under_launch_is_one_message(keys):
     [
         ("optim.lr=0.2", "optim.lr is 0.1 on host 0 and 0.2 on host 1"),
         ("data.train=other.jsonl", "the fingerprint of data.train is"),
-        pytest.param("data.train=absent.txt", "on host 1, no file matches", marks=pytest.mark.slow),
+        ("data.train=absent.txt", "on host 1, no file matches"),
     ],
 )
+@pytest.mark.slow
 def test_hosts_that_disagree_stop_and_name_the_difference(keys, change, message):
     write_corpus("other.jsonl", seed=1)
     first, second = start_hosts([*keys, "run.dir=run"], [*keys, "run.dir=run", change])

@@ -31,7 +31,10 @@ def assert_same_run(first, second):
     assert all(np.array_equal(array, weights[path]) for path, array in saved_weights(first).items())
 
 
-@pytest.mark.parametrize("optimizer", ["adamw", "muon", "sgd"])
+@pytest.mark.parametrize(
+    "optimizer",
+    ["adamw", *(pytest.param(name, marks=pytest.mark.slow) for name in ("muon", "sgd"))],
+)
 def test_three_short_runs_equal_one_long_one_after_the_data_wraps(optimizer):
     Path("a.txt").write_text("".join(map(chr, range(40, 120))) * 2)  # ten rows
     keys = [*FLAT, "data.train=a.txt", "data.batch_size=2", f"optim.name={optimizer}"]
@@ -41,6 +44,7 @@ def test_three_short_runs_equal_one_long_one_after_the_data_wraps(optimizer):
     assert_same_run("whole", "parts")
 
 
+@pytest.mark.slow
 def test_a_run_saved_on_four_devices_goes_on_alike_on_two_and_on_eight():
     keys = [*FLAT, f"data.train={write_corpus()}"]
     train(*keys, "run.dir=whole", "run.steps=4", devices=4)
@@ -89,6 +93,7 @@ def test_another_model_or_other_data_is_refused_with_the_difference():
     assert {path: path.read_bytes() for path in files if path.exists()} == files
 
 
+@pytest.mark.slow
 def test_a_kill_during_a_save_leaves_the_only_checkpoint_usable():
     keys = ["run.dir=run", f"data.train={write_corpus()}", "checkpoint.keep=1"]
     train(*keys, "run.steps=1")
