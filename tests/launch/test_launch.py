@@ -145,7 +145,8 @@ def test_a_killed_launcher_leaves_no_host_behind(keys):
 
 
 @pytest.mark.slow
-def test_bad_input_under_launch_is_one_message(keys):
+def test_bad_input_under_launch_is_one_message_behind_a_proxy_too(keys, monkeypatch):
+    monkeypatch.setenv("http_proxy", "http://127.0.0.1:9")
     _, errors = finish(start_command("launch", "--hosts", 2, *keys, "data.train=absent.txt"), 2)
     assert errors.count("\n") == 1
     assert "no file matches absent.txt" in errors

@@ -27,7 +27,6 @@ def supervise(command: Sequence[str], hosts: int) -> int:
         "SLICEWISE_COORDINATOR": f"127.0.0.1:{_free_port()}",
         "SLICEWISE_HOSTS": str(hosts),
         _SUPERVISED: "1",
-        "no_grpc_proxy": "127.0.0.1",  # or the hosts would look for each other through a proxy
     }
     processes: list[subprocess.Popen[bytes]] = []
     received: list[int] = []

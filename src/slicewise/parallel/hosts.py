@@ -1,6 +1,7 @@
 """Many hosts: finding and joining a job, and making sure that its hosts agree."""
 
 import json
+import logging
 import os
 import zlib
 from collections.abc import Iterator, Mapping
@@ -66,7 +67,7 @@ def join_job(simulated: bool = False) -> None:
     if job is None or jax.distributed.is_initialized():
         return
     if "coordinator_bind_address" in job:
-        _keep_collectives_on_loopback()
+        _stay_on_loopback()
     try:
         jax.distributed.initialize(**job)
     except (RuntimeError, ValueError) as error:
@@ -135,8 +136,11 @@ def _is_tpu_host(environment: Mapping[str, str]) -> bool:
     return bool(wanted and chips and not alone and find_spec("libtpu"))
 
 
-def _keep_collectives_on_loopback() -> None:
-    """Gloo listens on the address of the machine's name, and JAX has no setting to change that."""
+def _stay_on_loopback() -> None:
     from jaxlib import _jax
 
+    # The hosts must not look for each other through a proxy. JAX's warning that they may is moot.
+    os.environ["no_grpc_proxy"] = ",".join(_LOOPBACK)  # noqa: SIM112
+    logging.getLogger("jax._src.distributed").addFilter(lambda r: "proxy" not in r.getMessage())
+    # Gloo listens on the address of the machine's name, and JAX has no setting to change that.
     _jax.make_gloo_tcp_collectives = partial(_jax.make_gloo_tcp_collectives, hostname="127.0.0.1")
