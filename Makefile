@@ -13,10 +13,10 @@ train: install
 	$(BIN)/slicewise train $(ARGS)
 
 test: $(VENV)/.installed-dev
-	$(BIN)/pytest -q -n 2 -m "not slow" $(ARGS)
+	$(BIN)/pytest -q -n 2 --dist worksteal -m "not slow" $(ARGS)
 
 test-slow: $(VENV)/.installed-dev
-	$(BIN)/pytest -q -n 2 -m "slow and not tpu" $(ARGS)
+	$(BIN)/pytest -q -n 2 --dist worksteal -m "slow and not tpu" $(ARGS)
 
 test-tpu:
 	$(MAKE) VENV=$(TPU_VENV) $(TPU_VENV)/.installed-dev $(TPU_VENV)/.installed-tpu

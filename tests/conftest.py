@@ -7,7 +7,9 @@ os.environ["TPU_SKIP_MDS_QUERY"] = "1"
 # Most of the tests' time is compiling, and many compile the same small programs.
 _compiled = tempfile.TemporaryDirectory()
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", _compiled.name)
-os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.1"
+os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.05"
+# This skips LLVM's passes, and none of XLA's. `support.full_speed` is for long runs.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 
 import jax  # noqa: E402
 import pytest  # noqa: E402

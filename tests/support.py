@@ -1,6 +1,7 @@
 """What many tests share: small inputs, and ways to run the product."""
 
 import json
+import os
 import random
 import subprocess
 import sys
@@ -29,6 +30,11 @@ TINY = [
     *("model.layers=2", "model.width=32", "model.heads=4", "data.seq_len=16"),
     *("data.batch_size=8", "compute.dtype=float32"),
 ]
+
+
+def full_speed():
+    """The environment for a command that computes more than it compiles."""
+    return {name: value for name, value in os.environ.items() if name != "XLA_FLAGS"}
 
 
 def shared_file(name):

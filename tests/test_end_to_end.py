@@ -3,7 +3,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import ROOT, column, command_json, shared_file
+from support import ROOT, column, command_json, full_speed, shared_file
 
 pytestmark = pytest.mark.slow
 
@@ -14,7 +14,8 @@ def test_tiny_shakespeare_reaches_its_validation_loss():
         "run.dir=run run.steps=2000 optim.lr=2e-3 data.seq_len=64 data.batch_size=12 "
         "model.layers=4 model.width=128 model.heads=4 model.mlp_width=336 model.tie_embeddings=true"
     )
-    result = command_json("train", *keys.split(), f"data.train={train}", f"data.eval={validation}")
+    data = f"data.train={train}", f"data.eval={validation}"
+    result = command_json("train", *keys.split(), *data, env=full_speed())
     assert result["eval_loss"] <= 1.70
     evaluated = command_json("eval", "run", "--data", validation)
     assert evaluated["loss"] == pytest.approx(result["eval_loss"], abs=1e-3)
@@ -30,8 +31,7 @@ def test_the_wheel_trains_on_parquet_with_a_hub_tokenizer(monkeypatch):
     assert Path("site/slicewise/spec/accelerators.csv").exists()
     monkeypatch.setenv("PYTHONPATH", "site")
     keys = "run.dir=run run.steps=30 eval.every=10 model.width=64 data.batch_size=4 data.seq_len=64"
-    command_json(
-        "train", *keys.split(), f"data.train={data}", "data.tokenizer=openai-community/gpt2"
-    )
+    keys += " data.tokenizer=openai-community/gpt2"
+    command_json("train", *keys.split(), f"data.train={data}", env=full_speed())
     first, second, third = filter(None, column("run", "eval_loss"))
     assert 10.8 > first > second > third

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from slicewise.spec.errors import InputError, RunError
@@ -11,7 +12,7 @@ if TYPE_CHECKING:
     from slicewise.inference.trained import Model
     from slicewise.spec.config_file import ConfigSource, Overrides
 
-__all__ = ["InputError", "RunError", "load", "train"]
+__all__ = ["InputError", "RunError", "analyze", "load", "train"]
 
 
 def train(
@@ -39,3 +40,31 @@ def load(model: str | os.PathLike[str], dtype: str = "float32") -> Model:
     from slicewise.inference.trained import load_model
 
     return load_model(model, dtype)
+
+
+def analyze(
+    paths: str | os.PathLike[str] | Sequence[str | os.PathLike[str]],
+    *,
+    base: str | Sequence[str] = (),
+    prices: Mapping[str, float] | None = None,
+    peaks: Mapping[str, float] | None = None,
+    precision: str | Mapping[str, str] | None = None,
+    target_loss: float | None = None,
+    html: str | os.PathLike[str] | None = None,
+    csv: str | os.PathLike[str] | None = None,
+) -> dict[str, Any]:
+    """Compare run folders, MLPerf results and CSV files, as `slicewise analyze --json` does.
+
+    `prices` (dollars a chip-hour) and `peaks` (bf16 TFLOP/s) are by accelerator, and so may
+    `precision` be. `html` and `csv` are files to write.
+    """
+    from slicewise.analysis.study import study
+    from slicewise.report.analysis import as_result, check_outputs, save_study
+
+    inputs = [paths] if isinstance(paths, str | os.PathLike) else list(paths)
+    files = check_outputs(inputs, html=html, csv=csv)
+    bases = [base] if isinstance(base, str) else base
+    precisions = {"": precision} if isinstance(precision, str) else precision
+    found = study(inputs, bases, prices, peaks, precisions, target_loss)
+    save_study(found, files)
+    return as_result(found)

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from slicewise.cli import compile, evaluate, generate, launch, prepare, train
+from slicewise.cli import analyze, compile, evaluate, generate, launch, prepare, train
 from slicewise.parallel.backend import restart_with_huge_pages
 
 app = typer.Typer(
@@ -22,6 +22,7 @@ app.command("compile")(compile.compile_step)
 app.command("prepare")(prepare.prepare)
 app.command("eval")(evaluate.evaluate)
 app.command("generate")(generate.generate)
+app.command("analyze")(analyze.analyze)
 
 
 def _show_version(asked: bool) -> None:

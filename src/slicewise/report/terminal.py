@@ -3,17 +3,20 @@
 import os
 import re
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+from rich.table import Table
+from rich.text import Text
 
 Advance = Callable[[int, str], None]  # takes the amount done, and a remark
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 _LINE_SECONDS = 5
+_WIDTH = 100
 
 
 def printable(text: str) -> str:
@@ -48,6 +51,8 @@ class Terminal:
             highlight=False,
             soft_wrap=True,
         )
+        if not self._console.is_terminal:
+            self._console.width = _WIDTH
 
     @property
     def muted(self) -> bool:
@@ -63,6 +68,25 @@ class Terminal:
         width = max(map(len, rows)) + 2
         for name, value in rows.items():
             self.say(name.ljust(width) + value.replace("\n", "\n" + " " * width))
+
+    def paragraph(self, text: str, bullet: str = "", style: str | None = None) -> None:
+        lines = Text(printable(text)).wrap(self._console, self._width - len(bullet))
+        for index, line in enumerate(lines):
+            self.say((" " * len(bullet) if index else bullet) + line.plain.rstrip(), style)
+
+    def table(self, header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+        """Names on the left, which are folded to fit, and figures to their right."""
+        table = Table(box=None, pad_edge=False, padding=(0, 1), header_style="dim")
+        table.add_column(header[0], overflow="fold")
+        for title in header[1:]:
+            table.add_column(title, justify="right", no_wrap=True)
+        for row in rows:
+            table.add_row(*(Text(" ".join(printable(cell).split())) for cell in row))
+        self._console.print(table, soft_wrap=False, width=self._width)
+
+    @property
+    def _width(self) -> int:
+        return min(self._console.width, _WIDTH)
 
     def waiting(self, label: str) -> AbstractContextManager[object]:
         """A spinner, on a terminal, for work of unknown length."""

@@ -81,7 +81,8 @@ def show_next_steps(folder: str, config: Config, terminal: Terminal) -> None:
         "  Sample": f"slicewise generate {run} --prompt TEXT",
         "  Evaluate": f"slicewise eval {run} --data PATH",
         "  Train longer": f"slicewise train {longer}",
-        "  See curves": f"tensorboard --logdir {run}",
+        "  See curves": f"{shlex.quote(folder.rstrip('/') + '/report.html')}, "
+        f"or tensorboard --logdir {run}",
     }
     if config.data.train in ("stdlib", "synthetic"):
         commands["  Use your text"] = "slicewise train data.train=PATH"

@@ -15,7 +15,10 @@ from slicewise.spec.config_file import dump_config, load_config
 from slicewise.spec.errors import InputError
 
 VERSION = 1
-_WRITTEN = ("config.yaml", "metrics.jsonl", "events.jsonl", "checkpoints", "tokenizer")
+_WRITTEN = (
+    *("config.yaml", "metrics.jsonl", "events.jsonl", "report.html", "mllog.txt"),
+    *("checkpoints", "tokenizer"),
+)
 
 
 class RunFolder:
@@ -25,6 +28,7 @@ class RunFolder:
         self.path = Path(os.path.abspath(os.path.expanduser(path)))
         self.checkpoints = self.path / "checkpoints"
         self.metrics = self.path / "metrics.jsonl"
+        self.events = self.path / "events.jsonl"
         self.tensorboard = self.path / "tensorboard"
 
     @property
@@ -91,21 +95,21 @@ class RunFolder:
         self, config: Config, info: dict[str, Any], tokenizer: Mapping[str, bytes]
     ) -> None:
         # run.json goes first: it marks the folder as one that a later start may write to.
-        self._replace("run.json", json.dumps({"version": VERSION, **info}, indent=2).encode())
-        self._replace("config.yaml", dump_config(config).encode())
+        self.replace("run.json", json.dumps({"version": VERSION, **info}, indent=2).encode())
+        self.replace("config.yaml", dump_config(config).encode())
         for stale in self.path.glob("tokenizer/*"):
             if stale.name not in tokenizer:
                 stale.unlink()
         for name, content in tokenizer.items():
-            self._replace(f"tokenizer/{name}", content)
+            self.replace(f"tokenizer/{name}", content)
 
     def record(self, event: str, host: int = 0, **details: Any) -> None:
         row = {"event": event, "time": time.time(), "host": host, **details}
         if self.leads or event == "failure":
-            with (self.path / "events.jsonl").open("a", encoding="utf-8") as file:
+            with self.events.open("a", encoding="utf-8") as file:
                 file.write(json.dumps(row) + "\n")
 
-    def _replace(self, name: str, content: bytes) -> None:
+    def replace(self, name: str, content: bytes) -> None:
         path = self.path / name
         path.parent.mkdir(exist_ok=True)
         draft = path.with_name(f".{path.name}.draft")

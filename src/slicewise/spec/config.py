@@ -83,6 +83,7 @@ class RunConfig(Section):
     tokens: Count | None = None
     seed: Annotated[Whole, Field(lt=2**32)] = 0
     flops_convention: Annotated[Literal["causal", "palm"], AnyCase] = "causal"
+    mllog: bool = False
 
     @model_validator(mode="after")
     def _one_length(self) -> Self:
@@ -118,6 +119,10 @@ class ModelConfig(Section):
     tie_embeddings: bool = False
     init_std: Positive = Field(default_factory=lambda model: math.sqrt(0.4 / model["width"]))
     z_loss: NonNegative = 0.0
+
+    @property
+    def name(self) -> str:
+        return self.preset or f"decoder-{self.layers}x{self.width}"
 
     @model_validator(mode="before")
     @classmethod

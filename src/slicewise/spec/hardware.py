@@ -1,6 +1,7 @@
 """The catalogue of accelerators, and utilization measured against it."""
 
 import csv
+import re
 from dataclasses import dataclass
 from functools import cache
 from importlib.resources import files
@@ -8,6 +9,19 @@ from importlib.resources import files
 from slicewise.spec.errors import InputError
 
 _ALIASES = {"trillium": "v6e", "v5litepod": "v5e", "ironwood": "v7x", "7x": "v7x"}
+# Cards that share a listed one's name, and not its peak or its price.
+_OTHER_CARDS = re.compile(r"pci-?e|nvl\b|\b(40|64|94) ?gb?\b")
+_PRECISIONS = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "float8": "fp8"}
+
+
+@dataclass(frozen=True)
+class Price:
+    usd: float  # for a chip-hour
+    basis: str
+
+    def __str__(self) -> str:
+        usd = f"{self.usd:.2f}" if round(self.usd, 2) == self.usd else f"{self.usd:.4g}"
+        return f"${usd} a chip-hour, {self.basis}"
 
 
 @dataclass(frozen=True)
@@ -23,6 +37,11 @@ class Accelerator:
     torus_axes: int  # 0 where a switch joins the chips
     largest_slice: int
     name_units_per_chip: int
+    price: Price
+
+    @property
+    def short_name(self) -> str:
+        return self.name.removeprefix("tpu-").partition("-")[0]
 
     def utilization(self, flops_per_second: float, devices: int, precision: str) -> float | None:
         """MFU against the precision in use, and EMFU against bfloat16."""
@@ -39,7 +58,7 @@ def catalogue() -> dict[str, Accelerator]:
 
 def find_accelerator(name: str) -> Accelerator:
     """By the part of a slice's name before the dash: `v6e`, `trillium`, `h100`."""
-    short = {key.removeprefix("tpu-").partition("-")[0]: chip for key, chip in catalogue().items()}
+    short = {chip.short_name: chip for chip in catalogue().values()}
     wanted = name.lower().removeprefix("tpu").lstrip("-")
     if chip := short.get(_ALIASES.get(wanted, wanted)):
         return chip
@@ -48,6 +67,21 @@ def find_accelerator(name: str) -> Accelerator:
 
 def find_device_kind(kind: str) -> Accelerator | None:
     return next((chip for chip in catalogue().values() if kind in chip.device_kinds), None)
+
+
+def recognize(description: str) -> Accelerator | None:
+    """In a free description: "NVIDIA H100-SXM5-80GB" is listed, and "GB200" is not a B200."""
+    short, text = {chip.short_name: chip for chip in catalogue().values()}, description.lower()
+    words = [word.removeprefix("tpu") for word in re.findall(r"[a-z\d]+", text)]
+    if "v4" in words[1:] and "tpu" not in text:  # as in a Xeon's name
+        words.remove("v4")
+    named = [short[name] for word in words if (name := _ALIASES.get(word, word)) in short]
+    listed = named[0] if named and not _OTHER_CARDS.search(text) else None
+    return find_device_kind(description) or listed
+
+
+def precision_name(text: str) -> str:
+    return _PRECISIONS.get(text.strip().lower(), text.strip().lower())
 
 
 def _accelerator(row: dict[str, str]) -> Accelerator:
@@ -62,4 +96,8 @@ def _accelerator(row: dict[str, str]) -> Accelerator:
         torus_axes=int(row["torus_dims"]),
         largest_slice=int(row["max_slice_or_domain_chips"] or row["pod_chips"]),
         name_units_per_chip=int(row["slice_name_units_per_chip"] or 1),
+        price=Price(
+            float(row["usd_per_chip_hour"]),
+            f"a list price ({row['price_basis']}, {row['price_date'] or 'date unknown'})",
+        ),
     )

@@ -41,6 +41,11 @@ class Program:
     def slices(self) -> int:
         return self.mesh.shape["dcn_data"] * self.mesh.shape["dcn_fsdp"]
 
+    @property
+    def chips(self) -> int:
+        per_chip = self.accelerator.devices_per_chip if self.accelerator else 1
+        return -(-self.mesh.size // per_chip)
+
     @cached_property
     def accelerator(self) -> Accelerator | None:
         return find_device_kind(self.device.device_kind)

@@ -6,12 +6,15 @@ from typing import Any
 
 import jax
 
+from slicewise.analysis.study import study
 from slicewise.inference.trained import Model
 from slicewise.model.blocks import Weights
 from slicewise.parallel.hosts import gather
 from slicewise.report import training as report
+from slicewise.report.page import as_page
 from slicewise.report.terminal import Terminal
 from slicewise.runs.metrics import recent_rows
+from slicewise.runs.mllog import write_mllog
 from slicewise.spec.config import Config
 from slicewise.spec.errors import Interrupted, RunError
 from slicewise.spec.parameters import parameter_count
@@ -28,9 +31,12 @@ def train(config: Config, devices: int | None, terminal: Terminal) -> dict[str, 
         trainer, stop, weights = setup.trainer, StopRequest(), None
         folder, result = trainer.folder, _result(trainer)
         if result["status"] == "interrupted":
-            weights = _go_on(setup, stop)
-            result = _result(trainer)
-            folder.record("stop", step=result["steps"], status=result["status"])
+            try:
+                weights = _go_on(setup, stop)
+                result = _result(trainer)
+                folder.record("stop", step=result["steps"], status=result["status"])
+            finally:
+                _write_reports(trainer)
         else:
             terminal.say(
                 f"{folder.name} is complete; to go on, raise run.steps or lower the target"
@@ -52,8 +58,9 @@ def _go_on(setup: Setup, stop: StopRequest) -> Weights:
     if setup.changes:
         heading["Changed"] = "\n".join(setup.changes)
     trainer.terminal.facts(heading | setup.facts)
+    hardware = f"{trainer.program.chips} x {trainer.program.device.device_kind}"
     for host, pid in enumerate(gather(os.getpid())):
-        folder.record("start", host, pid=pid, step=step, changes=setup.changes)
+        folder.record("start", host, pid=pid, step=step, changes=setup.changes, hardware=hardware)
     try:
         with jax.set_mesh(trainer.program.mesh):
             return trainer.run(stop).weights
@@ -64,6 +71,18 @@ def _go_on(setup: Setup, stop: StopRequest) -> Weights:
             # Out of memory or disk, or a host was lost: the cause is in the message, not the stack.
             raise RunError(f"the run failed: {error}") from error
         raise
+
+
+def _write_reports(trainer: Trainer) -> None:
+    """However the run ended. Both can be made again, so a full disk here fails nothing."""
+    folder = trainer.folder
+    if folder.leads:
+        try:
+            folder.replace("report.html", as_page(study([folder.path])).encode())
+            if trainer.program.config.run.mllog:
+                write_mllog(folder)
+        except OSError as error:
+            trainer.terminal.say(f"The report was not written: {error}")
 
 
 def _result(trainer: Trainer) -> dict[str, Any]:

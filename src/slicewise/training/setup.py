@@ -116,6 +116,7 @@ def _info(program: Program, tokenizer: Tokenizer, corpora: list[Corpus]) -> dict
             "device_kind": program.device.device_kind,
             "accelerator": program.accelerator.name if program.accelerator else None,
             "devices": program.mesh.size,
+            "chips": program.chips,
             "hosts": jax.process_count(),
             "slices": program.slices,
             "mesh": dict(program.mesh.shape),

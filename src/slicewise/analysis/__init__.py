@@ -1,0 +1,1 @@
+"""Measurement: scaling efficiency and cost to train, from runs, MLPerf results and tables."""

@@ -1,0 +1,167 @@
+"""MLPerf Training results, laid out as ROUND/SUBMITTER/results/SYSTEM/BENCHMARK/result_*.txt."""
+
+import json
+import math
+import re
+import statistics
+import zlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from slicewise.analysis.benchmarks import DROPPED, RUNS, benchmark_flops, benchmark_target
+from slicewise.analysis.mllog import Evaluation, Log, positive, read_log, steady_rate
+from slicewise.analysis.system import Maybe, Point, System, Unknown, derive, known
+from slicewise.spec.hardware import precision_name, recognize
+
+
+def result_files(folder: Path, names: Sequence[str]) -> list[Path]:
+    """A folder's logs. Beside results lie the checkers' own logs, which quote their lines."""
+    logs = [name for name in names if re.fullmatch(r"[^.].*\.(txt|log|out)(\.gz)?", name, re.I)]
+    official = [name for name in logs if re.fullmatch(r"result_.*\.txt", name)]
+    like_it = [name for name in logs if re.match(r"result|mllog", name, re.I)]
+    others = [name for name in logs if _in_layout(folder) and "check" not in name.lower()]
+    return [folder / name for name in sorted(official or like_it or others)]
+
+
+def read_result(folder: Path, files: Sequence[Path]) -> System | None:
+    """The runs of one benchmark on one system. None if the files are not logs at all."""
+    logs, notes = [], []
+    for file in files:
+        try:
+            logs.append(read_log(file))
+        except (OSError, EOFError, zlib.error) as error:
+            logs.append(Log())
+            notes.append(f"{file.name} can't be read ({error}), and counts as a failed run")
+    if not any(log.events or log.corrupt for log in logs) and not _in_layout(folder):
+        return None
+    facts = {key: value for log in reversed(logs) for key, value in log.facts.items()}
+    benchmark = str(facts.get("submission_benchmark") or folder.name)
+    home = folder.parent if _in_layout(folder) or folder.name == benchmark else folder
+    system = System(home.name, str(folder), "mlperf", benchmark, notes=notes, runs=len(logs))
+    system.skipped_lines = sum(log.corrupt for log in logs)
+    _describe(system, home, facts)
+    _score(system, benchmark, logs, _scaling_factor(folder))
+    _throughput(system, benchmark, logs)
+    return system
+
+
+def _in_layout(folder: Path) -> bool:
+    return folder.parent.parent.name.lower() == "results"
+
+
+def _describe(system: System, home: Path, facts: dict[str, Any]) -> None:
+    """From `systems/NAME.json`, and never from names: v5p-4096 has 2,048 chips."""
+    submitter = home.parent.parent
+    file = submitter / "systems" / f"{home.name}.json"
+    remedy = "it should give number_of_nodes, accelerators_per_node and accelerator_model_name"
+    try:
+        about, problem = {**json.loads(file.read_bytes(), strict=False)}, "is incomplete"
+    except OSError:
+        about, problem = {}, "is missing"
+    except (ValueError, TypeError):
+        about, problem = {}, "is not a JSON object"
+    lacking, about = Unknown(f"{file} {problem}; {remedy}"), facts | about
+
+    system.submitter = str(about.get("submitter") or about.get("submission_org") or "")
+    if home.parent.name.lower() == "results":
+        system.submitter = system.submitter or submitter.name
+        version = re.search(r"v\d+\.\d+", submitter.parent.name)
+        system.round = version[0] if version else submitter.parent.name
+    system.variant = str(about.get("division", about.get("submission_division", ""))).lower()
+    system.accelerator = str(about.get("accelerator_model_name") or "").strip() or lacking
+    counts = [positive(about.get(key)) for key in ("number_of_nodes", "accelerators_per_node")]
+    system.chips = max(round(counts[0] * counts[1]), 1) if counts[0] and counts[1] else lacking
+    system.slices = derive(_slices, system.chips, system.accelerator, about)
+    batch = positive(facts.get("global_batch_size"))
+    system.global_batch = math.ceil(batch) if batch else Unknown("the logs give no batch size")
+    if precision := facts.get("lowest_numerical_precision_in_linear"):
+        system.precision = precision_name(str(precision))
+    benchmark = str(system.benchmark)
+    system.flops_per_token = positive(facts.get("flops_per_token")) or benchmark_flops(benchmark)
+    system.goal = positive(facts.get("target_loss"))
+    system.target_loss = system.goal or benchmark_target(benchmark)
+
+
+def _slices(chips: int, accelerator: str, about: dict[str, Any]) -> Maybe[int]:
+    if stated := positive(about.get("slices")):
+        return round(stated)
+    chip, shape = recognize(accelerator), str(about.get("accelerator_interconnect_topology"))
+    if chip and chip.torus_axes and re.fullmatch(r"[1-9]\d*(x[1-9]\d*)+", shape):
+        slices, left = divmod(chips, math.prod(map(int, shape.split("x"))))
+        if not left:
+            return slices
+    return Unknown("the system file gives no torus")
+
+
+def _scaling_factor(folder: Path) -> Maybe[float]:
+    """The review's penalty for runs that converged sooner than the reference does."""
+    file = folder / "scaling.json"
+    try:
+        factor = positive(json.loads(file.read_bytes())["scaling_factor"])
+    except FileNotFoundError:
+        return 1.0
+    except (OSError, ValueError, KeyError, TypeError):
+        factor = None
+    return factor or Unknown(f'{file} should hold {{"scaling_factor": NUMBER}}; correct it')
+
+
+def _score(system: System, benchmark: str, logs: list[Log], factor: Maybe[float]) -> None:
+    """Drop the fastest and the slowest run, and average the rest. A failed run is the slowest."""
+    times = sorted(log.seconds / 60 for log in logs if log.seconds)
+    dropped = DROPPED.get(benchmark, 1)
+    system.failed_runs = failed = len(logs) - len(times)
+    if failed > dropped or not times:
+        system.minutes_to_train = system.minutes_range = Unknown(
+            f"{failed} of {len(logs)} runs failed or did not end, which voids the result"
+        )
+        return
+    kept = times[dropped : len(logs) - dropped] if len(logs) > 2 * dropped else times
+    system.minutes_to_train = derive(lambda factor: statistics.fmean(kept) * factor, factor)
+    if len(times) > 1:
+        system.minutes_range = derive(
+            lambda factor: [times[0] * factor, times[-1] * factor], factor
+        )
+    if failed:
+        system.notes.append("a run that failed counts as the slowest")
+    if known(factor) and factor != 1:
+        system.notes.append(f"the time includes scaling.json's factor of {factor:.4f}")
+    if len(logs) < RUNS.get(benchmark, 0):
+        system.notes.append(f"not an official score, which takes {RUNS[benchmark]} runs")
+
+
+def _throughput(system: System, benchmark: str, logs: list[Log]) -> None:
+    """Medians over the runs that succeeded or, if none did, over how far they all got."""
+    succeeded = [log for log in logs if log.seconds]
+    runs: list[tuple[float, list[Evaluation], Log]] = []
+    lacking = Unknown("the logs have no evaluation with a count of tokens or samples")
+    for log in succeeded or logs:
+        unit, evaluations = log.evaluations(benchmark)
+        seconds = log.seconds or (evaluations[-1].seconds if evaluations else 0)
+        if evaluations and evaluations[-1].seconds > 1.01 * seconds:
+            lacking = Unknown("the evaluations were made after the run, so they don't time it")
+        elif evaluations and seconds:
+            system.unit = unit
+            runs.append((seconds, evaluations, log))
+    if not runs:
+        system.progress_to_train = system.rate = system.steady_rate = lacking
+        system.steady_range = lacking
+        return
+    system.rate = statistics.median(points[-1].progress / time for time, points, _ in runs)
+    progress = statistics.median(points[-1].progress for _, points, _ in runs)
+    system.progress_to_train = progress if succeeded else system.minutes_to_train
+    rates = [_logged_rate(log) or steady_rate(points) for _, points, log in runs]
+    steady = [rate for rate in rates if isinstance(rate, float)]
+    system.steady_rate = statistics.median(steady) if steady else rates[0]
+    if len(steady) > 1:
+        system.steady_range = [min(steady), max(steady)]
+    if system.unit == "tokens":  # and so the evaluations hold a loss
+        _, middle, _ = sorted(runs, key=lambda run: run[0])[len(runs) // 2]
+        curve = [Point(at.progress, at.seconds / 60, at.value) for at in middle if at.value]
+        system.curves["evaluation"] = curve
+
+
+def _logged_rate(log: Log) -> float | None:
+    keys = ("global_batch_size", "max_sequence_length", "median_step_seconds")
+    batch, length, seconds = (positive(log.facts.get(key)) for key in keys)
+    return batch * length / seconds if batch and length and seconds else None

@@ -1,0 +1,98 @@
+"""A Slicewise run as a system."""
+
+from pathlib import Path
+
+import numpy as np
+
+from slicewise.analysis.goodput import wall_seconds
+from slicewise.analysis.system import Point, System, Unknown
+from slicewise.runs.folder import RunFolder
+from slicewise.runs.history import History, read_history
+from slicewise.spec.errors import InputError
+
+_CURVE_POINTS = 500
+
+
+def read_run(path: Path, target_loss: float | None = None) -> System:
+    folder = RunFolder(path)
+    try:
+        return _system(folder, target_loss)
+    except (InputError, OSError) as error:
+        return System.unreadable(path.name, str(path), "run", str(error))
+    except (KeyError, TypeError):
+        reason = f"{path}/run.json is damaged; restore it from a copy"
+        return System.unreadable(path.name, str(path), "run", reason)
+
+
+def _system(folder: RunFolder, target: float | None) -> System:
+    config, info, history = folder.config(), folder.info(), read_history(folder)
+    hardware, target = info["hardware"], target or config.eval.target_loss
+    model = (config.model.model_dump_json(exclude={"preset", "load"}), config.data.seq_len)
+    system = System(
+        folder.path.name,
+        str(folder.path),
+        "run",
+        benchmark=config.model.name,
+        accelerator=hardware["device_kind"],
+        variant=(model, info["flops_per_token"], info["compute"]["dtype"]),
+        goal=(model, target, tuple(info["data_fingerprint"].values())),
+        chips=hardware["chips"],
+        slices=hardware["slices"],
+        global_batch=config.data.batch_size,
+        precision=info["compute"]["dtype"],
+        flops_per_token=info["flops_per_token"],
+        target_loss=target or Unknown("the run has no eval.target_loss; give --target-loss"),
+        skipped_lines=history.skipped_lines,
+    )
+    if info["flops_convention"] != "causal":
+        system.notes.append("MFU and EMFU count the masked half of attention, as PaLM does")
+    _check_hardware(system, history)
+    if len(history.steps):
+        _measure(system, history, target, config.tokens_per_step)
+    else:
+        system.minutes_to_train = system.progress_to_train = Unknown("the run has taken no step")
+        system.rate = system.steady_rate = system.goodput = system.minutes_to_train
+        system.wall_seconds = Unknown("the run has taken no step")
+    return system
+
+
+def _check_hardware(system: System, history: History) -> None:
+    """Only the starts whose steps were kept count."""
+    starts = [attempt[0] for attempt in history.attempts]
+    ends = [start["step"] for start in starts[1:]] + history.steps[-1:].tolist()
+    used = {s.get("hardware") for s, end in zip(starts, ends, strict=False) if end > s["step"]}
+    if len(used) > 1:
+        names = " and ".join(sorted(map(str, used)))
+        system.chips = system.slices = Unknown(f"the run moved between {names}")
+
+
+def _measure(system: System, history: History, target: float | None, step_tokens: int) -> None:
+    reached, last = history.reached(target), int(history.steps[-1])
+    if reached:
+        system.minutes_to_train, system.progress_to_train = reached.seconds / 60, reached.tokens
+        last = reached.step
+    else:
+        best = min((one.loss for one in history.evaluations), default=None)
+        so_far = f"its best is {best:.4f}" if best else "it has no evaluation yet"
+        missed = Unknown(f"the run has not reached a loss of {target}: {so_far}")
+        system.minutes_to_train = missed if target else system.target_loss
+        system.progress_to_train = system.minutes_to_train
+    system.rate = step_tokens / float(history.step_seconds[history.steps <= last].mean())
+    system.steady_rate = step_tokens / history.median_step_seconds(last)
+
+    if history.attempts:
+        system.wall_seconds = parts = wall_seconds(history)
+        system.goodput = parts["steps"] / sum(parts.values())
+        if not any(event["event"] == "stop" for event in history.attempts[-1]):
+            system.notes.append(
+                "the run is still going, or has failed; these are its figures so far"
+            )
+    else:
+        system.goodput = system.wall_seconds = Unknown("the run's events.jsonl has no start")
+
+    evaluated = [Point(one.tokens, one.seconds / 60, one.loss) for one in history.evaluations]
+    rows = np.stack([history.tokens, history.clock / 60, history.losses], axis=1)
+    rows = rows[np.isfinite(history.losses)]
+    stretches = np.array_split(rows, min(len(rows), _CURVE_POINTS)) if len(rows) else []
+    trained = [Point(*stretch.mean(0).tolist()) for stretch in stretches]
+    system.curves = {"evaluation": evaluated, "training": trained}

@@ -1,0 +1,64 @@
+"""`slicewise analyze`."""
+
+from typing import Annotated
+
+import typer
+
+from slicewise.cli.shared import Json, command
+
+Repeated = list[str] | None
+
+
+def analyze(
+    paths: Annotated[
+        list[str],
+        typer.Argument(metavar="PATH...", help="Run folders, MLPerf results or CSV files."),
+    ],
+    base: Annotated[
+        Repeated, typer.Option(metavar="NAME", help="The base of its series, not the smallest.")
+    ] = None,
+    price: Annotated[
+        Repeated, typer.Option(metavar="CHIP=USD", help="A chip-hour's price, not the list price.")
+    ] = None,
+    peak: Annotated[
+        Repeated, typer.Option(metavar="CHIP=TFLOPS", help="The bf16 peak of an unlisted chip.")
+    ] = None,
+    precision: Annotated[
+        Repeated,
+        typer.Option(metavar="[CHIP=]TYPE", help="For MFU, where the input doesn't say: int8."),
+    ] = None,
+    target_loss: Annotated[
+        float | None, typer.Option(help="Time run folders to this loss, not their own target.")
+    ] = None,
+    html: Annotated[str | None, typer.Option(metavar="FILE", help="Write a page.")] = None,
+    csv: Annotated[str | None, typer.Option(metavar="FILE", help="Write a table.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Compare results by time to train, scaling efficiency and cost.
+
+    \b
+    Example:
+      slicewise analyze runs/ training_results_v4.1/Google --price v6e=1.22 --html report.html
+    """
+    with command(as_json) as output:
+        from slicewise.analysis.study import study
+        from slicewise.report.analysis import as_result, check_outputs, save_study, show_study
+
+        files = check_outputs(paths, html=html, csv=csv)
+        prices, peaks, precisions = map(_by_name, (price, peak, precision))
+        found = study(paths, base or (), prices, peaks, precisions, target_loss)
+        save_study(found, files)
+        if not as_json:
+            show_study(found, output)
+        output.result(as_result(found))
+
+
+def _by_name(options: Repeated) -> dict[str, str]:
+    """`a=1,b=2` is two settings. The comma of `a=2,70` is left for the error to show."""
+    settings = [
+        setting
+        for option in options or ()
+        for setting in (option.split(",") if option.count("=") > 1 else [option])
+    ]
+    parts = (setting.rpartition("=") for setting in settings)
+    return {name.strip(): value.strip() for name, _, value in parts}

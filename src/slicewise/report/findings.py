@@ -1,0 +1,214 @@
+"""An analysis in words and in tables of text, for the terminal and the page alike."""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from slicewise.analysis.measures import Row
+from slicewise.analysis.study import EQUAL_PEAKS, Study
+from slicewise.report.terminal import amount, counted
+
+_MOST_SENTENCES = 8  # on comparisons; a whole round has hundreds
+
+
+class Grid(NamedTuple):
+    header: list[str]
+    rows: list[list[str]]
+
+
+def figure(value: float) -> str:
+    """Three significant digits, and every digit before the point."""
+    return f"{value:,.{max(2 - math.floor(math.log10(value)), 0) if value > 0 else 0}f}"
+
+
+def dollars(value: float) -> str:
+    return f"${value:,.2f}" if 0.1 <= value < 100 else f"${figure(value)}"
+
+
+def duration(minutes: float) -> str:
+    for unit, size in (("days", 1440), ("hours", 60), ("minutes", 1)):
+        if minutes >= 2 * size:
+            return f"{figure(minutes / size)} {unit}"
+    return f"{figure(minutes * 60)} seconds"
+
+
+def _spread(ends: list[float]) -> str:
+    return f"±{(ends[1] - ends[0]) / (ends[1] + ends[0]):.1%}"
+
+
+Columns = dict[str, tuple[str, Callable[[Any], str]]]
+_MEASURES: Columns = {
+    "chips": ("Chips", "{:,}".format),
+    "global_batch": ("Batch", "{:,}".format),
+    "minutes_to_train": ("Minutes", figure),
+    "minutes_range": ("Runs", _spread),
+    "tokens_per_second": ("Tokens/s", amount),
+    "steady_tokens_per_second": ("Steady", amount),
+    "mfu": ("MFU", "{:.1%}".format),
+    "emfu": ("EMFU", "{:.1%}".format),
+    "goodput": ("Goodput", "{:.1%}".format),
+    "cost_usd": ("Cost", dollars),
+}
+_SCALING: Columns = {
+    "batch_per_chip": ("Batch/chip", "{:.3g}".format),
+    "weak_scaling": ("Weak", "{:.3f}".format),
+    "strong_scaling": ("Strong", "{:.3f}".format),
+    "scaling_range": ("Runs", _spread),
+    "convergence_scaling": ("Convergence", "{:.3f}".format),
+    "throughput_part": ("= Speed", "{:.3f}".format),
+    "sample_efficiency_part": ("x Samples", "{:.3f}".format),
+}
+
+
+def grids(rows: list[Row]) -> Iterator[Grid]:
+    """A series' measures, and its scaling. A column with nothing in it is left out."""
+    yield _grid("System", rows, _MEASURES)
+    if any(row["throughput_scaling"] or row["convergence_scaling"] for row in _others(rows)):
+        base = next(row for row in rows if row["is_base"])
+        yield _grid(f"Scaling from {counted(base['chips'], 'chip')}", rows, _SCALING)
+
+
+def _grid(title: str, rows: list[Row], columns: Columns) -> Grid:
+    shown = {key: how for key, how in columns.items() if any(row[key] is not None for row in rows)}
+    cells = [
+        [row["name"]] + ["-" if row[k] is None else form(row[k]) for k, (_, form) in shown.items()]
+        for row in rows
+    ]
+    return Grid([title, *(label for label, _ in shown.values())], cells)
+
+
+def _others(rows: list[Row]) -> list[Row]:
+    return [row for row in rows if not row["is_base"]]
+
+
+def prices(study: Study) -> list[str]:
+    priced = [row for row in study.rows if row["price_basis"]]
+    return list(dict.fromkeys(f"{row['accelerator']}: {row['price_basis']}" for row in priced))
+
+
+def caveats(study: Study) -> list[str]:
+    """What is unknown and why, and what a reader should know of the rest, each said once."""
+    labels = {
+        "chips": "chips",
+        "minutes_to_train": "time to train",
+        "tokens_per_second": "tokens/s",
+        "steady_tokens_per_second": "steady tokens/s",
+        "mfu": "MFU",
+        "emfu": "EMFU",
+        "usd_per_chip_hour": "cost",
+        "convergence_scaling": "convergence scaling",
+    }
+    named: dict[str, list[str]] = {}
+    for row in study.rows:
+        reasons: dict[str, list[str]] = {}
+        for key in (key for key in labels if key in row["unknown"]):
+            reasons.setdefault(row["unknown"][key], []).append(labels[key])
+        remarks = [f"No {_listed(keys, 'or')}: {reason}" for reason, keys in reasons.items()]
+        remarks += [note[0].upper() + note[1:] for note in row["notes"] if note not in reasons]
+        if row["skipped_lines"]:
+            remarks.append(f"Skipped {counted(row['skipped_lines'], 'corrupt line')}")
+        if row["scaling_basis"] == "end_to_end" and not row["is_base"]:
+            remarks.append("Weak and strong scaling are end to end, for lack of a steady rate")
+        for remark in remarks:
+            named.setdefault(remark, []).append(row["name"])
+
+    def whose(names: list[str]) -> str:
+        if len(names) == len(study.rows):
+            return ""
+        return f" ({', '.join(names)})" if len(names) <= 2 else f" ({len(names)} systems)"
+
+    return study.problems + [f"{remark}{whose(names)}." for remark, names in named.items()]
+
+
+def _listed(words: list[str], last: str) -> str:
+    return f"{', '.join(words[:-1])} {last} {words[-1]}" if words[1:] else words[0]
+
+
+def findings(study: Study) -> list[str]:
+    sentences = []
+    for title, members in study.series.items():
+        rows = [member.row for member in members]
+        sentences.append(_on_scaling(title, rows) or _on_system(rows))
+    pairs: dict[tuple[str, str], list[Row]] = {}
+    for one in study.comparisons:
+        pairs.setdefault((one["cheaper_series"], one["dearer_series"]), []).append(one)
+    sentences += [_on_cost(found) for found in pairs.values()][:_MOST_SENTENCES]
+    if len(pairs) > _MOST_SENTENCES:
+        sentences.append(f"--json has all {len(study.comparisons)} comparisons.")
+    priced = {(row["benchmark"], row["accelerator"]) for row in study.rows if row["cost_usd"]}
+    if not pairs and len(priced) > len({benchmark for benchmark, _ in priced}):
+        sentences.append(
+            f"No two accelerators have total peaks within {EQUAL_PEAKS - 1:.0%} of each other on "
+            "one benchmark and target, so none are compared."
+        )
+    return sentences
+
+
+def _on_scaling(title: str, rows: list[Row]) -> str | None:
+    """From the base to the system that is furthest from it."""
+    base = next(row for row in rows if row["is_base"])
+    scaled = [r for r in _others(rows) if r["throughput_scaling"] or r["convergence_scaling"]]
+    if not scaled:
+        return None
+    end = scaled[-1] if scaled[-1]["chips"] >= base["chips"] else scaled[0]
+    span = f"from {base['chips']:,} to {counted(end['chips'], 'chip')}"
+    if end["chips"] == base["chips"]:
+        span = f"from {base['name']} to {end['name']}, on the same number of chips"
+    claims = []
+    if end["throughput_scaling"]:
+        kind = (
+            "weak" if end["weak_scaling"] else "strong" if end["strong_scaling"] else "throughput"
+        )
+        claims.append(f"{kind} scaling is {end['throughput_scaling']:.1%}")
+    if convergence := end["convergence_scaling"]:
+        speed = base["minutes_to_train"] / end["minutes_to_train"]
+        pace = f"{speed:.2f} times as fast" if speed >= 1 else f"{1 / speed:.2f} times as slowly"
+        claims.append(f"convergence scaling is {convergence:.1%}: the target is reached {pace}")
+    sentence = f"For {title}, {span}, {' and '.join(claims)}."
+    speed, samples = end["throughput_part"], end["sample_efficiency_part"]
+    if speed and convergence < 0.98:
+        tokens = f"{1 / samples - 1:.0%} more samples"
+        if samples >= speed:
+            return (
+                f"{sentence} The shortfall is mostly in speed: each chip does {1 - speed:.0%} less."
+            )
+        grew = (end["global_batch"] or 0) > (base["global_batch"] or math.inf)
+        cause = "from the larger batch, which needs" if grew else "in convergence, which takes"
+        return f"{sentence} The shortfall is mostly {cause} {tokens}, and not the network."
+    return sentence
+
+
+def _on_system(rows: list[Row]) -> str:
+    row = min(rows, key=lambda row: (row["minutes_to_train"] or math.inf, not row["goodput"]))
+    name = f"{row['name']} ({row['benchmark']})" if row["benchmark"] else row["name"]
+    where = f" on {counted(row['chips'], 'chip')}" if row["chips"] else ""
+    if row["minutes_to_train"]:
+        cost = f", for {dollars(row['cost_usd'])}" if row["cost_usd"] else ""
+        sentence = f"{name} reaches its target in {duration(row['minutes_to_train'])}"
+        sentence += f"{where}{cost}."
+    elif row["tokens_per_second"]:
+        sentence = f"{name} trains at {amount(row['tokens_per_second'])} tokens a second{where}."
+    else:
+        return f"{name} has no result."
+    if row["wall_seconds"]:
+        spent = f" and {dollars(row['spent_usd'])}" if row["spent_usd"] else ""
+        sentence += (
+            f" In all it took {duration(sum(row['wall_seconds'].values()) / 60)}{spent}, "
+            f"{row['goodput']:.0%} of that in steps."
+        )
+    return sentence
+
+
+def _on_cost(comparisons: list[Row]) -> str:
+    first, ratios = comparisons[0], [one["cost_ratio"] for one in comparisons]
+    peak = first["peak_ratio"]
+    peaks = "equal peak FLOP/s" if abs(peak - 1) < 0.005 else f"peaks {abs(peak - 1):.0%} apart"
+    sentence = (
+        f"At {peaks}, {first['cheaper']} trains {first['benchmark']} for {first['saving']:.0%} "
+        f"less than {first['dearer']}: {first['cost_ratio']:.2f} times the performance per dollar."
+    )
+    if len(ratios) > 1:
+        sentence += (
+            f" Over {len(ratios)} such pairs, the ratio is {min(ratios):.2f} to {max(ratios):.2f}."
+        )
+    return sentence

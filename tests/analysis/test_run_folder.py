@@ -1,0 +1,135 @@
+import json
+import shutil
+import statistics
+from pathlib import Path
+
+import pytest
+from mlperf_support import by_name
+from support import rows_of, train, write_corpus
+
+from slicewise import analyze
+
+TARGET = 2.0
+RUNS = {"one": (1, 8), "strong": (2, 8), "weak": (2, 16)}  # devices and batch
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    home = tmp_path_factory.mktemp("runs")
+    keys = [f"data.train={write_corpus(home / 'corpus.jsonl', 400)}", f"data.cache={home}/.cache"]
+    keys += ["run.steps=200", "eval.every=4", f"eval.target_loss={TARGET}", "run.mllog=true"]
+    for name, (devices, batch) in RUNS.items():
+        train(*keys, f"run.dir={home / name}", f"data.batch_size={batch}", devices=devices)
+    return home
+
+
+def rewrite(folder, name, rows, tail=""):
+    Path(folder, name).write_text("".join(json.dumps(row) + "\n" for row in rows) + tail)
+
+
+def test_three_real_runs_match_values_worked_out_from_their_metrics(runs):
+    seconds, tokens, steady = {}, {}, {}
+    for name, (_, batch) in RUNS.items():
+        rows = rows_of(runs / name)
+        assert rows[-1]["eval_loss"] <= TARGET
+        seconds[name], tokens[name] = sum(r["step_seconds"] for r in rows), len(rows) * batch * 16
+        steady[name] = batch * 16 / statistics.median(row["step_seconds"] for row in rows)
+    found = by_name(analyze(runs, prices={"cpu": 36}))
+    for name, (chips, batch) in RUNS.items():
+        expected = {
+            "chips": chips,
+            "global_batch": batch,
+            "minutes_to_train": seconds[name] / 60,
+            "tokens_per_second": tokens[name] / seconds[name],
+            "steady_tokens_per_second": steady[name],
+            "cost_usd": chips * seconds[name] / 100,
+            "convergence_scaling": seconds["one"] / seconds[name] / chips,
+            "sample_efficiency_part": tokens["one"] / tokens[name],
+            "weak_scaling" if name == "weak" else "strong_scaling": (
+                steady[name] / steady["one"] / chips
+            ),
+        }
+        assert {key: found[name][key] for key in expected} == pytest.approx(expected)
+        events = rows_of(runs / name, "events.jsonl")
+        wall = events[-1]["time"] - events[0]["time"]
+        assert sum(found[name]["wall_seconds"].values()) == pytest.approx(wall)
+        assert 0 < found[name]["goodput"] < seconds[name] / wall
+        assert name in (runs / name / "report.html").read_text()
+
+
+def test_a_runs_mllog_is_scored_as_its_folder_is(runs):
+    options = {"prices": {"cpu": 1}}
+    folders = by_name(analyze(runs, **options))
+    logs = by_name(analyze([runs / name / "mllog.txt" for name in RUNS], **options))
+    keys = ["chips", "global_batch", "minutes_to_train", "tokens_to_train", "tokens_per_second"]
+    keys += ["steady_tokens_per_second", "cost_usd", "weak_scaling", "convergence_scaling"]
+    for name in RUNS:
+        rounding = 0.003 / (60 * min(row["minutes_to_train"] for row in folders.values()))
+        logged, recorded = ({k: row[name][k] or 0 for k in keys} for row in (logs, folders))
+        assert logged == pytest.approx(recorded, rel=rounding)  # the log has whole milliseconds
+
+
+def test_mlcommons_parser_reads_a_runs_mllog(runs):
+    parser = pytest.importorskip("mlperf_logging.compliance_checker.mlp_parser")
+    lines, failed = parser.parse_file(runs / "one/mllog.txt", ruleset="5.1.0")
+    last = {line.key: line for line in lines}
+    assert not failed
+    assert last["run_stop"].value["metadata"] == {"status": "success"}
+    seconds = sum(row["step_seconds"] for row in rows_of(runs / "one"))
+    assert last["run_stop"].timestamp - last["run_start"].timestamp == pytest.approx(
+        1000 * seconds, abs=1
+    )
+    assert last["eval_accuracy"].value["value"] == rows_of(runs / "one")[-1]["eval_loss"]
+
+
+def test_a_live_run_gives_its_figures_so_far_and_another_target_can_be_asked(runs):
+    shutil.copytree(runs / "one", "live")
+    rows = rows_of("live")[:5]
+    rewrite("live", "metrics.jsonl", [*rows, "noise"], '{"step": 6, "lo')
+    rewrite("live", "events.jsonl", rows_of("live", "events.jsonl")[:3])
+    (row,) = analyze("live")["systems"]
+    assert (row["minutes_to_train"], row["skipped_lines"]) == (None, 1)
+    assert f"its best is {rows[3]['eval_loss']:.4f}" in row["unknown"]["minutes_to_train"]
+    assert row["steady_tokens_per_second"] and row["goodput"] and "still going" in row["notes"][0]
+    (row,) = analyze("live", target_loss=9)["systems"]
+    assert row["minutes_to_train"] == pytest.approx(sum(r["step_seconds"] for r in rows[:4]) / 60)
+
+
+def test_goodput_counts_lost_steps_and_downtime_and_not_a_pause_after_the_end(runs):
+    shutil.copytree(runs / "one", "run")
+    seconds = [1, 1, 1 + 2, 1, 1, 1]  # step 3 waited for the save
+    rows = [{"step": n, "tokens": 128 * n, "step_seconds": s} for n, s in enumerate(seconds, 1)]
+    rewrite("run", "metrics.jsonl", rows)
+    timeline = [
+        (0, "start", {"step": 0}),
+        (10, "compile", {"seconds": 10}),
+        (14, "save", {"step": 2, "seconds": 2}),
+        (16, "save", {"step": 3, "seconds": 1}),
+        (20, "evaluation", {"step": 4, "seconds": 3}),  # then killed, and step 4 is lost
+        (100, "start", {"step": 3}),
+        (104, "restore", {"step": 3, "seconds": 4}),
+        (106, "stop", {"step": 5, "status": "finished"}),
+        (9000, "start", {"step": 5}),
+        (9002, "stop", {"step": 6, "status": "finished"}),
+    ]
+    rewrite("run", "events.jsonl", [{"event": e, "time": t, **more} for t, e, more in timeline])
+    (row,) = analyze("run")["systems"]
+    assert row["wall_seconds"] == dict(
+        steps=6, compile=10, restore=4, evaluation=0, save=3, lost=84, other=1
+    )
+    assert row["goodput"] == pytest.approx(6 / 108)
+
+
+def test_runs_on_other_data_or_hardware_are_not_passed_off_as_alike(runs):
+    for name in ("other", "moved", "damaged"):
+        shutil.copytree(runs / "weak", name)
+    info = json.loads(Path("other/run.json").read_text())
+    info["data_fingerprint"]["train"] = "other"
+    Path("other/run.json").write_text(json.dumps(info))
+    events = rows_of("moved", "events.jsonl")
+    rewrite("moved", "events.jsonl", [*events, events[0] | {"step": 4, "hardware": "8 x cpu"}])
+    Path("damaged/run.json").write_text("{")
+    rows = by_name(analyze([runs / "one", "other", "moved", "damaged"]))
+    assert rows["other"]["weak_scaling"] and "other data" in str(rows["other"]["unknown"])
+    assert rows["moved"]["unknown"]["chips"] == "the run moved between 2 x cpu and 8 x cpu"
+    assert "run.json is damaged" in rows["damaged"]["unknown"]["minutes_to_train"]
