@@ -1,5 +1,6 @@
 import csv
 import gzip
+import json
 import random
 import tracemalloc
 from pathlib import Path
@@ -177,3 +178,64 @@ def test_paths_with_no_results_are_named():
         with pytest.raises(InputError, match=message):
             analyze(path)
     assert "empty holds no results" in analyze([write_result("a", [1]), "empty"])["problems"][0]
+
+
+def test_files_beside_the_logs_are_not_runs():
+    folder = write_result("a", [10, 20, 40])
+    (folder / "scaling.json").write_text('{"scaling_factor": 1}')
+    (folder / "README.txt").write_text("hello")
+    (folder / "compliance_checker.log").write_text("".join(log_lines(1)))
+    expected = only(folder)
+    assert only(*sorted(folder.iterdir())) == expected  # as a shell's * gives them
+    for index, file in enumerate(sorted(folder.glob("result_*"))):
+        file.rename(folder / f"from-checkpoint-{index}.log")
+    assert only(folder) == expected
+
+
+def test_a_run_counts_once_whether_plain_or_gzipped_or_both():
+    folder = write_result("a", [10, 20, 40])
+    expected = only(folder)
+    for file in sorted(folder.iterdir())[1:]:
+        Path(f"{file}.gz").write_bytes(gzip.compress(file.read_bytes()))
+    (folder / "result_2.txt").unlink()
+    assert only(folder) == expected
+
+
+def test_logs_of_different_systems_are_not_averaged_in_silence():
+    folder = write_result("a", [log_lines(10), log_lines(20, batch=64)])
+    assert "the runs differ in global_batch_size (32, 64)" in only(folder)["notes"][0]
+    row = only(folder.rename("loose"))
+    assert "give each system a folder" in row["unknown"]["minutes_to_train"]
+
+
+def test_a_run_that_lost_its_sequence_length_still_counts_tokens():
+    damaged = [line[:50] + "\n" if "max_seq" in line else line for line in log_lines(20)]
+    row = only(write_result("a", [20, damaged]))
+    assert row["tokens_per_second"] == pytest.approx(4000 * 8192 / 1200)
+
+
+def test_our_logs_keep_their_names_under_results_and_other_models_are_not_scaled():
+    for name, flops in (("narrow", 1e6), ("wide", 4e6)):
+        facts = {"number_of_nodes": 1, "accelerators_per_node": 1, "flops_per_token": flops}
+        facts["accelerator_model_name"] = "cpu"
+        folder = Path("results/study", name)
+        folder.mkdir(parents=True)
+        (folder / "run.json").touch()
+        lines = [event(-9, key, value) for key, value in facts.items()] + log_lines(10)
+        (folder / "mllog.txt").write_text("".join(lines))
+    rows = by_name(analyze(list(Path("results").rglob("mllog.txt"))))
+    assert [rows[name]["base"] for name in ("narrow", "wide")] == ["narrow", "wide"]
+
+
+def test_results_that_cannot_be_read_as_usual_say_why():
+    write_result("old", [[":::MLL 1558000000.0 run_start: {}\n"]])
+    write_result("huge", [[*log_lines(10), event(0, "run_start").replace("17", "9" * 400)]])
+    write_result("cpus", [10])
+    for name, count in (("huge", "1e308"), ("cpus", "0")):
+        about = {"number_of_nodes": "2", "accelerators_per_node": count}
+        about["accelerator_model_name"] = "N/A"
+        Path(f"v9.0/Acme/systems/{name}.json").write_text(json.dumps(about))
+    rows = by_name(analyze("v9.0"))
+    assert "no :::MLLOG event" in rows["old"]["unknown"]["minutes_to_train"]
+    assert (rows["huge"]["skipped_lines"], rows["huge"]["chips"]) == (1, None)
+    assert "no accelerators" in rows["cpus"]["unknown"]["usd_per_chip_hour"]

@@ -4,13 +4,14 @@ import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from slicewise.analysis.mlperf import read_result, result_files
+from slicewise.analysis.mlperf import is_checkers, read_result, result_files
 from slicewise.analysis.run_folder import read_run
 from slicewise.analysis.system import System
 from slicewise.analysis.table import read_table
 from slicewise.spec.errors import InputError
 
 _KINDS = "give run folders, MLPerf results or a CSV file"
+_RUN_FILES = ("run.json", "metrics.jsonl", "events.jsonl", "config.yaml")
 
 
 def read_systems(
@@ -47,13 +48,14 @@ def _read(
                 yield frozenset(file.resolve() for file in files), [result]
     elif path.suffix.lower() in (".xlsx", ".xls", ".ods", ".numbers"):
         raise InputError(f"{path} is a workbook; save its sheet as CSV")
-    elif path.name in ("run.json", "metrics.jsonl", "events.jsonl", "config.yaml"):
+    elif path.name in _RUN_FILES:
         raise InputError(f"{path} is one file of a run; give its folder, {path.parent}")
     elif _is_table(path):
         yield path.resolve(), read_table(path)
     else:
         # Logs that are named one by one, and lie in one folder, are the runs of one system.
         files = [p for p in given if p.parent == path.parent and p.is_file() and not _is_table(p)]
+        files = [p for p in files if p.name not in _RUN_FILES and not is_checkers(p.name)] or [path]
         if path != files[0]:
             yield None, []
         elif result := read_result(path.parent, files):

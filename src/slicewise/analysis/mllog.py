@@ -2,7 +2,6 @@
 
 import gzip
 import json
-import math
 import statistics
 from dataclasses import dataclass, field
 from functools import partial
@@ -11,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from slicewise.analysis.benchmarks import PADDED
+from slicewise.analysis.numbers import positive
 from slicewise.analysis.system import Maybe, Unknown
 from slicewise.runs.mllog import MARK
 
@@ -72,9 +72,10 @@ class Log:
         ]
 
     def _add(self, event: dict[str, Any]) -> None:
-        key, time, about = event["key"], float(event["time_ms"]) / 1000, event.get("metadata") or {}
-        if not math.isfinite(time):
+        key, time, about = event["key"], event["time_ms"], event.get("metadata") or {}
+        if time != 0 and not positive(time):
             raise ValueError(time)
+        time = float(time) / 1000
         # As mlperf-logging does: the first stop, and the last start before it.
         if key == "run_start" and None in (self.start, self.stop):
             if self.start is not None and any(self.counted.values()):
@@ -117,11 +118,3 @@ def steady_rate(evaluations: list[Evaluation]) -> Maybe[float]:
         if after.seconds > before.seconds
     ]
     return statistics.median(rates) if rates else Unknown("a steady rate needs two evaluations")
-
-
-def positive(value: Any) -> float | None:
-    """Logs and system files write numbers as numbers or as text."""
-    try:
-        return float(value) if 0 < float(value) < math.inf else None
-    except (TypeError, ValueError, OverflowError):
-        return None

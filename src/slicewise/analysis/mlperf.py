@@ -10,18 +10,31 @@ from pathlib import Path
 from typing import Any
 
 from slicewise.analysis.benchmarks import DROPPED, RUNS, benchmark_flops, benchmark_target
-from slicewise.analysis.mllog import Evaluation, Log, positive, read_log, steady_rate
+from slicewise.analysis.mllog import Evaluation, Log, read_log, steady_rate
+from slicewise.analysis.numbers import positive
 from slicewise.analysis.system import Maybe, Point, System, Unknown, derive, known
 from slicewise.spec.hardware import precision_name, recognize
+
+_OFFICIAL = re.compile(r"result_.*\.txt(\.gz)?")
+# The runs of one system have these in common.
+_SHARED = (
+    *("submission_benchmark", "global_batch_size", "number_of_nodes", "accelerators_per_node"),
+    *("accelerator_model_name", "flops_per_token", "target_loss"),
+)
 
 
 def result_files(folder: Path, names: Sequence[str]) -> list[Path]:
     """A folder's logs. Beside results lie the checkers' own logs, which quote their lines."""
     logs = [name for name in names if re.fullmatch(r"[^.].*\.(txt|log|out)(\.gz)?", name, re.I)]
-    official = [name for name in logs if re.fullmatch(r"result_.*\.txt", name)]
+    logs = [name for name in logs if not (name.endswith(".gz") and name[:-3] in logs)]
+    official = [name for name in logs if _OFFICIAL.fullmatch(name)]
     like_it = [name for name in logs if re.match(r"result|mllog", name, re.I)]
-    others = [name for name in logs if _in_layout(folder) and "check" not in name.lower()]
+    others = [name for name in logs if _in_layout(folder) and not is_checkers(name)]
     return [folder / name for name in sorted(official or like_it or others)]
+
+
+def is_checkers(name: str) -> bool:
+    return bool(re.search("check(?!point)", name, re.I))
 
 
 def read_result(folder: Path, files: Sequence[Path]) -> System | None:
@@ -29,15 +42,25 @@ def read_result(folder: Path, files: Sequence[Path]) -> System | None:
     logs, notes = [], []
     for file in files:
         try:
-            logs.append(read_log(file))
+            log = read_log(file)
+            # An empty result is a run that failed. An empty README or scaling.json is no run.
+            if log.events or log.corrupt or _OFFICIAL.fullmatch(file.name):
+                logs.append(log)
         except (OSError, EOFError, zlib.error) as error:
             logs.append(Log())
-            notes.append(f"{file.name} can't be read ({error}), and counts as a failed run")
-    if not any(log.events or log.corrupt for log in logs) and not _in_layout(folder):
+            notes.append(f"the log {file.name} can't be read ({error}), and counts as a failed run")
+    if not any(log.events or log.corrupt or _in_layout(folder) for log in logs):
         return None
     facts = {key: value for log in reversed(logs) for key, value in log.facts.items()}
+    for log in logs:
+        log.facts = facts | log.facts  # a corrupt line must not change one run's unit
     benchmark = str(facts.get("submission_benchmark") or folder.name)
     home = folder.parent if _in_layout(folder) or folder.name == benchmark else folder
+    if difference := _difference(logs):
+        if not _in_layout(folder):
+            reason = f"the logs in {folder} differ in {difference}; give each system a folder"
+            return System.unreadable(home.name, str(folder), "mlperf", reason)
+        notes.append(f"the runs differ in {difference}, and are scored together as MLPerf does")
     system = System(home.name, str(folder), "mlperf", benchmark, notes=notes, runs=len(logs))
     system.skipped_lines = sum(log.corrupt for log in logs)
     _describe(system, home, facts)
@@ -47,7 +70,15 @@ def read_result(folder: Path, files: Sequence[Path]) -> System | None:
 
 
 def _in_layout(folder: Path) -> bool:
-    return folder.parent.parent.name.lower() == "results"
+    """A user's own run folders may lie under a `results` too."""
+    return folder.parent.parent.name.lower() == "results" and not (folder / "run.json").exists()
+
+
+def _difference(logs: list[Log]) -> str | None:
+    for key in _SHARED:
+        if len(values := {str(log.facts.get(key)) for log in logs}) > 1:
+            return f"{key} ({', '.join(sorted(values))})"
+    return None
 
 
 def _describe(system: System, home: Path, facts: dict[str, Any]) -> None:
@@ -68,19 +99,25 @@ def _describe(system: System, home: Path, facts: dict[str, Any]) -> None:
         system.submitter = system.submitter or submitter.name
         version = re.search(r"v\d+\.\d+", submitter.parent.name)
         system.round = version[0] if version else submitter.parent.name
-    system.variant = str(about.get("division", about.get("submission_division", ""))).lower()
+    division = str(about.get("division") or about.get("submission_division", "")).strip().lower()
+    flops = positive(facts.get("flops_per_token"))  # tells apart our own models of one name
+    system.variant = (division, flops)
     system.accelerator = str(about.get("accelerator_model_name") or "").strip() or lacking
     counts = [positive(about.get(key)) for key in ("number_of_nodes", "accelerators_per_node")]
     system.chips = max(round(counts[0] * counts[1]), 1) if counts[0] and counts[1] else lacking
+    if str(about.get("accelerators_per_node")) == "0":
+        system.chips = system.accelerator = Unknown("the system has no accelerators, only CPUs")
     system.slices = derive(_slices, system.chips, system.accelerator, about)
     batch = positive(facts.get("global_batch_size"))
     system.global_batch = math.ceil(batch) if batch else Unknown("the logs give no batch size")
     if precision := facts.get("lowest_numerical_precision_in_linear"):
         system.precision = precision_name(str(precision))
     benchmark = str(system.benchmark)
-    system.flops_per_token = positive(facts.get("flops_per_token")) or benchmark_flops(benchmark)
-    system.goal = positive(facts.get("target_loss"))
-    system.target_loss = system.goal or benchmark_target(benchmark)
+    system.flops_per_token = flops or benchmark_flops(benchmark)
+    target = positive(facts.get("target_loss")) or benchmark_target(benchmark)
+    system.target_loss, system.goal = target, target if known(target) else None
+    if division == "open":  # which may change the model
+        system.goal = (system.goal, system.variant)
 
 
 def _slices(chips: int, accelerator: str, about: dict[str, Any]) -> Maybe[int]:
@@ -112,9 +149,10 @@ def _score(system: System, benchmark: str, logs: list[Log], factor: Maybe[float]
     dropped = DROPPED.get(benchmark, 1)
     system.failed_runs = failed = len(logs) - len(times)
     if failed > dropped or not times:
-        system.minutes_to_train = system.minutes_range = Unknown(
-            f"{failed} of {len(logs)} runs failed or did not end, which voids the result"
-        )
+        reason = f"{failed} of {len(logs)} runs failed or did not end, which voids the result"
+        if not any(log.events for log in logs):
+            reason = "the logs have no :::MLLOG event, which MLPerf has written since v0.7"
+        system.minutes_to_train = system.minutes_range = Unknown(reason)
         return
     kept = times[dropped : len(logs) - dropped] if len(logs) > 2 * dropped else times
     system.minutes_to_train = derive(lambda factor: statistics.fmean(kept) * factor, factor)

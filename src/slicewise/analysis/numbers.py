@@ -1,10 +1,12 @@
-"""Numbers as spreadsheets write them, with one decimal mark for a whole file."""
+"""Numbers as logs and spreadsheets write them, with one decimal mark for a whole file."""
 
 import re
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from slicewise.spec.errors import InputError
+
+_FULL_WIDTH = {code + 0xFEE0: code for code in range(0x21, 0x7F)}
 
 
 class Cell(NamedTuple):
@@ -17,15 +19,24 @@ class Cell(NamedTuple):
         return f"{self.text!r} ({self.column}, line {self.line})"
 
 
+def positive(value: Any) -> float | None:
+    """From a number or its text. Within these bounds, no measure overflows or rounds to zero."""
+    try:
+        return float(value) if 1e-18 < float(value) < 1e18 else None
+    except (TypeError, ValueError, OverflowError):
+        return None
+
+
 def read_number(cell: Cell, mark: str) -> float | None:
     """None unless it is a positive number under this decimal mark."""
-    text = re.sub(r"^(US)?\$|^USD|\$$|USD$|[\s'\u2019_]", "", cell.text)
+    text = cell.text.translate(_FULL_WIDTH)
+    text = re.sub(r"^(US)?\$|^USD|\$$|USD$|[\s'\u2019_]", "", text)
     point, group = re.escape(mark), re.escape(",."[mark == ","])
     digits = rf"\d*|[1-9]\d{{0,2}}({group}\d{{2,3}})*{group}\d{{3}}"
     if not re.fullmatch(rf"\+?(?=.?\d)({digits})({point}\d*)?([eE][+-]?\d{{1,2}})?%?", text):
         return None
     value = float(re.sub(f"{group}|%", "", text).replace(mark, ".")) / (100 if "%" in text else 1)
-    return value if value > 0 and (value.is_integer() or not cell.whole) else None
+    return positive(value) if value.is_integer() or not cell.whole else None
 
 
 def decimal_mark(cells: Sequence[Cell], delimiter: str) -> str:
