@@ -133,3 +133,34 @@ def test_runs_on_other_data_or_hardware_are_not_passed_off_as_alike(runs):
     assert rows["other"]["weak_scaling"] and "other data" in str(rows["other"]["unknown"])
     assert rows["moved"]["unknown"]["chips"] == "the run moved between 2 x cpu and 8 x cpu"
     assert "run.json is damaged" in rows["damaged"]["unknown"]["minutes_to_train"]
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        {"data_fingerprint": None},
+        {"flops_per_token": "many"},
+        {"hardware": {"device_kind": "cpu", "chips": 0, "slices": 1}},
+    ],
+)
+def test_a_run_with_wrong_values_in_run_json_stops_no_other(runs, damage):
+    shutil.copytree(runs / "one", "damaged")
+    file = Path("damaged/run.json")
+    file.write_text(json.dumps(json.loads(file.read_text()) | damage))
+    rows = by_name(analyze([runs / "one", "damaged"]))
+    assert "run.json is damaged" in rows["damaged"]["unknown"]["minutes_to_train"]
+    assert rows["one"]["minutes_to_train"]
+
+
+def test_steps_count_once_and_missing_ones_are_pointed_out(runs):
+    shutil.copytree(runs / "one", "run")
+    rows = [{"step": n, "tokens": 128 * n, "step_seconds": 1} for n in (1, 2, 3, 2, 3, 5)]
+    rewrite("run", "metrics.jsonl", rows)
+    # The third start found the newer checkpoint damaged, and went back to an older one.
+    starts = [{"event": "start", "time": t, "step": n} for t, n in ((0, 0), (10, 3), (20, 1))]
+    rewrite("run", "events.jsonl", [*starts, {"event": "stop", "time": float("inf")}])
+    (row,) = analyze("run")["systems"]
+    assert (row["wall_seconds"]["steps"], row["skipped_lines"]) == (4, 1)
+    assert "leave out 1 of the steps" in row["notes"][0]
+    rewrite("run", "events.jsonl", [{"event": "start", "time": 0, "step": 9}])
+    assert analyze("run")["systems"][0]["goodput"] is None

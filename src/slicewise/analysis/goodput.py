@@ -12,9 +12,10 @@ def wall_seconds(history: History) -> dict[str, float]:
     """
     parts = dict.fromkeys(("steps", *_TIMED, "lost", "other"), 0.0)
     attempts = history.attempts
-    for events, following in zip(attempts, [*attempts[1:], None], strict=True):
-        start = events[0]
-        last = following[0]["step"] if following else history.steps[-1]
+    for index, events in enumerate(attempts):
+        start, following = events[0], [attempt[0] for attempt in attempts[index + 1 :]]
+        # Any later start may have gone back to an older checkpoint.
+        last = min((later["step"] for later in following), default=history.steps[-1])
         kept = (history.steps > start["step"]) & (history.steps <= last)
         clock = float(history.step_seconds[kept].sum())
         timed = [e for e in events if e["event"] in _TIMED and e["step"] <= last]

@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 
 from slicewise.analysis.goodput import wall_seconds
+from slicewise.analysis.numbers import positive
 from slicewise.analysis.system import Point, System, Unknown
 from slicewise.runs.folder import RunFolder
 from slicewise.runs.history import History, read_history
@@ -19,7 +20,7 @@ def read_run(path: Path, target_loss: float | None = None) -> System:
         return _system(folder, target_loss)
     except (InputError, OSError) as error:
         return System.unreadable(path.name, str(path), "run", str(error))
-    except (KeyError, TypeError):
+    except (KeyError, TypeError, AttributeError):
         reason = f"{path}/run.json is damaged; restore it from a copy"
         return System.unreadable(path.name, str(path), "run", reason)
 
@@ -27,19 +28,23 @@ def read_run(path: Path, target_loss: float | None = None) -> System:
 def _system(folder: RunFolder, target: float | None) -> System:
     config, info, history = folder.config(), folder.info(), read_history(folder)
     hardware, target = info["hardware"], target or config.eval.target_loss
+    counts = (hardware["chips"], hardware["slices"], info["flops_per_token"])
+    if not all(isinstance(count, int | float) and positive(count) for count in counts):
+        raise TypeError(counts)
+    precision, data = str(info["compute"]["dtype"]), str([*info["data_fingerprint"].values()])
     model = (config.model.model_dump_json(exclude={"preset", "load"}), config.data.seq_len)
     system = System(
         folder.path.name,
         str(folder.path),
         "run",
         benchmark=config.model.name,
-        accelerator=hardware["device_kind"],
-        variant=(model, info["flops_per_token"], info["compute"]["dtype"]),
-        goal=(model, target, tuple(info["data_fingerprint"].values())),
+        accelerator=str(hardware["device_kind"]),
+        variant=(model, info["flops_per_token"], precision),
+        goal=(model, target, data),
         chips=hardware["chips"],
         slices=hardware["slices"],
         global_batch=config.data.batch_size,
-        precision=info["compute"]["dtype"],
+        precision=precision,
         flops_per_token=info["flops_per_token"],
         target_loss=target or Unknown("the run has no eval.target_loss; give --target-loss"),
         skipped_lines=history.skipped_lines,
@@ -60,9 +65,9 @@ def _check_hardware(system: System, history: History) -> None:
     """Only the starts whose steps were kept count."""
     starts = [attempt[0] for attempt in history.attempts]
     ends = [start["step"] for start in starts[1:]] + history.steps[-1:].tolist()
-    used = {s.get("hardware") for s, end in zip(starts, ends, strict=False) if end > s["step"]}
+    used = {str(s.get("hardware")) for s, end in zip(starts, ends, strict=False) if end > s["step"]}
     if len(used) > 1:
-        names = " and ".join(sorted(map(str, used)))
+        names = " and ".join(sorted(used))
         system.chips = system.slices = Unknown(f"the run moved between {names}")
 
 
@@ -80,15 +85,18 @@ def _measure(system: System, history: History, target: float | None, step_tokens
     system.rate = step_tokens / float(history.step_seconds[history.steps <= last].mean())
     system.steady_rate = step_tokens / history.median_step_seconds(last)
 
-    if history.attempts:
-        system.wall_seconds = parts = wall_seconds(history)
+    if missing := last - int((history.steps <= last).sum()):
+        system.notes.append(f"the times leave out {missing:,} of the steps, not in metrics.jsonl")
+
+    if (parts := wall_seconds(history))["steps"]:
+        system.wall_seconds = parts
         system.goodput = parts["steps"] / sum(parts.values())
         if not any(event["event"] == "stop" for event in history.attempts[-1]):
             system.notes.append(
                 "the run is still going, or has failed; these are its figures so far"
             )
     else:
-        system.goodput = system.wall_seconds = Unknown("the run's events.jsonl has no start")
+        system.goodput = system.wall_seconds = Unknown("the run's events.jsonl lacks its start")
 
     evaluated = [Point(one.tokens, one.seconds / 60, one.loss) for one in history.evaluations]
     rows = np.stack([history.tokens, history.clock / 60, history.losses], axis=1)

@@ -13,6 +13,8 @@ from slicewise.runs.folder import RunFolder
 
 Event = dict[str, Any]
 
+_LARGEST = 1e18  # no count or time is beyond this, unless its line is damaged
+
 
 class Evaluated(NamedTuple):
     step: int
@@ -62,25 +64,28 @@ class History:
 
 
 def read_history(folder: RunFolder) -> History:
-    rows, events, skipped = [], [], 0
+    rows, events, skipped = {}, [], 0
     for line in _whole_lines(folder.metrics):
         try:
             row = json.loads(line)
             counts = [float(row[key]) for key in ("step", "tokens", "step_seconds")]
-            if not all(0 < count < math.inf for count in counts):
+            if not all(1 / _LARGEST < count < _LARGEST for count in counts):
                 raise ValueError(line)
             losses = [row.get(key) for key in ("loss", "eval_loss")]
-            rows.append((*counts, *(math.nan if x is None else float(x) for x in losses)))
-        except (ValueError, KeyError, TypeError):
+            rows[counts[0]] = (*counts, *(math.nan if x is None else float(x) for x in losses))
+        except (ValueError, KeyError, TypeError, OverflowError):
             skipped += 1
     for line in _whole_lines(folder.events):
         try:
             event = json.loads(line)
             numbers = {key: float(event.get(key, 0)) for key in ("step", "seconds")}
-            events.append(event | numbers | {"event": event["event"], "time": float(event["time"])})
-        except (ValueError, KeyError, TypeError, AttributeError):
+            numbers["time"] = float(event["time"])
+            if not all(0 <= number < _LARGEST for number in numbers.values()):
+                raise ValueError(line)
+            events.append(event | numbers | {"event": event["event"]})
+        except (ValueError, KeyError, TypeError, AttributeError, OverflowError):
             skipped += 1
-    steps, tokens, seconds, loss, eval_loss = np.array(rows).reshape(-1, 5).T
+    steps, tokens, seconds, loss, eval_loss = np.array(sorted(rows.values())).reshape(-1, 5).T
     return History(steps, tokens, seconds, loss, eval_loss, events, skipped)
 
 
