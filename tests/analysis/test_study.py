@@ -1,3 +1,6 @@
+import json
+from pathlib import Path
+
 import pytest
 from mlperf_support import by_name, write_result
 
@@ -46,6 +49,39 @@ def test_accelerators_are_compared_only_at_equal_peaks(results):
     assert (one["cheaper"], one["saving"]) == ("small", pytest.approx(2 / 3))
 
 
+def test_an_open_division_result_is_not_compared_with_a_closed_one(results):
+    file = Path("v9.0/Acme/systems/tpu.json")
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"division": "Open"}))
+    assert not analyze(results)["comparisons"]
+
+
+def test_a_table_is_compared_with_mlperf_whether_or_not_it_states_the_target():
+    write_result("theirs", [60])
+    rows = [
+        f"{name},Llama31_8B,v6e,8,90,{loss}" for name, loss in (("a", ""), ("b", 3.3), ("c", 2))
+    ]
+    header = "name,benchmark,accelerator,chips,minutes_to_train,target_loss"
+    Path("ours.csv").write_text("\n".join([header, *rows]))
+    result = analyze(["v9.0", "ours.csv"])
+    assert [one["cheaper"] for one in result["comparisons"]] == ["a", "b"]
+    assert by_name(result)["a"]["flops_per_token"] == by_name(result)["theirs"]["flops_per_token"]
+
+
+def test_findings_claim_no_more_than_is_known():
+    write_result("small", [60])
+    write_result("large", [40], chips=16, batch=64, samples=5000)
+    write_result("one", [60], chip="Acme X9")
+    write_result("twin", [50], chip="Acme X9")
+    twins, scaled = analyze("v9.0", prices={"x9": 1})["findings"]  # none on peaks, being unknown
+    assert scaled.endswith("needs 25% more samples; each chip also does 6% less.")
+    assert "throughput is 1.20 times as high" in twins and "scaling" not in twins
+
+
+def test_an_impossible_mfu_is_pointed_out():
+    write_result("a", [1])
+    assert "MFU over 100%" in analyze("v9.0", precision="bf16")["systems"][0]["notes"][-1]
+
+
 def test_mfu_needs_the_precision_and_emfu_does_not(results):
     assert "--precision" in by_name(analyze(results))["small"]["unknown"]["mfu"]
     rows = by_name(analyze(results, precision={"": "BF16", "h100": "fp8"}))
@@ -61,6 +97,8 @@ def test_mfu_needs_the_precision_and_emfu_does_not(results):
         ({"prices": {"v6": 1}}, "'v6' is not a known accelerator"),
         ({"prices": {"v6e": "2,70"}}, "as in v6e=2.70"),
         ({"prices": {"v6e": -1}}, "positive number"),
+        ({"peaks": {"v6e": 1e300}}, "positive number"),
+        ({"target_loss": 2}, "applies to run folders"),
         ({"precision": "int7"}, "should be one of"),
         ({"html": "absent/page.html"}, "in a folder that exists"),
         ({"html": "out", "csv": "out"}, "would overwrite"),
@@ -83,6 +121,9 @@ def test_bad_options_are_refused(results, options, message):
         "NVIDIA A100-SXM4-40GB": None,
         "NVIDIA H100-PCIe-80GB": None,
         "NVIDIA H200-NVL-141GB": None,
+        "H100_NVL_94GB": None,
+        "A100_40GB": None,
+        "H100_SXM_NVLink": "h100",
         "NVIDIA GH200": None,
         "Xeon E5-2698 v4": None,
     }.items(),

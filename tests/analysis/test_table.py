@@ -44,6 +44,8 @@ def test_a_table_gives_the_measures():
             "utf-8",
         ),
         (CLEAN.replace("name", " Name").replace("minutes_to_train", "Minutes to Train"), "utf-8"),
+        (CLEAN.replace("50.5", "\uff15\uff10\uff0e\uff15"), "utf-8"),
+        (CLEAN.replace("\n", ",Model\n"), "utf-8"),
         (CLEAN.replace("v6e", "Trillium").replace(",", ", "), "utf-8"),
     ],
 )
@@ -63,6 +65,7 @@ def test_a_table_as_spreadsheets_save_it_gives_the_clean_result(text, encoding):
         (HEADER + "a,v6e,8,2,5", "line 2 has more cells than the header"),
         ("name,chips,hours\na,8,1", "needs the columns name and minutes_to_train"),
         ("name,chips,Chips,minutes_to_train\na,8,8,1", "two columns give chips"),
+        (HEADER + 'a,v6e,8,2\n"b,v6e,8,3\nc,v6e,8,4', "the quote before 'b,v6e,8,3' takes in"),
         (HEADER, "no row under the header"),
         ("", "needs the columns"),
     ],
@@ -84,6 +87,12 @@ def test_a_tables_own_cost_stands_unless_a_price_is_given():
     text = HEADER[:-1] + ",cost_usd\na,v6e,8,60,$16"
     assert read(text)["systems"][0]["cost_usd"] == 16
     assert read(text, prices={"v6e": 1})["systems"][0]["cost_usd"] == 8
+
+
+def test_a_tables_own_cost_needs_no_chips_and_its_percentages_need_their_sign():
+    (row,) = read("name,minutes_to_train,cost_usd,emfu\na,60,16,45", html="page.html")["systems"]
+    assert (row["cost_usd"], row["emfu"]) == (16, None)
+    assert "should be a fraction" in row["notes"][0]
 
 
 def test_the_csv_output_runs_no_formula_and_reads_back():

@@ -33,11 +33,12 @@ _MODELS = {
 
 @cache
 def benchmark_flops(benchmark: str) -> Maybe[float]:
-    if benchmark not in _MODELS:
+    if benchmark.casefold() not in _MODELS:
         return Unknown(f"the FLOPs of {benchmark} are not known; a CSV can give flops_per_token")
-    preset, length, _ = _MODELS[benchmark]
+    preset, length, _ = _MODELS[benchmark.casefold()]
     return flops_per_token(ModelConfig(preset=preset), length)
 
 
 def benchmark_target(benchmark: str) -> Maybe[float]:
-    return _MODELS[benchmark][2] if benchmark in _MODELS else Unknown("the input does not say")
+    model = _MODELS.get(benchmark.casefold())
+    return model[2] if model else Unknown("the input does not say")

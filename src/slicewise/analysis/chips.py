@@ -1,11 +1,11 @@
 """What a system's accelerator can do and what it costs: the catalogue, and the user's word."""
 
-import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from slicewise.analysis.numbers import positive
 from slicewise.analysis.system import Maybe, System, Unknown
 from slicewise.spec.errors import InputError
 from slicewise.spec.hardware import Price, precision_name, recognize
@@ -97,11 +97,8 @@ def _words(name: str) -> list[str]:
 
 
 def _number(option: str, name: str, value: Any) -> float:
-    try:
-        if name and 0 < (number := float(str(value).lstrip("$"))) < math.inf:
-            return number
-    except ValueError:
-        pass
+    if name and (number := positive(str(value).lstrip("$"))):
+        return number
     example = "v6e=2.70" if option == "--price" else "gb200=2500"
     given = f"{name}={value}" if name else value
     raise InputError(f"{option} {given} should be a name and a positive number, as in {example}")

@@ -15,14 +15,20 @@ def measure(system: System, chip: Chip) -> Row:
     def in_tokens(value: Maybe[Any]) -> Maybe[Any]:
         return value if s.unit == "tokens" else uncounted
 
+    def stated(key: str, measured: Maybe[float]) -> Maybe[float]:
+        return measured if known(measured) else s.stated.get(key, measured)
+
     def utilization(key: str, peak: Maybe[float]) -> Maybe[float]:
         speed = in_tokens(either(s.steady_rate, s.rate))
         values = (speed, s.flops_per_token, s.chips, peak)
         measured = derive(lambda speed, flops, chips, peak: speed * flops / chips / peak, *values)
-        return measured if known(measured) else s.stated.get(key, measured)
+        return stated(key, measured)
 
     hourly = derive(lambda chips, price: chips * price.usd, s.chips, chip.price)
     wall = derive(lambda parts: sum(parts.values()) / 60, s.wall_seconds)
+    mfu, notes = utilization("mfu", chip.peak_in_use), list(s.notes)
+    if isinstance(mfu, float) and mfu > 1:
+        notes.append("an MFU over 100% can't be; check the precision, the chips and the tokens")
     return {
         "name": s.name,
         "benchmark": s.benchmark,
@@ -43,11 +49,11 @@ def measure(system: System, chip: Chip) -> Row:
         "steady_range": in_tokens(s.steady_range),
         "flops_per_token": s.flops_per_token,
         "peak_flops": derive(lambda chips, peak: chips * peak, s.chips, chip.peak),
-        "mfu": utilization("mfu", chip.peak_in_use),
+        "mfu": mfu,
         "emfu": utilization("emfu", chip.peak),
         "usd_per_chip_hour": derive(lambda price: price.usd, chip.price),
         "price_basis": derive(str, chip.price),
-        "cost_usd": derive(_cost, s.minutes_to_train, hourly),
+        "cost_usd": stated("cost_usd", derive(_cost, s.minutes_to_train, hourly)),
         "tokens_per_dollar": derive(lambda rate, usd: rate * 3600 / usd, in_tokens(s.rate), hourly),
         "goodput": s.goodput,
         "wall_seconds": s.wall_seconds,
@@ -57,7 +63,7 @@ def measure(system: System, chip: Chip) -> Row:
         "skipped_lines": s.skipped_lines,
         "source": s.source,
         "path": s.path,
-        "notes": s.notes,
+        "notes": notes,
     }
 
 

@@ -46,6 +46,8 @@ def study(
         raise InputError(f"--target-loss {target_loss} should be a positive number")
     systems, problems = read_systems(paths, target_loss)
     overrides.check_used(systems)
+    if target_loss and not any(system.source == "run" for system in systems):
+        raise InputError("--target-loss applies to run folders, and none is given; leave it out")
     chosen = [system for name in bases for system in _named(name, systems)]
 
     groups: dict[tuple[Any, ...], list[Member]] = {}
@@ -121,18 +123,22 @@ def _plain(row: Row) -> Row:
     return row | dict.fromkeys(reasons) | {"unknown": reasons}
 
 
+def comparable(row: Row) -> bool:
+    return all(row[key] for key in ("benchmark", "minutes_to_train", "cost_usd", "peak_flops"))
+
+
 def _compare(first: list[Member], second: list[Member]) -> Iterator[Row]:
     """Systems that train the same thing, on different accelerators of equal total peak."""
     for one, other in ((a, b) for a in first for b in second):
         rows = (one.row, other.row)
-        if not all(row["cost_usd"] and row["peak_flops"] and row["benchmark"] for row in rows):
+        if not all(map(comparable, rows)):
             continue
         cheaper, dearer = sorted(rows, key=lambda row: row["cost_usd"])
         peak_ratio = dearer["peak_flops"] / cheaper["peak_flops"]
         if (
             cheaper["benchmark"].casefold() == dearer["benchmark"].casefold()
             and one.system.goal == other.system.goal
-            and cheaper["accelerator"] != dearer["accelerator"]
+            and cheaper["accelerator"].casefold() != dearer["accelerator"].casefold()
             and 1 / EQUAL_PEAKS <= peak_ratio <= EQUAL_PEAKS
         ):
             cost_ratio = dearer["cost_usd"] / cheaper["cost_usd"]

@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from slicewise.analysis.benchmarks import benchmark_flops
+from slicewise.analysis.benchmarks import benchmark_flops, benchmark_target
 from slicewise.analysis.numbers import Cell, decimal_mark, read_number
-from slicewise.analysis.system import Maybe, System, Unknown, derive, either
+from slicewise.analysis.system import Maybe, System, Unknown, derive, either, known
 from slicewise.spec.errors import InputError
 from slicewise.spec.hardware import precision_name
 
@@ -21,6 +21,7 @@ _STATED = ("cost_usd", "mfu", "emfu")
 _NUMBERS = (*_WHOLE, *_TIMES, *_STATED, "tokens_to_train", "flops_per_token", "target_loss")
 _COLUMNS = (*_TEXTS, *_NUMBERS, "goodput")
 _ALIASES = {"system": "name", "global_batch_size": "global_batch", "model": "benchmark"}
+_FRACTIONS = {"goodput": 1, "mfu": 1, "emfu": 4}  # the most that each can be
 _BLANK = re.compile(r"|-+|[\u2013\u2014?]|#?n/?a|nan|null|none", re.I)
 _SUMMARY = re.compile(r"(grand |sub-?)?totals?:?|sum|average|mean", re.I)
 
@@ -52,10 +53,11 @@ def _text(path: Path) -> str:
     return str(from_bytes(path.read_bytes(), cp_isolation=encodings, threshold=1).best() or "")
 
 
-def _column(title: str) -> str:
-    spaced = re.sub(r"(?<=[a-z])(?=[A-Z][a-z])", " ", title)
-    name = "_".join(re.findall(r"[a-z\d]+", spaced.lower()))
-    return _ALIASES.get(name, name)
+def _columns(titles: list[str]) -> list[str]:
+    spaced = (re.sub(r"(?<=[a-z])(?=[A-Z][a-z])", " ", title) for title in titles)
+    names = ["_".join(re.findall(r"[a-z\d]+", title.lower())) for title in spaced]
+    aliases = {alias: name for alias, name in _ALIASES.items() if name not in names}
+    return [aliases.get(name, name) for name in names]
 
 
 def _find_header(text: str) -> tuple[str, list[str], list[tuple[int, list[str]]]]:
@@ -66,7 +68,7 @@ def _find_header(text: str) -> tuple[str, list[str], list[tuple[int, list[str]]]
         reader = csv.reader(file, delimiter=delimiter, skipinitialspace=True)
         lines = [(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
         for index, (_, cells) in enumerate(lines[:50]):
-            header = [_column(cell) for cell in cells]
+            header = _columns(cells)
             if (count := len(set(header) & set(_COLUMNS))) > best[0]:
                 best = (count, delimiter, header, lines[index + 1 :])
     _, delimiter, header, lines = best
@@ -88,13 +90,16 @@ def _records(header: list[str], lines: list[tuple[int, list[str]]]) -> Iterator[
                 f"line {line} has more cells than the header; "
                 "put quotes around a name or a number that has a comma in it"
             )
+        if len(cells) < len(header) and any("\n" in cell for cell in cells):
+            start = cells[-1].partition("\n")[0]
+            raise InputError(f"the quote before {start!r} takes in the rows below it; close it")
         pairs = zip(header, cells, strict=False)
         record = {
             key: text for key, text in pairs if key in _COLUMNS and not _BLANK.fullmatch(text)
         }
         name = record.get("name", "")
         # Empty rows, footnotes, a repeated header and a row of totals are not systems.
-        repeated = [_column(cell) for cell in cells] == header
+        repeated = _columns(cells) == header
         if len(record) > 1 and not repeated and not _SUMMARY.fullmatch(name):
             yield line, record
 
@@ -118,7 +123,7 @@ def _system(path: Path, line: int, record: dict[str, str], mark: str, header: li
             return lacking(column)
         cell = Cell(line, column, record[column], column in _WHOLE)
         value = read_number(cell, mark)
-        if value is None or (column in ("goodput", "mfu") and value > 1):
+        if value is None or value > _FRACTIONS.get(column, value):
             wanted = "a fraction" if value else f"a positive {'whole ' * cell.whole}number"
             notes.append(reason := f"in {path.name}, {cell} should be {wanted}")
             return Unknown(reason)
@@ -138,15 +143,16 @@ def _system(path: Path, line: int, record: dict[str, str], mark: str, header: li
         submitter=record.get("submitter", ""),
         round=record.get("round", ""),
         variant=record.get("series"),
-        goal=values["target_loss"] if isinstance(values["target_loss"], float) else None,
         minutes_to_train=either(minutes, derive(lambda n, rate: n / rate / 60, tokens, rate)),
         progress_to_train=either(tokens, derive(lambda t, rate: t * 60 * rate, minutes, rate)),
         rate=either(rate, derive(lambda n, minutes: n / minutes / 60, tokens, minutes)),
         steady_rate=values["steady_tokens_per_second"],
         stated={key: values[key] for key in _STATED if isinstance(values[key], float)},
         notes=notes,
-        **{key: values[key] for key in (*_WHOLE, "target_loss", "goodput")},
+        **{key: values[key] for key in (*_WHOLE, "goodput")},
     )
+    system.target_loss = either(values["target_loss"], derive(benchmark_target, system.benchmark))
+    system.goal = system.target_loss if known(system.target_loss) else None
     usual = derive(benchmark_flops, system.benchmark)
     system.flops_per_token = either(values["flops_per_token"], usual)
     if "precision" in record:

@@ -107,8 +107,8 @@ def _convergence(series: Series) -> Chart:
 
 def _cost(series: Series) -> Chart:
     def hover(row: Row) -> str:
-        minutes = figure(row["minutes_to_train"])
-        return f"{row['chips']:,} chips: {minutes} minutes, {dollars(row['cost_usd'])}"
+        chips = f"{row['chips']:,} chips: " if row["chips"] else ""
+        return f"{chips}{figure(row['minutes_to_train'])} minutes, {dollars(row['cost_usd'])}"
 
     traces = []
     for rows, trace in _points(series, "minutes_to_train", "cost_usd", hover, 1):

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from slicewise.analysis.measures import Row
-from slicewise.analysis.study import EQUAL_PEAKS, Study
+from slicewise.analysis.study import EQUAL_PEAKS, Study, comparable
 from slicewise.report.terminal import amount, counted
 
 _MOST_SENTENCES = 8  # on comparisons; a whole round has hundreds
@@ -135,7 +135,7 @@ def findings(study: Study) -> list[str]:
     sentences += [_on_cost(found) for found in pairs.values()][:_MOST_SENTENCES]
     if len(pairs) > _MOST_SENTENCES:
         sentences.append(f"--json has all {len(study.comparisons)} comparisons.")
-    priced = {(row["benchmark"], row["accelerator"]) for row in study.rows if row["cost_usd"]}
+    priced = {(row["benchmark"], row["accelerator"]) for row in study.rows if comparable(row)}
     if not pairs and len(priced) > len({benchmark for benchmark, _ in priced}):
         sentences.append(
             f"No two accelerators have total peaks within {EQUAL_PEAKS - 1:.0%} of each other on "
@@ -152,10 +152,12 @@ def _on_scaling(title: str, rows: list[Row]) -> str | None:
         return None
     end = scaled[-1] if scaled[-1]["chips"] >= base["chips"] else scaled[0]
     span = f"from {base['chips']:,} to {counted(end['chips'], 'chip')}"
-    if end["chips"] == base["chips"]:
+    if twins := end["chips"] == base["chips"]:
         span = f"from {base['name']} to {end['name']}, on the same number of chips"
     claims = []
-    if end["throughput_scaling"]:
+    if end["throughput_scaling"] and twins:
+        claims.append(f"throughput is {end['throughput_scaling']:.2f} times as high")
+    elif end["throughput_scaling"]:
         kind = (
             "weak" if end["weak_scaling"] else "strong" if end["strong_scaling"] else "throughput"
         )
@@ -163,7 +165,8 @@ def _on_scaling(title: str, rows: list[Row]) -> str | None:
     if convergence := end["convergence_scaling"]:
         speed = base["minutes_to_train"] / end["minutes_to_train"]
         pace = f"{speed:.2f} times as fast" if speed >= 1 else f"{1 / speed:.2f} times as slowly"
-        claims.append(f"convergence scaling is {convergence:.1%}: the target is reached {pace}")
+        scaling = "" if twins else f"convergence scaling is {convergence:.1%}: "
+        claims.append(f"{scaling}the target is reached {pace}")
     sentence = f"For {title}, {span}, {' and '.join(claims)}."
     speed, samples = end["throughput_part"], end["sample_efficiency_part"]
     if speed and convergence < 0.98:
@@ -174,7 +177,10 @@ def _on_scaling(title: str, rows: list[Row]) -> str | None:
             )
         grew = (end["global_batch"] or 0) > (base["global_batch"] or math.inf)
         cause = "from the larger batch, which needs" if grew else "in convergence, which takes"
-        return f"{sentence} The shortfall is mostly {cause} {tokens}, and not the network."
+        rest = ", and not the network"
+        if speed < 0.97:
+            rest = f"; each chip also does {1 - speed:.0%} less"
+        return f"{sentence} The shortfall is mostly {cause} {tokens}{rest}."
     return sentence
 
 

@@ -71,7 +71,8 @@ def find_device_kind(kind: str) -> Accelerator | None:
 
 def recognize(description: str) -> Accelerator | None:
     """In a free description: "NVIDIA H100-SXM5-80GB" is listed, and "GB200" is not a B200."""
-    short, text = {chip.short_name: chip for chip in catalogue().values()}, description.lower()
+    short = {chip.short_name: chip for chip in catalogue().values()}
+    text = description.lower().replace("_", " ")
     words = [word.removeprefix("tpu") for word in re.findall(r"[a-z\d]+", text)]
     if "v4" in words[1:] and "tpu" not in text:  # as in a Xeon's name
         words.remove("v4")
