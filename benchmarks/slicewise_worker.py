@@ -29,13 +29,13 @@ def main() -> None:
         TrainSet([span], Mixture([1]), config.data.seq_len, 0).batch, program.batch
     )
     with jax.set_mesh(program.mesh):
-        step, state = program.compile(), jax.block_until_ready(program.initial_state())
+        step, state = program.compile(), jax.block_until_ready(program.initial_state(None))
         name = f"Slicewise, jax {jax.__version__}, {program.compute.dtype}"
         print(json.dumps({"name": name, "parameters": parameter_count(config.model)}))
         for index, _ in enumerate(sys.stdin):
             batch = batch_at(index * config.data.batch_size)
             started = time.perf_counter()
-            state, _ = jax.block_until_ready(step(state, batch, np.float32(3e-4)))
+            state, _ = jax.block_until_ready(step(state, {}, batch, np.float32(3e-4)))
             print(json.dumps({"seconds": time.perf_counter() - started}))
 
 

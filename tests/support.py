@@ -15,10 +15,9 @@ import numpy as np
 import pytest
 
 import slicewise
-from slicewise.data.corpus import open_corpora
+from slicewise.data.corpus import open_corpora, tokenizer_for
 from slicewise.data.packing import Span, pack
-from slicewise.data.store import StoreWriter, TokenStore
-from slicewise.data.tokenizer import load_tokenizer
+from slicewise.data.store import StoreWriter, Tokens, TokenStore
 from slicewise.parallel.mesh import make_mesh
 from slicewise.parallel.sharding import described
 from slicewise.spec.axes import MESH_AXES
@@ -62,7 +61,7 @@ def no_progress(label, total):
 
 def corpus_of(source, progress=no_progress, **keys):
     data = DataConfig(train=source, **keys)
-    tokenizer = load_tokenizer(data.tokenizer)
+    tokenizer = tokenizer_for(data)
     return open_corpora(data, tokenizer, tokenizer.size, progress)[0]
 
 
@@ -77,7 +76,7 @@ def span_of(documents):
     folder = Path(tempfile.mkdtemp(dir="."))
     writer = StoreWriter(folder, 2**20)
     for document in documents:
-        writer.append(np.array(document), np.array([0]), len(document))
+        writer.append(Tokens(np.array(document), np.array([0]), len(document)))
     writer.finish()
     return Span(TokenStore(folder), 0, writer.tokens)
 

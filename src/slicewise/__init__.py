@@ -28,18 +28,20 @@ def train(
     mapping. `devices` simulates so many on the CPU. After Ctrl-C or SIGTERM the run saves, and
     then raises KeyboardInterrupt.
     """
+    from slicewise.families.resolve import resolve_config
     from slicewise.report.terminal import Terminal
-    from slicewise.spec.config_file import load_config
     from slicewise.training import run
 
-    return run.train(load_config(config, overrides), devices, Terminal(quiet=quiet))
+    return run.train(resolve_config(config, overrides), devices, Terminal(quiet=quiet))
 
 
-def load(model: str | os.PathLike[str], dtype: str = "float32") -> Model:
-    """The newest checkpoint of a run folder, with `logits` and `generate`."""
+def load(
+    model: str | os.PathLike[str], dtype: str = "float32", *, devices: int | None = None
+) -> Model:
+    """A run folder, a Hugging Face folder or a hub id, with `logits` and `generate`."""
     from slicewise.inference.trained import load_model
 
-    return load_model(model, dtype)
+    return load_model(model, dtype, devices)
 
 
 def analyze(

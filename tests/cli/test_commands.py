@@ -40,7 +40,8 @@ def test_train_eval_and_generate_agree_through_the_command_line():
     out, errors = finish(
         start_command("generate", "run", "--prompt", "the", "--max-tokens", "6", "--json")
     )
-    assert (len(json.loads(out)["token_ids"]), json.loads(out)["mbu"], errors) == (6, None, "")
+    assert (len(json.loads(out)["token_ids"]), errors) == (6, "")
+    assert json.loads(out)["mbu"] > 0
 
 
 def test_a_piped_first_run_prints_plain_lines_from_what_it_derived_to_what_is_next():
@@ -86,8 +87,12 @@ def test_a_terminal_gets_a_progress_bar():
         ("train run.dir=a.txt/run", "not a folder"),
         ("train data.train=a.txt --devices 1", "too few to hold some out"),
         ("prepare data.tokenizer=a.txt", "not a tokenizer"),
-        ("eval absent --data a.txt", "absent is not a run folder"),
-        ("generate . --prompt a", ". is not a run folder"),
+        ("eval ./absent --data a.txt", "absent does not exist"),
+        ("generate . --prompt a", ". has no run.json and no config.json"),
+        ("generate . --top-p 0", "top_p=0.0 should be above 0"),
+        ("train optim.name=adam", "use one of adamw, muon, sgd"),
+        ("train lora.rank=2 --devices 1", "set model.load"),
+        ("train lora.rank=2 lora.targets=q_proj,qery", "lora.targets has qery"),
     ],
 )
 def test_bad_input_exits_2_with_one_message_and_leaves_no_run(arguments, message):

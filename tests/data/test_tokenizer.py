@@ -44,13 +44,27 @@ def test_a_streamed_document_gets_the_tokens_of_the_whole(style):
     assert documents_of("a.txt", tokenizer="tokenizer.json") == [expected]
 
 
-def test_sentencepiece_gives_its_own_tokens():
-    sentencepiece.SentencePieceTrainer.train(
-        input="a.txt", model_prefix="sp", vocab_size=40, model_type="bpe", minloglevel=2
-    )
+LLAMA_2 = {"byte_fallback": True, "normalization_rule_name": "identity", "vocab_size": 300}
+LLAMA_2 |= {"model_type": "bpe", "remove_extra_whitespaces": False}
+
+
+@pytest.mark.parametrize("keys", [{"model_type": "bpe"}, {"model_type": "unigram"}, LLAMA_2])
+def test_sentencepiece_gives_its_own_tokens_and_so_does_its_export(keys):
+    keys = {"vocab_size": 40, "hard_vocab_limit": False, "minloglevel": 2} | keys
+    sentencepiece.SentencePieceTrainer.train(input="a.txt", model_prefix="sp", **keys)
     model = sentencepiece.SentencePieceProcessor("sp.model")
     expected = model.encode(TEXT, add_bos=True, add_eos=True)
     assert documents_of("a.txt", tokenizer="sp.model") == [expected]
+    exported = load_tokenizer("sp.model").portable
+    for text in (TEXT, " the  ﬁx ZZ\tdog "):
+        assert exported.model.encode(text).ids == model.encode(text, add_bos=True)
+    assert exported.decode(expected) == model.decode(expected)
+
+
+def test_the_bytes_tokenizer_exports_with_a_token_for_each_byte():
+    exported, text = load_tokenizer("bytes").portable, "".join(map(chr, range(0x800))) + "日😀"
+    assert exported.encode([text]) == [list(text.encode())]
+    assert (exported.decode(list(text.encode())), exported.end) == (text, [256])
 
 
 def test_saved_truncation_and_padding_are_switched_off():

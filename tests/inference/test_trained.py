@@ -10,6 +10,8 @@ from support import TINY, assert_close, mesh_of, on_mesh, random_weights, span_o
 from slicewise import InputError, load
 from slicewise.data.datasets import EvalSet
 from slicewise.data.tokenizer import Bytes
+from slicewise.inference import sampling
+from slicewise.inference.continuation import Continuation
 from slicewise.inference.evaluation import evaluate
 from slicewise.inference.trained import Model
 from slicewise.spec.config_file import load_config
@@ -19,11 +21,11 @@ def random_model(*keys, **degrees):
     config = load_config(None, [*TINY, "compute.attention=blocked", "model.kv_heads=2", *keys])
     mesh = mesh_of(**degrees)
     weights, _ = on_mesh(mesh, config.model, random_weights(config.model), ())
-    return Model(weights, config, config.compute, Bytes(), mesh)
+    return Model(weights, config.model, config.context, config.compute, Bytes(), mesh)
 
 
 def plain_logits(model, tokens):
-    shape = model.config.model
+    shape = model.shape
     return np.asarray(
         jax.jit(plain_model.logits, static_argnums=2)(
             random_weights(shape), np.array(tokens), shape
@@ -79,7 +81,7 @@ def test_evaluation_counts_each_token_once_whatever_the_batch(rows, degrees):
     model, documents = random_model(**degrees), np.arange(80).reshape(5, 16)
     with jax.set_mesh(model.mesh):
         data = EvalSet([span_of(documents)], 16, text_bytes=100)
-        result = evaluate(model.weights, data, rows, model.config.model, model.compute, model.mesh)
+        result = evaluate(model.weights, data, rows, model.shape, model.compute, model.mesh)
     scores = jax.nn.log_softmax(model.logits(documents))[:, :-1]
     nats = -np.take_along_axis(np.asarray(scores), documents[:, 1:, None], -1).sum()
     assert result == pytest.approx(
@@ -99,9 +101,50 @@ def test_a_mixtures_loss_is_its_parts_losses_averaged_by_weight():
     def loss(*arguments):
         with jax.set_mesh(model.mesh):
             data = EvalSet(*arguments)
-            return evaluate(model.weights, data, 1, model.config.model, model.compute, model.mesh)[
-                "loss"
-            ]
+            return evaluate(model.weights, data, 1, model.shape, model.compute, model.mesh)["loss"]
 
     expected = 0.25 * loss(spans[:1], 16) + 0.75 * loss(spans[1:], 16)
     assert loss(spans, 16, [0.25, 0.75]) == pytest.approx(expected)
+
+
+def test_a_window_holds_in_the_cache_and_a_batch_samples_as_its_rows_do_alone():
+    model = random_model("model.window=5", "model.window_pattern=LG", "data.seq_len=512")
+    prompts = ["Hello", "a prompt that is longer than one chunk " * 2, "x"]
+    batch = model.generate(prompts, max_tokens=12, temperature=0)
+    for prompt, result in zip(prompts, batch, strict=True):
+        ids = [*prompt.encode(), *result["token_ids"]]
+        scores = model.logits([ids + [0] * (96 - len(ids))])[0, len(prompt) - 1 : len(ids) - 1]
+        assert scores.argmax(-1).tolist() == result["token_ids"]
+    assert [result["stopped"] for result in batch] == ["length"] * 3
+
+
+def test_prompts_of_other_lengths_and_other_settings_compile_nothing_new():
+    model = random_model("data.seq_len=512")
+    model.generate("a", max_tokens=3, top_k=3)
+    before = sampling._read._cache_size(), sampling._pick._cache_size()
+    for length in (2, 17, 64, 65, 150):
+        model.generate("a" * length, max_tokens=1 + length // 4, top_p=0.5, temperature=length, seed=1)
+    assert (sampling._read._cache_size(), sampling._pick._cache_size()) == before
+
+
+@pytest.mark.parametrize(
+    ("top_k", "top_p", "kept"), [(2, 1, 2), (5, 0.75, 3), (2, 0.55, 1), (5, 0.01, 1)]
+)
+def test_top_k_and_then_top_p_keep_the_likeliest_tokens(top_k, top_p, kept):
+    chances = np.array([0.1, 0.4, 0.05, 0.3, 0.15])
+    choice = sampling.Choice(1.0, top_k, float(top_p), np.uint32(0))
+    draws = sampling._pick(choice, 5, False, True, np.log([chances] * 4000), 0)
+    expected = np.where(chances >= np.sort(chances)[-kept], chances, 0)
+    assert np.bincount(draws[:, 0], minlength=5) / 4000 == pytest.approx(
+        expected / expected.sum(), rel=0.15
+    )
+
+
+def test_streamed_text_has_no_half_character_and_no_start_of_a_stop():
+    row, shown = Continuation(Bytes(), [97], [256], ["END"]), []
+    for token in "né EN ENDx".encode():
+        if not row.stopped:
+            row.add(token)
+            shown.append(row.fresh_text())
+    assert shown == ["n", "", "é", " ", "", "", "EN ", "", "", ""]
+    assert (row.text, row.stopped) == ("né EN ", "stop")

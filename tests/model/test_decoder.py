@@ -8,7 +8,8 @@ from support import assert_close, mesh_of, on_mesh, packed_batch, random_weights
 
 from slicewise.data.packing import pack
 from slicewise.model.weights import initial_weights
-from slicewise.spec.config import ComputeConfig, ModelConfig
+from slicewise.spec.config import ComputeConfig, LoraConfig, ModelConfig
+from slicewise.spec.parameters import parameter_table
 from slicewise.training.gradients import loss_and_gradients
 
 SMALL = {"layers": 2, "width": 24, "heads": 4, "mlp_width": 20, "vocab_size": 37}
@@ -26,10 +27,11 @@ BATCH = packed_batch(16, 12, 37)
 
 def fast(model, batch=BATCH, parts=1, dtype="float32", remat="matmuls", **degrees):
     compute = ComputeConfig(dtype=dtype, remat=remat, attention="blocked")
-    step = partial(loss_and_gradients, model=model, compute=compute, parts=parts)
+    step = partial(loss_and_gradients, model=model, lora=LoraConfig(), compute=compute, parts=parts)
     mesh = mesh_of(**degrees)
     with jax.set_mesh(mesh):
-        return jax.device_get(jax.jit(step)(*on_mesh(mesh, model, random_weights(model), batch)))
+        weights, batch = on_mesh(mesh, model, random_weights(model), batch)
+        return jax.device_get(jax.jit(step)(weights, {}, batch))
 
 
 @cache
@@ -68,6 +70,25 @@ def test_the_layout_changes_no_gradient(model, layout):
     assert_close(fast(model, **layout), one_device(model))
 
 
+@pytest.mark.parametrize("qk_norm", ["head", "full"])
+def test_windows_caps_and_more_norms_change_no_gradient_when_sharded(qk_norm):
+    keys = {"window": 5, "window_pattern": "LG", "local_rope_theta": 7, "qk_norm": qk_norm}
+    keys |= {"norm_placement": "both", "attention_softcap": 2, "logit_softcap": 2}
+    model = ModelConfig(**SMALL, **keys)
+    assert_close(fast(model, fsdp=2, tensor=2, remat="full"), fast(model))
+
+
+def test_the_program_does_not_grow_with_depth_where_layers_differ():
+    def size(layers):
+        model = ModelConfig(**SMALL | {"layers": layers}, window=5, window_pattern="GGLGL")
+        compute, mesh = ComputeConfig(dtype="float32", attention="blocked"), mesh_of()
+        step = partial(loss_and_gradients, model=model, lora=LoraConfig(), compute=compute, parts=1)
+        with jax.set_mesh(mesh):
+            return jax.jit(step).lower(random_weights(model), {}, BATCH).as_text().count("\n")
+
+    assert size(40) == size(5)
+
+
 def test_weights_that_do_not_divide_over_the_devices_still_train():
     batch = packed_batch(5, 12, 37)
     assert_close(fast(LLAMA, batch, fsdp=5), fast(LLAMA, batch))
@@ -86,7 +107,7 @@ def test_a_batch_with_no_counted_token_gives_zeros():
 def test_weights_are_born_sharded_and_the_same_on_any_mesh():
     def made(seed, **degrees):
         with jax.set_mesh(mesh_of(**degrees)):
-            return jax.jit(partial(initial_weights, LLAMA))(np.uint32(seed))
+            return jax.jit(partial(initial_weights, parameter_table(LLAMA)))(np.uint32(seed))
 
     sharded, whole = made(1, fsdp=4, tensor=2), made(1)
     assert sharded["layers.up"].addressable_shards[0].data.shape == (2, 6, 10)

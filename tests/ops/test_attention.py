@@ -3,9 +3,10 @@ import numpy as np
 import pytest
 from support import assert_close, mesh_of, packed_batch, placed
 
-from slicewise.ops.attention import attention
+from slicewise.ops.attention import Scoring, attention
 
 KERNELS = ["reference", "blocked", "splash"]
+PLAIN = Scoring()
 
 
 def inputs(seq, heads, kv_heads, dtype=np.float32, size=8):
@@ -16,10 +17,10 @@ def inputs(seq, heads, kv_heads, dtype=np.float32, size=8):
     return q, k, v, packed_batch(2, seq, 10).segments, d_out
 
 
-def out_and_gradients(kernel, q, k, v, segments, d_out, **degrees):
+def out_and_gradients(kernel, q, k, v, segments, d_out, scoring=PLAIN, **degrees):
     @jax.jit
     def run(q, k, v, d_out, segments):
-        out, backward = jax.vjp(lambda *qkv: attention(*qkv, segments, kernel), q, k, v)
+        out, backward = jax.vjp(lambda *qkv: attention(*qkv, segments, kernel, scoring), q, k, v)
         return out, backward(d_out)
 
     mesh = mesh_of(**degrees)
@@ -42,6 +43,12 @@ def test_splash_attention_matches_the_reference_forward_and_backward(seq, degree
     )
 
 
+@pytest.mark.parametrize("kernel", ["blocked", "splash"])
+def test_a_window_and_a_softcap_match_the_reference_forward_and_backward(kernel):
+    given = (*inputs(300, 2, 1, size=64), Scoring(window=70, softcap=1.5))
+    assert_close(out_and_gradients(kernel, *given), out_and_gradients("reference", *given))
+
+
 def test_blocked_attention_in_bfloat16_is_close_to_float32():
     given = inputs(300, 4, 2, jax.numpy.bfloat16)
     exact = [x.astype(np.float32) if x.dtype != np.int32 else x for x in given]
@@ -61,9 +68,10 @@ def test_changing_one_document_leaves_the_next_unchanged(kernel):
 
 
 def test_blocked_attention_skips_most_of_the_masked_half():
-    def flops(kernel):
+    def flops(kernel, scoring=PLAIN):
         with jax.set_mesh(mesh_of()):
-            run = jax.jit(lambda *arrays: attention(*arrays, kernel))
+            run = jax.jit(lambda *arrays: attention(*arrays, kernel, scoring))
             return run.lower(*inputs(1024, 2, 2, size=64)[:4]).cost_analysis()["flops"]
 
     assert flops("blocked") < 0.6 * flops("reference")
+    assert flops("blocked", Scoring(window=128)) < 0.3 * flops("reference")

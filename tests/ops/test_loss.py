@@ -8,9 +8,9 @@ from support import assert_close, mesh_of, packed_batch, placed
 from slicewise.ops import loss
 
 
-def sums_and_gradients(function, hidden, head, targets, counted, z_loss=0.0, **degrees):
+def sums_and_gradients(function, hidden, head, targets, counted, z_loss=0.0, cap=0.0, **degrees):
     def scaled(*arrays):
-        objective, nats = function(*arrays, z_loss)
+        objective, nats = function(*arrays, z_loss, cap)
         return 3 * objective, nats
 
     mesh = mesh_of(**degrees)
@@ -21,8 +21,10 @@ def sums_and_gradients(function, hidden, head, targets, counted, z_loss=0.0, **d
 
 
 @pytest.mark.parametrize("degrees", [{}, {"fsdp": 2, "tensor": 4}])
-@pytest.mark.parametrize("vocab", [37, 40])
-def test_the_chunked_loss_matches_the_reference_forward_and_backward(monkeypatch, degrees, vocab):
+@pytest.mark.parametrize(("vocab", "cap"), [(37, 3.0), (40, 0.0)])
+def test_the_chunked_loss_matches_the_reference_forward_and_backward(
+    monkeypatch, degrees, vocab, cap
+):
     monkeypatch.setitem(loss.CHUNK_LOGITS, "cpu", 1)
     monkeypatch.setattr(loss, "FEWEST_TOKENS", 7)  # no divisor of the tokens
     normal, batch = np.random.default_rng(0).standard_normal, packed_batch(4, 13, vocab)
@@ -32,6 +34,7 @@ def test_the_chunked_loss_matches_the_reference_forward_and_backward(monkeypatch
         batch.targets,
         batch.counted,
         0.1,
+        cap,
     )
     expected = sums_and_gradients(loss.reference_cross_entropy, *given)
     assert_close(sums_and_gradients(loss.cross_entropy, *given, **degrees), expected)
@@ -51,7 +54,7 @@ def test_large_logits_are_never_held_at_once():
         ((8, 2048), "int32"),
         ((8, 2048), "bool"),
     ]
-    gradients = jax.grad(partial(loss.cross_entropy, z_loss=0.0), (0, 1), has_aux=True)
+    gradients = jax.grad(partial(loss.cross_entropy, z_loss=0.0, cap=0.0), (0, 1), has_aux=True)
     with jax.set_mesh(mesh_of()):
         compiled = jax.jit(gradients).lower(*(jax.ShapeDtypeStruct(*s) for s in shapes)).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 8 * 2048 * 32_768 * 4 / 8

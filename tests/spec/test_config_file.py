@@ -91,7 +91,6 @@ def test_any_positive_learning_rate_is_valid(lr):
         ("optim.lr=0,5", "optim.lr=0,5 should be a valid number"),
         ("model.heads=0", "model.heads=0 should be greater than or equal to 1"),
         ("run.steps=1.5", "run.steps=1.5 should be a valid integer"),
-        ("optim.name=adam", "'adamw', 'muon' or 'sgd'"),
         ("model.heads=3", "model.width=128 does not divide into model.heads=3"),
         ("model.kv_heads=3", "model.kv_heads=3"),
         ("model.head_dim=7", "must be even"),

@@ -1,6 +1,6 @@
 import pytest
 
-from slicewise.spec.config import ModelConfig
+from slicewise.spec.config import LoraConfig, ModelConfig
 from slicewise.spec.flops import flops_per_token
 from slicewise.spec.hardware import find_device_kind
 from slicewise.spec.parameters import parameter_count
@@ -47,3 +47,12 @@ def test_utilization_matches_the_published_50944_chip_job():
 
 def test_two_devices_of_one_chip_share_its_peak():
     assert find_device_kind("TPU7x").utilization(2307e12, 2, "bfloat16") == 1
+
+
+def test_flops_follow_the_window_and_lora_leaves_out_the_frozen_gradients():
+    plain, windowed = ModelConfig(layers=1), ModelConfig(layers=1, window=4)
+    # Four queries see 2 keys on average, as the causal count has it, and twelve see 4.
+    assert flops_per_token(plain, 16) - flops_per_token(windowed, 16) == 12 * 128 * (8 - 3.5)
+    matrices, lora = 4 * 128 * 128 + 3 * 128 * 384 + 257 * 128, LoraConfig(rank=2, targets="query")
+    saved = flops_per_token(plain, 16) - flops_per_token(plain, 16, lora=lora)
+    assert saved == 2 * matrices - 6 * 2 * 2 * 128

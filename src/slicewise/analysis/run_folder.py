@@ -40,7 +40,7 @@ def _system(folder: RunFolder, target: float | None) -> System:
         benchmark=config.model.name,
         accelerator=str(hardware["device_kind"]),
         variant=(model, info["flops_per_token"], precision),
-        goal=(model, target, data),
+        goal=(model, target, data, str(info["base"]["fingerprint"]), config.lora),
         chips=hardware["chips"],
         slices=hardware["slices"],
         global_batch=config.data.batch_size,

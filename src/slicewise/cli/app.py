@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from slicewise.cli import analyze, compile, evaluate, generate, launch, prepare, train
+from slicewise.cli import analyze, compile, evaluate, export, generate, launch, prepare, train
 from slicewise.parallel.backend import restart_with_huge_pages
 
 app = typer.Typer(
@@ -22,6 +22,7 @@ app.command("compile")(compile.compile_step)
 app.command("prepare")(prepare.prepare)
 app.command("eval")(evaluate.evaluate)
 app.command("generate")(generate.generate)
+app.command("export")(export.export)
 app.command("analyze")(analyze.analyze)
 
 
@@ -43,6 +44,8 @@ def _options(
 
 
 def main() -> None:
-    if sys.argv[1:2] in (["train"], ["eval"]) and not {"-h", "--help"} & set(sys.argv):
+    if sys.argv[1:2] in (["train"], ["eval"], ["generate"]) and not {"-h", "--help"} & set(
+        sys.argv
+    ):
         restart_with_huge_pages()
     app(prog_name="slicewise")

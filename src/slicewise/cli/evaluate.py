@@ -5,15 +5,23 @@ from typing import Annotated
 import typer
 
 from slicewise.cli.shared import Devices, Dtype, Json, ModelPath, command
+from slicewise.spec.errors import InputError
 
 _DEVICE_TOKENS = 4096  # in a batch, whatever the size of the cluster that the run was on
+_USUAL_LENGTH = 2048
 
 
 def evaluate(
     path: ModelPath,
     data: Annotated[str, typer.Option(metavar="PATH", help="A file, folder, glob or [list].")],
     field: Annotated[
-        str | None, typer.Option(help="The field with the text. By default, the run's.")
+        str | None, typer.Option(help="The field with the text or the chat. By default, the run's.")
+    ] = None,
+    prompt_field: Annotated[
+        str | None, typer.Option(help="A field that comes first, and is not scored.")
+    ] = None,
+    seq_len: Annotated[
+        int | None, typer.Option(help="By default the run's, or the model's up to 2,048.")
     ] = None,
     dtype: Dtype = "auto",
     devices: Devices = None,
@@ -26,27 +34,45 @@ def evaluate(
       slicewise eval runs/first --data validation.txt
     """
     with command(as_json) as output:
-        from slicewise.data.corpus import open_corpora, with_vocabulary
-        from slicewise.data.tokenizer import load_tokenizer
-        from slicewise.runs.folder import RunFolder
+        from slicewise.data.corpus import open_corpora, tokenizer_for
+        from slicewise.families.source import Trained, open_source
+        from slicewise.report.training import example_facts
         from slicewise.spec.config_file import load_config
 
-        folder = RunFolder(path)
-        keys = [f"data.train={data}", "data.eval=null"] + [f"data.field={field}"] * bool(field)
-        tokenizer = load_tokenizer(folder.tokenizer())
-        config = with_vocabulary(load_config(folder.config().model_dump(), keys), tokenizer)
-        (corpus,) = open_corpora(config.data, tokenizer, config.model.vocab_size, output.progress)
-        eval_set = corpus.eval_set(config.data.seq_len)
+        source = open_source(path)
+        if not source.tokenizer:
+            raise InputError(f"{path} has no tokenizer; put a tokenizer.json in it")
+        keys: dict[str, object] = {"seq_len": min(source.context, _USUAL_LENGTH)}
+        if isinstance(source, Trained):
+            fields = set() if field or prompt_field else {"field", "prompt_field"}
+            keys = source.config.data.model_dump(include={"seq_len", "cache", *fields})
+        given = {"field": field, "prompt_field": prompt_field, "seq_len": seq_len}
+        keys |= {key: value for key, value in given.items() if value is not None}
+        sections = {
+            "model": source.model.model_dump(),
+            "data": keys | {"tokenizer": source.tokenizer},
+        }
+        wanted = load_config(sections, [f"data.train={data}"]).data
+        corpora = open_corpora(
+            wanted, tokenizer_for(wanted), source.model.vocab_size, output.progress
+        )
+        if facts := example_facts(corpora, wanted.seq_len):
+            output.facts(facts)
+        # Little data is not padded to a long row, nor to a whole batch.
+        longest = max(span.tokens for span in corpora[0].spans)
+        eval_set = corpora[0].eval_set(min(wanted.seq_len, longest + -longest % 128))
 
         import jax
 
         from slicewise.inference import evaluation, trained
+        from slicewise.spec.mesh import batch_shards
 
-        model = trained.load_model(path, dtype, devices)
-        rows = model.mesh.size * max(_DEVICE_TOKENS // eval_set.seq_len, 1)
+        model = trained.load_model(source, dtype, devices)
+        shards = batch_shards(model.mesh.shape)
+        rows = shards * min(-(-_DEVICE_TOKENS // eval_set.seq_len), -(-eval_set.rows // shards))
         with jax.set_mesh(model.mesh), output.progress("Evaluating", eval_set.rows) as advance:
             result = evaluation.evaluate(
-                model.weights, eval_set, rows, config.model, model.compute, model.mesh, advance
+                model.weights, eval_set, rows, model.shape, model.compute, model.mesh, advance
             )
         bits = f", {result['bits_per_byte']:.4f} bits per byte" if result["bits_per_byte"] else ""
         output.say(f"Loss {result['loss']:.4f} over {result['tokens']:,} tokens{bits}")

@@ -13,12 +13,11 @@ def prepare(settings: Settings = None, as_json: Json = False) -> None:
     """
     with command(as_json) as output:
         data = read_config(settings).data
-        from slicewise.data.corpus import open_corpora
+        from slicewise.data.corpus import open_corpora, tokenizer_for
         from slicewise.data.store import TokenStore
-        from slicewise.data.tokenizer import load_tokenizer
-        from slicewise.report.training import skipped_facts
+        from slicewise.report.training import example_facts, skipped_facts
 
-        tokenizer = load_tokenizer(data.tokenizer)
+        tokenizer = tokenizer_for(data)
         corpora = open_corpora(data, tokenizer, tokenizer.size, output.progress)
         stores = {
             span.store.folder: (part.name, span.store.manifest)
@@ -29,8 +28,8 @@ def prepare(settings: Settings = None, as_json: Json = False) -> None:
         for folder, (name, manifest) in stores.items():
             size = f"{counted(manifest.documents, 'document')}, {counted(manifest.tokens, 'token')}"
             output.say(f"{name}: {size}, in {folder}")
-        if skipped := skipped_facts(corpora):
-            output.facts(skipped)
+        if facts := skipped_facts(corpora) | example_facts(corpora, data.seq_len):
+            output.facts(facts)
         if not stores:
             output.say("synthetic data needs no preparing")
         output.result(

@@ -25,19 +25,21 @@ Settings = Annotated[
         show_default=False,
     ),
 ]
-ModelPath = Annotated[str, typer.Argument(metavar="MODEL", help="A run folder.")]
+ModelPath = Annotated[
+    str, typer.Argument(metavar="MODEL", help="A run folder, a Hugging Face folder or a hub id.")
+]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object on standard output.")]
 Devices = Annotated[int | None, typer.Option(help="Simulate this many devices on the CPU.")]
 Dtype = Annotated[str, typer.Option(help="float32, bfloat16, or auto for the faster.")]
 
 
 def read_config(settings: list[str] | None) -> "Config":
-    from slicewise.spec.config_file import load_config
+    from slicewise.families.resolve import resolve_config
 
     first, *rest = settings or [""]
     if first and ("=" not in first or os.path.isfile(first)):
-        return load_config(first, rest)
-    return load_config(None, settings or ())
+        return resolve_config(first, rest)
+    return resolve_config(None, settings or ())
 
 
 class Output(Terminal):

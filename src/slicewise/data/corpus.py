@@ -2,14 +2,16 @@
 
 from dataclasses import dataclass
 
+from slicewise.data.chat import with_template
 from slicewise.data.datasets import EvalSet, TrainSet
+from slicewise.data.examples import Examples
 from slicewise.data.order import Mixture
 from slicewise.data.packing import Span
 from slicewise.data.prepare import Progress, build_store, check_files, find_store
 from slicewise.data.sources import Part, find_parts
 from slicewise.data.store import Manifest, TokenStore
 from slicewise.data.synthetic import Synthetic
-from slicewise.data.tokenizer import Tokenizer
+from slicewise.data.tokenizer import Tokenizer, load_tokenizer
 from slicewise.spec.config import Config, DataConfig
 from slicewise.spec.errors import InputError
 
@@ -19,7 +21,7 @@ class Corpus:
     """One source, tokenized: a span for each of its parts."""
 
     parts: list[Part]
-    spans: list[Span]
+    spans: list[Span | Examples]
 
     @property
     def manifests(self) -> list[Manifest]:
@@ -40,9 +42,13 @@ class Corpus:
     def eval_set(self, seq_len: int) -> EvalSet:
         """All of it; or of `synthetic`, which has no end, the part that is never trained on."""
         spans = [s.hold_out()[1] if isinstance(s.store, Synthetic) else s for s in self.spans]
-        all_text = len(self.manifests) == len(spans)
+        all_text = sum(not manifest.supervised for manifest in self.manifests) == len(spans)
         text_bytes = sum(manifest.text_bytes for manifest in self.manifests) if all_text else None
         return EvalSet(spans, seq_len, self.mixture.shares, text_bytes)
+
+
+def tokenizer_for(data: DataConfig) -> Tokenizer:
+    return with_template(load_tokenizer(data.tokenizer), data.chat_template)
 
 
 def with_vocabulary(config: Config, tokenizer: Tokenizer) -> Config:
@@ -50,9 +56,9 @@ def with_vocabulary(config: Config, tokenizer: Tokenizer) -> Config:
     model, data = config.model, config.data
     if "vocab_size" not in model.model_fields_set:
         return config.replace("model", vocab_size=tokenizer.size)
-    if model.vocab_size < tokenizer.size and not data.train == "synthetic" == (
-        data.eval or data.train
-    ):
+    # Some open models' tokenizers have a few tokens more than they do. The data is checked instead.
+    unused = model.load or data.train == "synthetic" == (data.eval or data.train)
+    if model.vocab_size < tokenizer.size and not unused:
         raise InputError(
             f"model.vocab_size={model.vocab_size} is smaller than the {tokenizer.size} tokens of "
             f"data.tokenizer={data.tokenizer}; use {tokenizer.size} or more"
@@ -77,14 +83,21 @@ def open_corpora(
     stores = {part: find_store(part, data, tokenizer) for parts in found for part in parts}
     for part, store in stores.items():
         if part.files and store is None:
-            check_files(part, data.field)
+            check_files(part, data, tokenizer)
 
-    def span(part: Part) -> Span:
+    def span(part: Part) -> Span | Examples:
         if not part.files:
             return Span(Synthetic(vocab_size), 0, Synthetic.tokens)
         store = stores[part] or build_store(part, data, tokenizer, progress)
         if store.tokens <= store.manifest.documents:
             raise InputError(f"{part.name} has no token to predict; give data with more text")
+        if store.manifest.largest_token >= vocab_size:
+            raise InputError(
+                f"{part.name} has token {store.manifest.largest_token} of data.tokenizer, and the "
+                f"model's vocabulary is {vocab_size}; use the model's own tokenizer"
+            )
+        if store.manifest.supervised:
+            return Examples(store, store.edges(), data.seq_len)
         return Span(store, 0, store.tokens)
 
     return [Corpus(parts, [span(part) for part in parts]) for parts in found]
@@ -97,6 +110,10 @@ def make_datasets(corpora: list[Corpus], seq_len: int, seed: int) -> tuple[Train
     if evaluation:
         return TrainSet(train.spans, mixture, seq_len, seed), evaluation[0].eval_set(seq_len)
     for part, span in zip(train.parts, train.spans, strict=True):
+        if isinstance(span, Examples) and len(span.edges) < 3:
+            raise InputError(
+                f"{part.name} has one example, too few to hold some out; set data.eval"
+            )
         if span.tokens < 8:
             raise InputError(
                 f"{part.name} has {span.tokens} tokens, too few to hold some out; "

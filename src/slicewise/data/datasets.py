@@ -6,13 +6,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from slicewise.data.batch import Batch
+from slicewise.data.examples import Examples
 from slicewise.data.order import Mixture, key_of, shuffled
 from slicewise.data.packing import Span, Window, pack
 
 
 @dataclass(frozen=True)
 class TrainSet:
-    spans: Sequence[Span]
+    spans: Sequence[Span | Examples]
     mixture: Mixture
     seq_len: int
     seed: int
@@ -39,7 +40,7 @@ class TrainSet:
 class EvalSet:
     """Every token once, in order. The parts' losses are averaged by their shares."""
 
-    spans: Sequence[Span]
+    spans: Sequence[Span | Examples]
     seq_len: int
     shares: Sequence[float] = (1.0,)
     text_bytes: int | None = None  # known where whole stores are evaluated

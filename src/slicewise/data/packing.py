@@ -9,10 +9,11 @@ from slicewise.data.batch import Batch
 from slicewise.data.store import TokenStore
 from slicewise.data.synthetic import Synthetic
 
-Window = tuple[np.ndarray, np.ndarray]  # tokens, and whether each starts a document
+# Tokens, whether each starts a document, and in supervised data whether each is trained on.
+Window = tuple[np.ndarray, ...]
 
-_HELD_OUT_SHARE = 50  # one token in so many
-_HELD_OUT_MOST = 2**16
+HELD_OUT_SHARE = 50  # one token in so many
+HELD_OUT_MOST = 2**16
 _HELD_OUT_SYNTHETIC = 2**11
 
 
@@ -46,8 +47,8 @@ class Span:
 
     def hold_out(self) -> tuple["Span", "Span"]:
         """Split off the end, at the start of a document if one is near. No seed enters this."""
-        most = _HELD_OUT_SYNTHETIC if isinstance(self.store, Synthetic) else _HELD_OUT_MOST
-        size = min(max(self.tokens // _HELD_OUT_SHARE, 2), most)
+        most = _HELD_OUT_SYNTHETIC if isinstance(self.store, Synthetic) else HELD_OUT_MOST
+        size = min(max(self.tokens // HELD_OUT_SHARE, 2), most)
         cut, reach = self.stop - size, size // 2
         starts = np.flatnonzero(self.store.read(cut - reach, cut + reach)[1]) - reach
         if len(starts):
@@ -61,10 +62,10 @@ def pack(windows: Sequence[Window | None], seq_len: int) -> Batch[np.ndarray]:
     """A row for each window. `None` gives a row of padding."""
     shape = (len(windows), seq_len + 1)
     tokens, opens, lengths = np.zeros(shape, np.int32), np.ones(shape, bool), np.zeros(shape[0])
+    trained = np.ones(shape, bool)
     for row, window in enumerate(windows):
-        if window is not None:
-            count = len(window[0])
-            tokens[row, :count], opens[row, :count], lengths[row] = *window, count - 1
+        for whole, part in zip((tokens, opens, trained), window or (), strict=False):
+            whole[row, : len(part)], lengths[row] = part, len(part) - 1
     opens[:, 0] = True
     columns = np.arange(seq_len, dtype=np.int32)
     real = columns < lengths[:, None]
@@ -73,5 +74,5 @@ def pack(windows: Sequence[Window | None], seq_len: int) -> Batch[np.ndarray]:
         targets=tokens[:, 1:] * real,
         segments=np.cumsum(opens[:, :-1], axis=1, dtype=np.int32) * real,
         positions=(columns - np.maximum.accumulate(columns * opens[:, :-1], axis=1)) * real,
-        counted=~opens[:, 1:] & real,
+        counted=~opens[:, 1:] & trained[:, 1:] & real,
     )

@@ -7,21 +7,26 @@ import os
 import shutil
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, suppress
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from filelock import FileLock
 
 from slicewise.data.prefetch import prefetch
-from slicewise.data.readers import Piece, read_pieces
+from slicewise.data.readers import Piece, holds_lists, read_pieces
 from slicewise.data.sources import Part
-from slicewise.data.store import VERSION, StoreWriter, TokenStore
+from slicewise.data.store import VERSION, StoreWriter, Tokens, TokenStore
+from slicewise.data.supervised import Supervised
 from slicewise.data.tokenizer import Tokenizer
 from slicewise.spec.config import DataConfig
 from slicewise.spec.errors import InputError, RunError
 
 # Takes a label and a total, and gives a function to call with the amount done and a remark.
 Progress = Callable[[str, int], AbstractContextManager[Callable[[int, str], None]]]
+Reader = Callable[[Path], Iterator[tuple[Any, int]]]  # things with a `text`, and the bytes read
+Encoder = Callable[[list[Any]], Tokens]
 
 _GROUP_CHARACTERS = 2**21  # tokenized in one call, on every core
 _WORKERS = 2  # one keeps the cores busy while the other turns its result into an array
@@ -38,9 +43,10 @@ def find_store(part: Part, data: DataConfig, tokenizer: Tokenizer) -> TokenStore
     return None
 
 
-def check_files(part: Part, field: str) -> None:
+def check_files(part: Part, data: DataConfig, tokenizer: Tokenizer) -> None:
     """Read the start of every file, so that a wrong last one isn't found after hours of work."""
-    if not sum(next(read_pieces(file, field), None) is not None for file in part.files):
+    read, _ = _reading(part, data, tokenizer)
+    if not sum(next(read(file), None) is not None for file in part.files):
         raise InputError(f"{part.name} is empty, or only blank; give data with text in it")
 
 
@@ -49,20 +55,20 @@ def build_store(
 ) -> TokenStore:
     """Built aside and renamed when whole. Of two processes, one builds and the other waits."""
     folder = _address(part, data, tokenizer)
-    partial = folder.with_suffix(".partial")
+    draft = folder.with_suffix(".partial")
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(folder.with_suffix(".lock")):
             if store := find_store(part, data, tokenizer):
                 return store
-            for damaged in (folder, partial):
+            for damaged in (folder, draft):
                 shutil.rmtree(damaged, ignore_errors=True)
-            partial.mkdir()
+            draft.mkdir()
             try:
-                _tokenize(part, data.field, tokenizer, partial, progress)
-                partial.rename(folder)
+                _tokenize(part, data, tokenizer, draft, progress)
+                draft.rename(folder)
             finally:
-                shutil.rmtree(partial, ignore_errors=True)
+                shutil.rmtree(draft, ignore_errors=True)
     except OSError as error:
         raise (RunError if error.errno == errno.ENOSPC else InputError)(
             f"can't write the token store in {folder.parent}: {error.strerror}; "
@@ -75,32 +81,36 @@ def _address(part: Part, data: DataConfig, tokenizer: Tokenizer) -> Path:
     """Named after all that decides its contents. `ctime` shows an edit that kept the date."""
     stats = [(str(file), file.stat()) for file in part.files]
     files = [(name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats]
-    inputs = json.dumps([VERSION, tokenizer.fingerprint, data.field, files])
+    chats = [data.prompt_field, tokenizer.chat_template, tokenizer.special_tokens]
+    inputs = json.dumps([VERSION, tokenizer.fingerprint, data.field, chats, files])
     return cache_folder(data) / hashlib.sha256(inputs.encode()).hexdigest()[:24]
 
 
-def _tokenize(
-    part: Part, field: str, tokenizer: Tokenizer, folder: Path, progress: Progress
-) -> None:
-    def encode(group: tuple[list[Piece], int]) -> tuple[np.ndarray, np.ndarray, int, int]:
-        return *encode_pieces(group[0], tokenizer), group[1]
+def _reading(part: Part, data: DataConfig, tokenizer: Tokenizer) -> tuple[Reader, Encoder]:
+    if data.prompt_field or holds_lists(part.files[0], data.field):
+        supervised = Supervised(data, tokenizer)
+        return supervised.read, supervised.encode
+    return partial(read_pieces, field=data.field), partial(encode_pieces, tokenizer=tokenizer)
 
-    writer = StoreWriter(folder, tokenizer.size)
+
+def _tokenize(
+    part: Part, data: DataConfig, tokenizer: Tokenizer, folder: Path, progress: Progress
+) -> None:
+    read, encode = _reading(part, data, tokenizer)
+    writer, groups = StoreWriter(folder, tokenizer.size), _groups(part.files, read)
     with progress("Tokenizing", sum(file.stat().st_size for file in part.files)) as advance:
-        for tokens, starts, text_bytes, done in prefetch(
-            encode, _groups(part.files, field), _WORKERS, _WORKERS
-        ):
-            writer.append(tokens, starts, text_bytes)
+        for run, done in prefetch(lambda g: (encode(g[0]), g[1]), groups, _WORKERS, _WORKERS):
+            writer.append(run)
             advance(done, f"{writer.tokens:,} tokens")
     writer.finish()
 
 
-def _groups(files: Sequence[Path], field: str) -> Iterator[tuple[list[Piece], int]]:
-    """Enough pieces for one call of the tokenizer, and the bytes of the files read so far."""
-    group: list[Piece] = []
+def _groups(files: Sequence[Path], reader: Reader) -> Iterator[tuple[list[Any], int]]:
+    """Enough texts for one call of the tokenizer, and the bytes of the files read so far."""
+    group: list[Any] = []
     characters = before = 0
     for file in files:
-        for piece, read in read_pieces(file, field):
+        for piece, read in reader(file):
             if characters >= _GROUP_CHARACTERS:
                 yield group, before + read
                 group, characters = [], 0
@@ -110,8 +120,7 @@ def _groups(files: Sequence[Path], field: str) -> Iterator[tuple[list[Piece], in
     yield group, before
 
 
-def encode_pieces(pieces: list[Piece], tokenizer: Tokenizer) -> tuple[np.ndarray, np.ndarray, int]:
-    """The tokens, the indices at which documents start, and the size of the text in bytes."""
+def encode_pieces(pieces: list[Piece], tokenizer: Tokenizer) -> Tokens:
     # Many tokenizers treat the start of a text specially, by adding or stripping a space. So a
     # piece that continues a document is tokenized after a stand-in word, which is then dropped.
     joins = [not piece.first and piece.text[0].isspace() for piece in pieces]
@@ -128,4 +137,4 @@ def encode_pieces(pieces: list[Piece], tokenizer: Tokenizer) -> tuple[np.ndarray
         runs += run
         count += length
     text_bytes = sum(len(piece.text.encode()) for piece in pieces)
-    return np.concatenate(runs), np.array(starts, np.int64), text_bytes
+    return Tokens(np.concatenate(runs), np.array(starts, np.int64), text_bytes)

@@ -3,7 +3,8 @@
 import io
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, TextIO
 
@@ -42,8 +43,41 @@ def named_format(path: Path) -> str | None:
     return next((kind for kind, name in _NAMES.items() if name.search(path.name)), None)
 
 
+class Row(NamedTuple):
+    where: str
+    values: dict[str, Any]
+
+
 def read_pieces(path: Path, field: str) -> Iterator[tuple[Piece, int]]:
     """Each piece, with the number of the file's bytes read so far."""
+    with _opened(path) as file:
+        for record in _records(file, path, [field]):
+            chunks = [_text(record, field)] if isinstance(record, Row) else record
+            for piece in _cut(chunks):
+                yield piece, file.tell()
+
+
+def read_rows(path: Path, fields: list[str]) -> Iterator[tuple[Row, int]]:
+    with _opened(path) as file:
+        for record in _records(file, path, fields):
+            if not isinstance(record, Row):
+                raise InputError(f"{path} is plain text; give JSON Lines or Parquet with {fields}")
+            yield record, file.tell()
+
+
+def holds_lists(path: Path, field: str) -> bool:
+    """Whether the field's first value is a list of objects, as a chat's messages are."""
+    with _opened(path) as file:
+        for record in _records(file, path, [field]):
+            if not isinstance(record, Row):
+                break
+            if value := record.values[field]:
+                return isinstance(value, list) and isinstance(value[0], dict)
+    return False
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[BinaryIO]:
     if other := _OTHER_FORMATS.search(path.name):
         raise InputError(
             f"{path} is a .{other[1].lower()} file; unpack or convert it to text, "
@@ -51,9 +85,7 @@ def read_pieces(path: Path, field: str) -> Iterator[tuple[Piece, int]]:
         )
     try:
         with path.open("rb") as file:
-            for document in _documents(file, path, field):
-                for piece in _cut(document):
-                    yield piece, file.tell()
+            yield file
     except UnicodeError:
         raise InputError(f"{path} has bytes that are not text; save it as UTF-8") from None
     except PermissionError:
@@ -64,7 +96,8 @@ def read_pieces(path: Path, field: str) -> Iterator[tuple[Piece, int]]:
         ) from None
 
 
-def _documents(file: BinaryIO, path: Path, field: str) -> Iterator[Iterable[str]]:
+def _records(file: BinaryIO, path: Path, fields: list[str]) -> Iterator[Row | Iterable[str]]:
+    """Rows that have these fields, or the one document of a text file, in chunks."""
     start = file.read(8)
     file.seek(0)
     if start.startswith(b"version ") and b"git-lfs" in file.read(64):
@@ -75,7 +108,7 @@ def _documents(file: BinaryIO, path: Path, field: str) -> Iterator[Iterable[str]
     if kind == "parquet" and compression:
         raise InputError(f"{path} is a Parquet file in an archive; unpack it")
     if kind == "parquet" or start.startswith(b"PAR1\x15"):
-        yield from ([text] for text in _parquet(file, path, field))
+        yield from _parquet(file, path, fields)
         return
     stream: Any = pa.CompressedInputStream(file, compression) if compression else file
     head = (raw := io.BufferedReader(stream)).peek(256)
@@ -85,7 +118,7 @@ def _documents(file: BinaryIO, path: Path, field: str) -> Iterator[Iterable[str]
     # `shard-00.gz` names no format, and Notepad saves `a.jsonl` as `a.jsonl.txt`.
     unclear = kind is None or ".json" in path.name.lower()
     if kind == "jsonl" or (unclear and re.match(r'\s*\{\s*"', head.decode(encoding, "ignore"))):
-        yield from ([document] for document in _json_lines(text, path, field))
+        yield from _json_lines(text, path, fields)
     else:
         yield _chunks(text, path)
 
@@ -93,24 +126,38 @@ def _documents(file: BinaryIO, path: Path, field: str) -> Iterator[Iterable[str]
 def _chunks(text: TextIO, path: Path) -> Iterator[str]:
     line = 1
     while chunk := text.read(PIECE_CHARACTERS):
-        yield _valid(chunk, path, line)
+        try:
+            chunk.encode()
+        except UnicodeEncodeError as error:
+            line += chunk.count("\n", 0, error.start)
+            raise _not_text(f"{path}, line {line}", error) from None
+        yield chunk
         line += chunk.count("\n")
 
 
-def _valid(text: str, path: Path, line: int, one_line: bool = False) -> str:
+def _text(row: Row, field: str) -> str:
+    value = row.values[field]
     try:
-        text.encode()
+        # Older Parquet writers don't mark their strings as such.
+        text = value.decode() if isinstance(value, bytes) else "" if value is None else value
+        if isinstance(text, str):
+            text.encode()
+            return text
     except UnicodeEncodeError as error:
-        line += 0 if one_line else text.count("\n", 0, error.start)
-        if (half := text[error.start]) < "\udc80":  # from JSON's escapes, and not from a bad byte
-            raise InputError(
-                f"{path}, line {line}: {half!a} is half of a character; remove it"
-            ) from None
-        raise InputError(f"{path}, line {line}: not UTF-8 text; save the file as UTF-8") from None
-    return text
+        raise _not_text(row.where, error) from None
+    raise InputError(
+        f"{row.where}: {field!r} holds a value of type {type(value).__name__}, not text; "
+        "set data.field to a field of strings"
+    )
 
 
-def _json_lines(lines: TextIO, path: Path, field: str) -> Iterator[str]:
+def _not_text(where: str, error: UnicodeEncodeError) -> InputError:
+    if (half := error.object[error.start]) < "\udc80":  # from JSON's escapes, not from a bad byte
+        return InputError(f"{where}: {half!a} is half of a character; remove it")
+    return InputError(f"{where}: not UTF-8 text; save the file as UTF-8")
+
+
+def _json_lines(lines: TextIO, path: Path, fields: list[str]) -> Iterator[Row]:
     for number, line in enumerate(lines, 1):
         # Files joined with `cat` have a byte order mark at each seam.
         if not (line := line.strip().lstrip("\ufeff")):
@@ -125,44 +172,36 @@ def _json_lines(lines: TextIO, path: Path, field: str) -> Iterator[str]:
         if not isinstance(row, dict):
             raise InputError(
                 f"{path}, line {number}: not a JSON object; "
-                f'JSON Lines has one on each line, such as {{"{field}": "..."}}'
+                f'JSON Lines has one on each line, such as {{"{fields[-1]}": "..."}}'
             )
-        if field not in row:
-            raise _missing(f"{path}, line {number}", field, row)
-        if not isinstance(row[field], str):
-            _require_null(f"{path}, line {number}", field, row[field])
-        yield _valid(row[field] or "", path, number, one_line=True)
+        _require(f"{path}, line {number}", fields, row)
+        yield Row(f"{path}, line {number}", row)
 
 
-def _parquet(file: BinaryIO, path: Path, field: str) -> Iterator[str]:
+def _parquet(file: BinaryIO, path: Path, fields: list[str]) -> Iterator[Row]:
     from pyarrow.parquet import ParquetFile
 
     table = ParquetFile(file, buffer_size=2**20, pre_buffer=False)
-    if field not in table.schema_arrow.names:
-        raise _missing(str(path), field, table.schema_arrow.names)
-    for rows in table.iter_batches(256, columns=[field], use_threads=False):
-        column = rows.column(0)
-        # Older writers don't mark their strings as such.
-        texts = column.cast(pa.large_string()) if "binary" in str(column.type) else column
-        for text in texts.to_pylist():
-            if not isinstance(text, str):
-                _require_null(str(path), field, text)
-            yield text or ""
-
-
-def _missing(where: str, field: str, present: Iterable[str]) -> InputError:
-    return InputError(
-        f"{where} has no field {field!r}, only {', '.join(map(repr, present)) or 'none'}; "
-        "set data.field to the one with the text"
+    _require(str(path), fields, names := table.schema_arrow.names)
+    batches = table.iter_batches(
+        256, columns=fields + ["tools"] * ("tools" in names), use_threads=False
     )
+    for number, row in enumerate((row for rows in batches for row in rows.to_pylist()), 1):
+        yield Row(f"{path}, row {number}", row)
 
 
-def _require_null(where: str, field: str, value: Any) -> None:
-    if value is not None:
-        raise InputError(
-            f"{where}: {field!r} holds a value of type {type(value).__name__}, not text; "
-            "set data.field to a field of strings"
-        )
+def _require(where: str, fields: list[str], present: Collection[str]) -> None:
+    for field in fields:
+        if field not in present:
+            remedy = "set data.field to the one with the text"
+            if "messages" in present:
+                remedy = "for chats, set data.field=messages"
+            elif "prompt" in present and "completion" in present:
+                remedy = "to train on the completions, set data.prompt_field=prompt"
+            elif len(fields) > 1:
+                remedy = "set data.prompt_field and data.field to two of them"
+            names = ", ".join(map(repr, present)) or "none"
+            raise InputError(f"{where} has no field {field!r}, only {names}; {remedy}")
 
 
 def _cut(chunks: Iterable[str]) -> Iterator[Piece]:

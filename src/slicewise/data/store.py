@@ -3,15 +3,26 @@
 import hashlib
 import json
 import os
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from functools import lru_cache
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 VERSION = 1
 SHARD_TOKENS = 2**27
 MANIFEST = "manifest.json"
+
+
+class Tokens(NamedTuple):
+    """A run of tokens, on its way into a store."""
+
+    ids: np.ndarray
+    starts: np.ndarray  # the indices, among them, at which documents begin
+    text_bytes: int
+    trained: np.ndarray | None = None  # in supervised data, whether each is a target
 
 
 @dataclass(frozen=True)
@@ -22,6 +33,8 @@ class Manifest:
     tokens: int
     documents: int
     text_bytes: int
+    largest_token: int
+    supervised: bool
     fingerprint: str  # of the tokens and the documents' starts, and so not of paths or dates
     sizes: dict[str, int]  # of every file, in bytes
 
@@ -43,47 +56,66 @@ class TokenStore:
     def read(self, start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
         """The tokens in a range, and for each whether it starts a document."""
         tokens, opens = np.empty(stop - start, np.int32), np.zeros(stop - start, bool)
-        size = self.manifest.shard_tokens
-        for index in range(start // size, -(-stop // size)):
-            ids, starts = self._shard(index)
-            low, high = max(start - index * size, 0), min(stop - index * size, size)
-            shift = index * size - start
+        for (ids, starts, _), low, high, shift in self._stretches(start, stop):
             tokens[low + shift : high + shift] = ids[low:high]
             first, last = starts.searchsorted(np.array([low, high], starts.dtype))
             opens[starts[first:last].astype(np.int64) + shift] = True
         return tokens, opens
 
-    def _map(self, index: int) -> tuple[np.ndarray, np.ndarray]:
+    def trained(self, start: int, stop: int) -> np.ndarray:
+        stretches = self._stretches(start, stop)
+        return np.concatenate([shard[2][low:high] for shard, low, high, _ in stretches])
+
+    def edges(self) -> np.ndarray:
+        """Each document's start, and the last one's end."""
+        stretches = self._stretches(0, self.tokens)
+        starts = [shard[1].astype(np.int64) + shift for shard, _, _, shift in stretches]
+        return np.concatenate([*starts, [self.tokens]])
+
+    def _stretches(self, start: int, stop: int) -> Iterator[tuple[list[np.ndarray], int, int, int]]:
+        """The shards under a range: each, its part of it, and the shift to the range's indices."""
+        size = self.manifest.shard_tokens
+        for index in range(start // size, -(-stop // size)):
+            low, high = max(start - index * size, 0), min(stop - index * size, size)
+            yield self._shard(index), low, high, index * size - start
+
+    def _map(self, index: int) -> list[np.ndarray]:
         def mapped(name: str, dtype: str) -> np.ndarray:
-            if not self.manifest.sizes[name]:  # the middle of one long document has no starts
+            if not self.manifest.sizes.get(name):  # the middle of a long document has no starts
                 return np.empty(0, dtype)
             return np.asarray(np.memmap(self.folder / name, dtype, "r"))
 
-        tokens, starts = _names(index)
-        return mapped(tokens, self.manifest.dtype), mapped(starts, "<u4")
+        return list(map(mapped, _names(index), (self.manifest.dtype, "<u4", "?")))
 
 
 class StoreWriter:
     def __init__(self, folder: Path, vocab_size: int) -> None:
         self.folder, self.dtype = folder, "<u2" if vocab_size <= 2**16 else "<u4"
-        self.tokens = self.documents = self.text_bytes = 0
-        self._digests = hashlib.sha256(), hashlib.sha256()
+        self.tokens = self.documents = self.text_bytes = self.largest_token = 0
+        self._digests = [hashlib.sha256() for _ in _names(0)]
+        self._supervised = False
 
-    def append(self, tokens: np.ndarray, starts: np.ndarray, text_bytes: int) -> None:
-        """Add tokens. `starts` are the indices, among them, at which documents begin."""
-        tokens, starts = tokens.astype(self.dtype, copy=False), starts.astype("<i8") + self.tokens
-        self._digests[0].update(tokens.tobytes())
-        self._digests[1].update(starts.tobytes())
+    def append(self, run: Tokens) -> None:
+        tokens, starts = (
+            run.ids.astype(self.dtype, copy=False),
+            run.starts.astype("<i8") + self.tokens,
+        )
+        masks = [] if run.trained is None else [run.trained]
+        for digest, values in zip(self._digests, (tokens, starts, *masks), strict=False):
+            digest.update(values.tobytes())
         self.documents += len(starts)
-        self.text_bytes += text_bytes
-        while len(tokens):
+        self.text_bytes += run.text_bytes
+        self.largest_token = int(tokens.max(initial=self.largest_token))
+        self._supervised, done = bool(masks), 0
+        while done < len(tokens):
             index, used = divmod(self.tokens, SHARD_TOKENS)
-            taken, tokens = tokens[: SHARD_TOKENS - used], tokens[SHARD_TOKENS - used :]
+            taken = slice(done, min(done + SHARD_TOKENS - used, len(tokens)))
             inside = (starts[starts // SHARD_TOKENS == index] % SHARD_TOKENS).astype("<u4")
-            for name, values in zip(_names(index), (taken, inside), strict=True):
+            parts = (tokens[taken], inside, *(mask[taken] for mask in masks))
+            for name, values in zip(_names(index), parts, strict=False):
                 with (self.folder / name).open("ab") as file:
                     file.write(values.tobytes())
-            self.tokens += len(taken)
+            self.tokens, done = self.tokens + taken.stop - done, taken.stop
 
     def finish(self) -> None:
         sizes = {}
@@ -99,11 +131,13 @@ class StoreWriter:
             tokens=self.tokens,
             documents=self.documents,
             text_bytes=self.text_bytes,
+            largest_token=self.largest_token,
+            supervised=self._supervised,
             fingerprint=fingerprint.hexdigest()[:16],
             sizes=sizes,
         )
         (self.folder / MANIFEST).write_text(json.dumps(asdict(manifest), indent=2))
 
 
-def _names(index: int) -> tuple[str, str]:
-    return f"tokens-{index:05}.bin", f"starts-{index:05}.bin"
+def _names(index: int) -> tuple[str, str, str]:
+    return f"tokens-{index:05}.bin", f"starts-{index:05}.bin", f"trained-{index:05}.bin"

@@ -3,17 +3,25 @@
 import hashlib
 import json
 import os
-import re
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from slicewise.data import portable
+from slicewise.data.hub import download, is_hub_id
 from slicewise.spec.errors import InputError
 
-_FILES = ("tokenizer.json", "tokenizer.model", "spiece.model")
-_SETTINGS = "tokenizer_config.json"
+MODELS = ("tokenizer.json", "tokenizer.model", "spiece.model")
+SETTINGS, TEMPLATE, _SPECIAL = (
+    "tokenizer_config.json",
+    "chat_template.jinja",
+    "special_tokens_map.json",
+)
+FILES = (*MODELS, SETTINGS, TEMPLATE, _SPECIAL)
 _USUAL_ENDS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
 
 
@@ -23,7 +31,12 @@ class Tokenizer(ABC):
     size: int
     start: list[int]  # the beginning-of-text token, if the tokenizer puts one there
     end: list[int]  # the end-of-text token, if it has one
-    files: dict[str, bytes]  # a folder with these opens as the same tokenizer
+
+    def __init__(self, files: dict[str, bytes]) -> None:
+        self.files = files  # a folder with these opens as the same tokenizer
+        # Older tokenizers name their special tokens in a file of their own.
+        found = (json.loads(files.get(name, b"{}")) for name in (_SPECIAL, SETTINGS))
+        self.settings = {k: v for one in found for k, v in one.items() if v is not None}
 
     @abstractmethod
     def encode(self, texts: list[str]) -> Sequence[Sequence[int] | np.ndarray]:
@@ -32,19 +45,47 @@ class Tokenizer(ABC):
     @abstractmethod
     def decode(self, ids: list[int]) -> str: ...
 
+    @abstractmethod
+    def _as_json(self) -> tuple[str, dict[str, Any]]:
+        """An equal tokenizer.json, and the settings that go with it."""
+
+    @cached_property
+    def portable(self) -> "HuggingFace":
+        """The same tokens in the form that transformers loads, and that chats need."""
+        model, settings = self._as_json()
+        files = {name: self.files[name] for name in (TEMPLATE,) if name in self.files}
+        files[SETTINGS] = json.dumps(self.settings | settings, indent=2).encode()
+        return HuggingFace(files | {MODELS[0]: model.encode()})
+
+    @property
+    def chat_template(self) -> str | None:
+        if TEMPLATE in self.files:
+            return self.files[TEMPLATE].decode("utf-8-sig").replace("\r\n", "\n")
+        found = self.settings.get("chat_template")
+        if isinstance(found, list):
+            return next((one["template"] for one in found if one["name"] == "default"), None)
+        return found
+
+    @property
+    def special_tokens(self) -> dict[str, str]:
+        named = {k: v for k, v in self.settings.items() if k.endswith("_token")}
+        texts = {k: v.get("content") if isinstance(v, dict) else v for k, v in named.items()}
+        return {name: text for name, text in texts.items() if isinstance(text, str)}
+
     @property
     def fingerprint(self) -> str:
         digest = hashlib.sha256(repr((self.size, self.start, self.end)).encode())
-        for name, content in self.files.items():
-            digest.update(content if name != _SETTINGS else b"")
+        for name in MODELS:
+            digest.update(self.files.get(name, b""))
         return digest.hexdigest()[:16]
 
 
 class Bytes(Tokenizer):
     """A token for each byte of UTF-8, and one that ends a document."""
 
-    def __init__(self) -> None:
-        self.size, self.start, self.end, self.files = 257, [], [256], {}
+    def __init__(self, files: dict[str, bytes] | None = None) -> None:
+        super().__init__(files or {})
+        self.size, self.start, self.end = 257, [], [256]
 
     def encode(self, texts: list[str]) -> list[np.ndarray]:
         return [np.frombuffer(text.encode(), np.uint8) for text in texts]
@@ -52,37 +93,44 @@ class Bytes(Tokenizer):
     def decode(self, ids: list[int]) -> str:
         return bytes(token for token in ids if token < 256).decode(errors="replace")
 
+    def _as_json(self) -> tuple[str, dict[str, Any]]:
+        return portable.from_bytes()
+
 
 class HuggingFace(Tokenizer):
-    def __init__(self, content: bytes, settings: bytes) -> None:
+    def __init__(self, files: dict[str, bytes]) -> None:
         import tokenizers
 
-        self.files = {"tokenizer.json": content, _SETTINGS: settings}
-        self._model = model = tokenizers.Tokenizer.from_str(content.decode("utf-8-sig"))
+        super().__init__(files)
+        self.model = model = tokenizers.Tokenizer.from_str(files[MODELS[0]].decode("utf-8-sig"))
         # A saved tokenizer can carry both, and would then drop text or add tokens in silence.
         model.no_truncation()
         model.no_padding()
         self.size = max(model.get_vocab().values()) + 1
         probe = model.encode("a")
         self.start = probe.ids[: [*probe.special_tokens_mask, 0].index(0)]
-        named = json.loads(settings).get("eos_token")
-        names = [named["content"] if isinstance(named, dict) else named] if named else _USUAL_ENDS
-        self.end = [token for token in map(model.token_to_id, names) if token is not None][:1]
+        named = self.special_tokens.get("eos_token")
+        found = map(model.token_to_id, [named] if named else _USUAL_ENDS)
+        self.end = [token for token in found if token is not None][:1]
 
     def encode(self, texts: list[str]) -> list[list[int]]:
-        return [one.ids for one in self._model.encode_batch_fast(texts, add_special_tokens=False)]
+        return [one.ids for one in self.model.encode_batch_fast(texts, add_special_tokens=False)]
 
     def decode(self, ids: list[int]) -> str:
-        return str(self._model.decode(ids))
+        return str(self.model.decode(ids))
+
+    def _as_json(self) -> tuple[str, dict[str, Any]]:
+        ends = {"eos_token": self.model.id_to_token(self.end[0])} if self.end else {}
+        return self.files[MODELS[0]].decode("utf-8-sig"), portable.GENERIC | ends | self.settings
 
 
 class SentencePiece(Tokenizer):
-    def __init__(self, content: bytes) -> None:
+    def __init__(self, files: dict[str, bytes]) -> None:
         import sentencepiece
 
-        self.files = {"tokenizer.model": content}
+        super().__init__(files)
         self._model = model = sentencepiece.SentencePieceProcessor()
-        model.LoadFromSerializedProto(content)
+        model.LoadFromSerializedProto(files[MODELS[1]])
         self.size = model.vocab_size()
         self.start = [model.bos_id()] if model.bos_id() >= 0 else []
         self.end = [model.eos_id()] if model.eos_id() >= 0 else []
@@ -93,61 +141,39 @@ class SentencePiece(Tokenizer):
     def decode(self, ids: list[int]) -> str:
         return str(self._model.decode(ids))
 
+    def _as_json(self) -> tuple[str, dict[str, Any]]:
+        return portable.from_sentencepiece(self.files[MODELS[1]], self.start, self.end)
+
 
 def load_tokenizer(name: str) -> Tokenizer:
-    """`bytes`, a file, a folder that holds one, or a hub id."""
+    """`bytes`, a file, a folder that holds one, a run folder or a hub id."""
     if name.lower() == "bytes":
         return Bytes()
     path = Path(os.path.expanduser(name))
     if not os.path.exists(path):
-        path = _download(name)
-    if path.is_dir():
-        found = [path / file for file in _FILES if (path / file).is_file()]
-        if not found:
-            raise InputError(f"data.tokenizer={name} holds none of {', '.join(_FILES)}")
-        path = found[0]
+        if name.lower().endswith((".json", ".model")) or not is_hub_id(name):
+            raise InputError(
+                f"data.tokenizer={name} does not exist; "
+                "use bytes, a tokenizer.json, a SentencePiece model or a hub id"
+            )
+        path = download(name, FILES)
+    folder = path if path.is_dir() else path.parent
+    in_run = (path / "run.json").is_file()
+    folder = folder / "tokenizer" if in_run else folder
+    model = next((folder / n for n in MODELS if (folder / n).is_file()), None)
+    model = model if path.is_dir() else path
+    if model is None and not in_run:
+        raise InputError(f"data.tokenizer={name} holds none of {', '.join(MODELS)}")
     try:
-        if path.suffix.lower() != ".json":
-            return SentencePiece(path.read_bytes())
-        settings = path.with_name(_SETTINGS)
-        return HuggingFace(path.read_bytes(), settings.read_bytes() if settings.exists() else b"{}")
+        beside = (folder / name for name in (SETTINGS, TEMPLATE, _SPECIAL))
+        files = {file.name: file.read_bytes() for file in beside if file.is_file()}
+        if model is None:
+            return Bytes(files)
+        if model.suffix.lower() == ".json":
+            return HuggingFace(files | {MODELS[0]: model.read_bytes()})
+        return SentencePiece(files | {MODELS[1]: model.read_bytes()})
     except Exception as error:  # `tokenizers` raises plain Exception
         raise InputError(
-            f"data.tokenizer={name} is not a tokenizer.json or a SentencePiece model "
-            f"({str(error).strip()[:100]})"
+            f"data.tokenizer={name} is not a tokenizer.json or a SentencePiece model, "
+            f"or has damaged settings beside it ({str(error).strip()[:100]})"
         ) from None
-
-
-def _download(name: str) -> Path:
-    remedy = "use bytes, a tokenizer.json, a SentencePiece model or a hub id"
-    if name.lower().endswith((".json", ".model")) or not re.fullmatch(
-        r"\w[\w.-]*(/[\w.-]+)?", name
-    ):
-        raise InputError(f"data.tokenizer={name} does not exist; {remedy}")
-    from huggingface_hub import errors, hf_hub_download
-    from huggingface_hub.utils import disable_progress_bars
-
-    def fetch(file: str) -> Path | None:
-        try:
-            with disable_progress_bars():
-                return Path(hf_hub_download(name, file))
-        except errors.EntryNotFoundError:  # absent from the repository, or from the offline cache
-            return None
-        except errors.GatedRepoError:
-            raise InputError(
-                f"data.tokenizer={name} is gated; accept its terms on the hub, and set HF_TOKEN"
-            ) from None
-        except (OSError, ValueError):
-            raise InputError(
-                f"data.tokenizer={name} is not a file, and the hub does not offer it; {remedy} "
-                "(a private one needs HF_TOKEN)"
-            ) from None
-
-    path = next(filter(None, map(fetch, _FILES)), None)
-    if path is None:
-        raise InputError(
-            f"data.tokenizer={name} is not a file, and no tokenizer could be fetched by that "
-            f"name; check the network, or {remedy}"
-        )
-    fetch(_SETTINGS)
-    return path

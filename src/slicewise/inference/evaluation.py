@@ -13,8 +13,8 @@ from jax.sharding import Mesh
 from slicewise.data.batch import Batch
 from slicewise.data.datasets import EvalSet
 from slicewise.data.prefetch import prefetch
-from slicewise.model.blocks import Weights
 from slicewise.model.decoder import summed_loss
+from slicewise.model.layer import Weights
 from slicewise.parallel.mesh import batch_reader, describe_batch
 from slicewise.parallel.sharding import precision
 from slicewise.spec.config import ComputeConfig, ModelConfig

@@ -1,78 +1,130 @@
-"""Sampling, a token at a time, with a KV cache."""
+"""Sampling a batch of prompts, a token at a time, with a KV cache."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Int
+from jaxtyping import Array, Float, Int
 
-from slicewise.model.blocks import Weights
 from slicewise.model.cache import Cache, empty_cache
-from slicewise.model.decoder import decoder, head
-from slicewise.ops.loss import logits
-from slicewise.parallel.sharding import precision
+from slicewise.model.decoder import decoder, logits
+from slicewise.model.layer import Weights
+from slicewise.parallel.sharding import on_cpu, precision, shard
 from slicewise.spec.config import ComputeConfig, ModelConfig
 
-
-def sample(
-    weights: Weights,
-    prompt: list[int],
-    count: int,
-    model: ModelConfig,
-    compute: ComputeConfig,
-    context: int,
-    vocab_size: int,
-    temperature: float,
-    seed: int,
-) -> Iterator[int]:
-    """`count` tokens below `vocab_size`. The model never sees more than `context` at once.
-
-    It knows no positions past those it was trained on. So when the context is full, the later
-    half is read again from position 0, and sampling goes on from there.
-    """
-    slots = min(context, _padded(len(prompt) + count))
-    cache = empty_cache(model, 1, slots, compute.dtype)
-    text, unread, position = list(prompt), prompt[-slots:], 0
-    for index in range(count):
-        width = 1 if len(unread) == 1 else min(slots, _padded(len(unread)))
-        tokens = np.array([unread + [0] * (width - len(unread))], np.int32)
-        numbers = (position, len(unread) - 1, float(temperature), np.uint32(seed), index)
-        token, cache = _next_token(weights, cache, tokens, *numbers, model, compute, vocab_size)
-        text.append(int(token))
-        yield text[-1]
-        position, unread = position + len(unread), text[-1:]
-        if position == slots:
-            position, unread = 0, text[-max(slots // 2, 1) :]
+_FEWEST_SLOTS = 256
 
 
-def _padded(length: int) -> int:
-    """Few distinct lengths, since each is compiled."""
-    return max(128, 1 << (length - 1).bit_length())
+class Choice(NamedTuple):
+    """How a token is drawn. These are arguments of the compiled step, not part of it."""
+
+    temperature: float
+    top_k: int
+    top_p: float
+    seed: np.uint32
 
 
-@partial(jax.jit, static_argnames=("model", "compute", "vocab_size"), donate_argnames="cache")
-def _next_token(
+@dataclass(frozen=True)
+class Sampler:
+    weights: Weights
+    model: ModelConfig
+    compute: ComputeConfig
+    context: int  # the most tokens that the model has learnt to see
+    vocab_size: int  # the tokenizer's, which may be less than the model's
+
+    def sample(self, prompts: list[list[int]], count: int, choice: Choice) -> Iterator[list[int]]:
+        """Each row's next token, `count` times.
+
+        When a row fills the context, the later half is read again from position 0.
+        """
+        texts, done = [prompt[-self.context :] for prompt in prompts], 0
+        while done < count:
+            room = min(self.context - max(map(len, texts)) + 1, count - done)
+            for tokens in self._stretch(texts, range(done, done + room), choice):
+                for text, token in zip(texts, tokens, strict=True):
+                    text.append(token)
+                yield tokens
+            texts, done = [text[-max(self.context // 2, 1) :] for text in texts], done + room
+
+    def _stretch(self, texts: list[list[int]], draws: range, choice: Choice) -> Iterator[list[int]]:
+        # Prompts are read in chunks of one size, into a cache of one of a few sizes. So two
+        # compiled programs serve prompts of any length.
+        chunk, longest = 64 if on_cpu() else 512, max(map(len, texts))
+        width = longest + -longest % chunk
+        slots = max(_FEWEST_SLOTS, 1 << (width + len(draws) - 1).bit_length())
+        first = np.array([width - len(text) for text in texts], np.int32)
+        padded = np.array([[0] * (width - len(text)) + text for text in texts], np.int32)
+        cache = _new_cache(self.model, first, slots, self.compute.dtype)
+        step = partial(_read, self.weights, model=self.model, compute=self.compute)
+        for start in range(0, width, chunk):
+            scores, cache = step(cache, padded[:, start : start + chunk])
+        filtered = choice.top_k < self.vocab_size or choice.top_p < 1
+        pick = partial(_pick, choice, self.vocab_size, choice.temperature == 0, filtered)
+        for draw in draws:
+            tokens = pick(scores, draw)
+            if draw != draws[-1]:  # queued before the host waits for this token
+                scores, cache = step(cache, tokens)
+            yield np.asarray(tokens)[:, 0].tolist()
+
+
+_new_cache = jax.jit(empty_cache, static_argnums=(0, 2, 3))
+
+
+@partial(jax.jit, static_argnames=("model", "compute"), donate_argnames="cache")
+def _read(
     weights: Weights,
     cache: Cache,
-    tokens: Int[Array, "1 seq"],
-    start: int,
-    last: int,
-    temperature: float,
-    seed: int,
-    index: int,
+    tokens: Int[Array, "batch seq"],
     model: ModelConfig,
     compute: ComputeConfig,
-    vocab_size: int,
-) -> tuple[Array, Cache | None]:
-    positions = start + jnp.arange(tokens.shape[1])[None]
+) -> tuple[Float[Array, "batch vocab"], Cache]:
+    """Add tokens to the cache, and score the one after them."""
+    tokens, length = shard(tokens, "batch", None), tokens.shape[1]
+    positions = jnp.maximum(cache.filled + jnp.arange(length) - cache.first[:, None], 0)
     with precision(compute.dtype):
-        hidden, filled = decoder(
-            weights, tokens, positions, jnp.ones_like(tokens), model, compute, cache
+        hidden, read = decoder(weights, tokens, positions, tokens, model, compute, cache)
+        scores = logits(weights, hidden[:, -1:], model)[:, 0]
+    assert read is not None
+    return shard(scores, None, None), read._replace(filled=cache.filled + length)
+
+
+@partial(jax.jit, static_argnums=(1, 2, 3))
+def _pick(
+    choice: Choice,
+    vocab_size: int,
+    greedy: bool,
+    filtered: bool,
+    scores: Float[Array, "batch vocab"],
+    draw: int,
+) -> Int[Array, "batch 1"]:
+    scores = scores[:, :vocab_size]
+    if not greedy:
+        scores = (scores - scores.max(-1, keepdims=True)) / choice.temperature
+        if filtered:  # in transformers' order
+            scores = _keep_best(scores, jnp.ones_like(scores), choice.top_k)
+            scores = _keep_best(scores, jax.nn.softmax(scores), choice.top_p)
+        scores += jax.random.gumbel(
+            jax.random.fold_in(jax.random.key(choice.seed), draw), scores.shape
         )
-        final = jax.lax.dynamic_slice_in_dim(hidden, last, 1, axis=1)
-        scores = logits(final, head(weights, model))[0, 0, :vocab_size]
-    # The Gumbel-max trick, scaled so that a temperature of 0 is greedy with no special case.
-    noise = jax.random.gumbel(jax.random.fold_in(jax.random.key(seed), index), scores.shape)
-    return jnp.argmax(scores + temperature * noise), filled
+    return jnp.argmax(scores, axis=-1, keepdims=True).astype(jnp.int32)
+
+
+def _keep_best(scores: Array, weights: Array, total: float) -> Array:
+    """Keep the fewest best scores whose weights reach `total`. The best score is 0.
+
+    The cut is found by bisection, since sorting a vocabulary takes longer than a small model's
+    whole step. A token that is 100 nats below the best is never drawn anyway.
+    """
+
+    def halve(_: int, ends: tuple[Array, Array]) -> tuple[Array, Array]:
+        middle = (ends[0] + ends[1]) / 2
+        enough = jnp.sum(weights * (scores >= middle), axis=-1, keepdims=True) >= total
+        return jnp.where(enough, middle, ends[0]), jnp.where(enough, ends[1], middle)
+
+    top = jnp.zeros((len(scores), 1))
+    cut, _ = jax.lax.fori_loop(0, 32, halve, (top - 100, top + 1))
+    return jnp.where(scores >= cut, scores, -jnp.inf)

@@ -1,11 +1,12 @@
-"""A trained model, as `slicewise.load` returns it."""
+"""A model, as `slicewise.load` returns it."""
 
 import math
 import os
 import time
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from datetime import datetime
 from functools import partial
-from itertools import takewhile
 from typing import Any
 
 import jax
@@ -14,22 +15,23 @@ import numpy as np
 from jax.sharding import Mesh
 from numpy.typing import ArrayLike
 
+from slicewise.data.chat import Message, Template, as_messages
 from slicewise.data.tokenizer import Tokenizer, load_tokenizer
-from slicewise.inference.sampling import sample
-from slicewise.model.blocks import Weights
-from slicewise.model.decoder import decoder, head
-from slicewise.model.weights import describe_weights
-from slicewise.ops import loss
+from slicewise.families.source import Source, open_source, stop_tokens
+from slicewise.inference.bandwidth import bytes_per_step, peak_bandwidth
+from slicewise.inference.continuation import Continuation
+from slicewise.inference.loading import read_weights
+from slicewise.inference.sampling import Choice, Sampler
+from slicewise.model.decoder import decoder, logits
+from slicewise.model.layer import Weights
 from slicewise.parallel.devices import choose_compute, start_devices
-from slicewise.parallel.mesh import make_mesh
+from slicewise.parallel.mesh import inference_mesh
 from slicewise.parallel.sharding import precision, shard
-from slicewise.runs.folder import RunFolder
-from slicewise.spec.axes import MESH_AXES
-from slicewise.spec.config import ComputeConfig, Config, ModelConfig
+from slicewise.spec.config import ComputeConfig, ModelConfig
 from slicewise.spec.config_file import load_config
 from slicewise.spec.errors import InputError
-from slicewise.spec.hardware import find_device_kind
-from slicewise.storage.checkpoints import Checkpoints
+
+Prompt = str | list[Message]
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -37,14 +39,16 @@ class Model:
     """`logits` and `generate` are public. The fields are not."""
 
     weights: Weights
-    config: Config
+    shape: ModelConfig
+    context: int
     compute: ComputeConfig
-    tokenizer: Tokenizer
+    tokenizer: Tokenizer | None
     mesh: Mesh
+    end_tokens: Sequence[int] = ()
 
     def logits(self, token_ids: ArrayLike) -> np.ndarray:
         """[batch, length] token ids to [batch, length, vocab] float32 scores."""
-        ids, model = np.asarray(token_ids), self.config.model
+        ids, model = np.asarray(token_ids), self.shape
         if ids.ndim != 2 or not ids.size or ids.dtype.kind not in "iu":
             raise InputError(f"token_ids should be [batch, length] integers, not {ids.shape}")
         self._check_ids(ids)
@@ -54,73 +58,112 @@ class Model:
             return np.asarray(_logits(self.weights, ids.astype(np.int32), model, self.compute))
 
     def generate(
-        self, prompt: str, *, max_tokens: int = 200, temperature: float = 0.8, seed: int = 0
-    ) -> dict[str, Any]:
-        """Continue `prompt` to `max_tokens` or the end of a document. Temperature 0 is greedy."""
-        if max_tokens < 1 or not 0 <= temperature < math.inf or not 0 <= seed < 2**32:
-            raise InputError(
-                "sampling needs max_tokens of 1 or more, a temperature of 0 or more, and a seed "
-                f"from 0 to 2**32 - 1, not {max_tokens}, {temperature} and {seed}"
-            )
-        tokenizer, model = self.tokenizer, self.config.model
-        given, newline = tokenizer.encode([prompt.encode(errors="replace").decode(), "\n"])
-        ids = [*tokenizer.start, *map(int, given)] or [*map(int, newline)] or [0]
-        self._check_ids(np.array(ids))
-        new, times = [], []
+        self,
+        prompt: Prompt | Sequence[Prompt],
+        *,
+        max_tokens: int = 200,
+        temperature: float = 0.8,
+        top_k: int = 0,
+        top_p: float = 1.0,
+        seed: int = 0,
+        stop: str | Sequence[str] = (),
+        stream: Callable[[str], object] | None = None,
+    ) -> Any:
+        """Continue a text, or answer a chat, which is a list of messages. Temperature 0 is greedy.
+
+        Returns a dict, or for a list of prompts a list of them. `stream` is given the first
+        prompt's text as it comes.
+        """
+        check_sampling(max_tokens, temperature, top_k, top_p, seed)
+        if self.tokenizer is None:
+            raise InputError("the model has no tokenizer; put a tokenizer.json in its folder")
+        alone = isinstance(prompt, str) or any(isinstance(one, dict) for one in prompt)
+        prompts: Any = [prompt] if alone else prompt
+        stops = [stop] if isinstance(stop, str) else [text for text in stop if text]
+        rows = [self._start(self.tokenizer, one, stops) for one in prompts]
+        size = min(self.tokenizer.size, self.shape.vocab_size)
+        choice = Choice(float(temperature), min(top_k or size, size), float(top_p), np.uint32(seed))
+        sampler = Sampler(self.weights, self.shape, self.compute, self.context, size)
+        times = []
         with jax.set_mesh(self.mesh):
-            tokens = sample(
-                self.weights,
-                ids,
-                max_tokens,
-                model,
-                self.compute,
-                context=self.config.data.seq_len,
-                vocab_size=tokenizer.size,
-                temperature=temperature,
-                seed=seed,
-            )
-            for token in takewhile(lambda token: token not in tokenizer.end, tokens):
-                new.append(token)
+            for tokens in (
+                sampler.sample([row.prompt for row in rows], max_tokens, choice) if rows else ()
+            ):
                 times.append(time.perf_counter())
-        # The median leaves out compiling, which the first two tokens wait for.
-        speed = 1 / float(np.median(np.diff(times[1:]))) if len(times) > 2 else None
-        # Decoded after the prompt, since some tokenizers drop a space at the start of a text.
-        text = tokenizer.decode(ids + new)[len(tokenizer.decode(ids)) :]
-        mbu = self._bandwidth_used(speed, len(ids) + len(new) // 2) if speed else None
-        return {"text": text, "token_ids": new, "tokens_per_second": speed, "mbu": mbu}
+                for row, token in zip(rows, tokens, strict=True):
+                    if not row.stopped:
+                        row.add(token)
+                    if len(times) == max_tokens:
+                        row.stopped = row.stopped or "length"
+                if stream and (text := rows[0].fresh_text()):
+                    stream(text)
+                if all(row.stopped for row in rows):
+                    break
+        speed = self._speed(times, rows)
+        results = [
+            {"text": r.text, "token_ids": r.ids, "stopped": r.stopped, **speed} for r in rows
+        ]
+        return results[0] if alone else results
+
+    def _start(self, tokenizer: Tokenizer, prompt: Prompt, stops: list[str]) -> Continuation:
+        if isinstance(prompt, str):
+            given, newline = tokenizer.encode([prompt.encode(errors="replace").decode(), "\n"])
+            ids = [*tokenizer.start, *map(int, given)] or [*map(int, newline)] or [0]
+        else:
+            text = Template(tokenizer, datetime.now()).prompt(as_messages(prompt))
+            ids = tokenizer.portable.encode([text.encode(errors="replace").decode()])[0]
+        self._check_ids(np.array(ids))
+        # A special token decodes to no text, so as a stop it is known by its id.
+        special = [one[0] for one in tokenizer.encode(stops) if len(one) == 1]
+        special = [int(token) for token in special if not tokenizer.decode([token])]
+        return Continuation(tokenizer, ids, {*tokenizer.end, *self.end_tokens, *special}, stops)
 
     def _check_ids(self, ids: np.ndarray) -> None:
-        size = self.config.model.vocab_size
+        size = self.shape.vocab_size
         if len(outside := ids[(ids < 0) | (ids >= size)]):
             raise InputError(f"token {outside[0]} is outside the model's vocabulary of {size}")
 
-    def _bandwidth_used(self, tokens_per_second: float, cached: int) -> float | None:
-        """MBU: the weights and the cache that each token reads, over the peak bandwidth."""
-        chip, model = find_device_kind(self.mesh.devices.flat[0].device_kind), self.config.model
-        if chip is None:
-            return None
-        looked_up = {"positions"} | (set() if model.tie_embeddings else {"embedding"})
-        read = sum(array.nbytes for path, array in self.weights.items() if path not in looked_up)
-        slot = 2 * model.layers * model.kv_heads * model.head_dim
-        read += (
-            slot * min(cached, self.config.data.seq_len) * jnp.dtype(self.compute.dtype).itemsize
-        )
-        peak = chip.memory_bandwidth * self.mesh.size / chip.devices_per_chip
-        return float(read * tokens_per_second / peak)
+    def _speed(self, times: list[float], rows: list[Continuation]) -> dict[str, float | None]:
+        """For each row. The median leaves out the prompt and compiling."""
+        if len(times) < 4:
+            return {"tokens_per_second": None, "mbu": None}
+        speed, peak = 1 / float(np.median(np.diff(times))), peak_bandwidth(self.mesh)
+        lengths = [min(len(row.prompt) + len(times) // 2, self.context) for row in rows]
+        wide = self.compute.dtype == "float32" or self.mesh.devices.flat[0].platform == "cpu"
+        read = bytes_per_step(self.weights, self.shape, lengths, 4 if wide else 2)
+        return {"tokens_per_second": speed, "mbu": read * speed / peak if peak else None}
 
 
-def load_model(path: str | os.PathLike[str], dtype: str, devices: int | None = None) -> Model:
-    """The newest checkpoint of a run, sharded over the devices at hand."""
-    folder = RunFolder(path)
-    config, tokenizer = folder.config(), load_tokenizer(folder.tokenizer())
+def check_sampling(
+    max_tokens: int, temperature: float, top_k: int, top_p: float, seed: int
+) -> None:
+    limits = {
+        f"max_tokens={max_tokens} should be 1 or more": max_tokens >= 1,
+        f"temperature={temperature} should be 0 or more": 0 <= temperature < math.inf,
+        f"top_k={top_k} should be 1 or more, or 0 for all": top_k >= 0,
+        f"top_p={top_p} should be above 0 and at most 1": 0 < top_p <= 1,
+        f"seed={seed} should be from 0 to 2**32 - 1": 0 <= seed < 2**32,
+    }
+    for message, holds in limits.items():
+        if not holds:
+            raise InputError(message)
+
+
+def load_model(
+    model: str | os.PathLike[str] | Source, dtype: str, devices: int | None = None
+) -> Model:
+    """Sharded over the devices at hand. Weights stored in bf16 stay so, whatever the arithmetic."""
     wanted = load_config(None, {"compute.dtype": dtype}).compute
-    checkpoints = Checkpoints(folder.checkpoints) if folder.checkpoints.is_dir() else None
-    if not (checkpoints and checkpoints.latest):
-        raise InputError(f"{folder.name} has no checkpoint yet; train it until it saves one")
+    source = model if isinstance(model, Source) else open_source(model)
+    tokenizer = load_tokenizer(source.tokenizer) if source.tokenizer else None
     found = start_devices(devices)
-    mesh = make_mesh(dict.fromkeys(MESH_AXES, 1) | {"fsdp": len(found)}, found)
-    weights = checkpoints.restore(weights=describe_weights(config.model, mesh))["weights"]
-    return Model(weights, config, choose_compute(wanted, found[0]), tokenizer, mesh)
+    mesh, compute = inference_mesh(source.model, found), choose_compute(wanted, found[0])
+    narrow = jnp.uint16 if found[0].platform == "cpu" else jnp.bfloat16
+    held = narrow if "bfloat16" in (compute.dtype, source.dtype) else jnp.float32
+    weights = read_weights(source, mesh, held)
+    return Model(
+        weights, source.model, source.context, compute, tokenizer, mesh, stop_tokens(source)
+    )
 
 
 @partial(jax.jit, static_argnames=("model", "compute"))
@@ -131,4 +174,4 @@ def _logits(
     tokens, positions = shard(tokens, "batch", None), shard(positions, "batch", None)
     with precision(compute.dtype):
         hidden, _ = decoder(weights, tokens, positions, jnp.ones_like(tokens), model, compute)
-        return loss.logits(hidden, head(weights, model))
+        return logits(weights, hidden, model)

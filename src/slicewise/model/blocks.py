@@ -1,21 +1,16 @@
-"""The interchangeable parts of a layer. Each takes its weights by their names in the table."""
+"""The interchangeable halves of a layer. Their parameters are in `spec.parameters`."""
 
 from collections.abc import Callable
 from functools import partial
 
 import jax
 import jax.numpy as jnp
-from jax.ad_checkpoint import checkpoint_name
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array
 
-from slicewise.ops.matmul import matmul
-from slicewise.parallel.sharding import shard
-from slicewise.spec.config import ModelConfig
+from slicewise.model.layer import Hidden, Layer
+from slicewise.spec.registry import find
 
-Weights = dict[str, Array]
-Hidden = Float[Array, "batch seq width"]
-Heads = Float[Array, "batch seq heads head_dim"]
-Rotation = tuple[Float[Array, "batch seq 1 half"], Float[Array, "batch seq 1 half"]]
+Block = Callable[[Hidden, Layer], Hidden]
 
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "silu": jax.nn.silu,
@@ -26,53 +21,30 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
 }
 
 
-def norm(x: Hidden, weights: Weights, name: str, model: ModelConfig) -> Hidden:
-    """RMSNorm, or LayerNorm, which also centres and shifts. Always in float32."""
-    y = x.astype(jnp.float32)
-    if model.norm == "layernorm":
-        y = y - y.mean(-1, keepdims=True)
-    y = y * jax.lax.rsqrt(jnp.square(y).mean(-1, keepdims=True) + model.norm_eps) * weights[name]
-    if model.norm == "layernorm":
-        y = y + weights[f"{name}_bias"]
-    return y.astype(x.dtype)
+def attention(x: Hidden, layer: Layer) -> Hidden:
+    model = layer.model
+    q, k, v = layer.linear(x, "query", "key", "value")
+    if model.qk_norm == "full":
+        q, k = layer.norm(q, "query_norm"), layer.norm(k, "key_norm")
+    q, k, v = (y.reshape(*y.shape[:2], -1, model.head_dim) for y in (q, k, v))
+    if model.qk_norm == "head":
+        q, k = layer.norm(q, "query_norm"), layer.norm(k, "key_norm")
+    attended = layer.attend(layer.rotate(q), layer.rotate(k), v)
+    return layer.linear(attended.reshape(*x.shape[:2], -1), "attention_out")[0]
 
 
-def linear(x: Array, weights: Weights, *names: str) -> list[Array]:
-    """Project `x` by each named matrix, and add its bias if it has one."""
-    outputs = matmul(x, [weights[name] for name in names])
-    for index, name in enumerate(names):
-        if (bias := weights.get(f"{name}_bias")) is not None:
-            # Added in float32, so that its gradient is summed over tokens in float32.
-            outputs[index] = (outputs[index] + shard(bias, "features")).astype(x.dtype)
-    return [checkpoint_name(output, name) for output, name in zip(outputs, names, strict=True)]
-
-
-def rotation(positions: Int[Array, "batch seq"], model: ModelConfig) -> Rotation:
-    """The cosines and sines of RoPE (arXiv 2104.09864)."""
-    frequencies = model.rope_theta ** -(jnp.arange(0, model.head_dim, 2) / model.head_dim)
-    angles = positions[:, :, None, None] * frequencies
-    return jnp.cos(angles), jnp.sin(angles)
-
-
-def rotate(x: Heads, by: Rotation) -> Heads:
-    """Pairs feature i with i + head_dim/2, as Hugging Face weights do."""
-    (cos, sin), (a, b) = by, jnp.split(x, 2, axis=-1)
-    return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1).astype(x.dtype)
-
-
-def queries_keys_values(
-    x: Hidden, weights: Weights, rope: Rotation | None, model: ModelConfig
-) -> tuple[Heads, Heads, Heads]:
-    projected = linear(x, weights, "query", "key", "value")
-    q, k, v = (y.reshape(*y.shape[:2], -1, model.head_dim) for y in projected)
-    return (rotate(q, rope), rotate(k, rope), v) if rope else (q, k, v)
-
-
-def mlp(x: Hidden, weights: Weights, model: ModelConfig) -> Hidden:
-    activation = ACTIVATIONS[model.activation]
-    if model.gated_mlp:
-        gate, up = linear(x, weights, "gate", "up")
+def mlp(x: Hidden, layer: Layer) -> Hidden:
+    activation = ACTIVATIONS[layer.model.activation]
+    if layer.model.gated_mlp:
+        gate, up = layer.linear(x, "gate", "up")
         inner = activation(gate) * up
     else:
-        inner = activation(*linear(x, weights, "up"))
-    return linear(inner, weights, "down")[0]
+        inner = activation(*layer.linear(x, "up"))
+    return layer.linear(inner, "down")[0]
+
+
+_BLOCKS: dict[str, Block] = {"attention": attention, "mlp": mlp}
+
+
+def block(name: str) -> Block:
+    return _BLOCKS.get(name) or find("block", name, _BLOCKS)[1]

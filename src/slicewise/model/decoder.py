@@ -2,28 +2,22 @@
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Int
+from jaxtyping import Array, Float
 
 from slicewise.data.batch import Batch
-from slicewise.model import blocks
-from slicewise.model.blocks import Hidden, Weights
+from slicewise.model.blocks import block
 from slicewise.model.cache import Cache
-from slicewise.ops.attention import attention
+from slicewise.model.layer import Hidden, Ids, Layer, Weights, norm
+from slicewise.model.rope import rotation
+from slicewise.ops import loss
 from slicewise.ops.embedding import look_up
-from slicewise.ops.loss import cross_entropy
 from slicewise.spec.config import ComputeConfig, ModelConfig
 
 # What each `compute.remat` policy keeps of a layer for the backward pass, besides its input.
 # The default, `matmuls`, redoes only elementwise work, which is as cheap as storing its results.
 _QKV = ("query", "key", "value")
-KEPT = {
-    "matmuls": (*_QKV, "attended", "attention_out", "gate", "up"),
-    "attention": (*_QKV, "attended", "attention_out"),
-    "qkv": _QKV,
-    "full": (),
-}
+KEPT = {"attention": (*_QKV, "attended", "attention_out"), "qkv": _QKV, "full": ()}
 
-Ids = Int[Array, "batch seq"]
 Carry = tuple[Hidden, Cache | None]
 
 
@@ -38,37 +32,38 @@ def decoder(
 ) -> Carry:
     """The final hidden states. A token sees those before it in its segment, or in the cache."""
     x = look_up(weights["embedding"], tokens, compute.dtype)
+    if model.scale_embeddings:
+        x *= model.width**0.5
     if model.positions == "learned":
         x += look_up(weights["positions"], positions, compute.dtype)
-    rope = blocks.rotation(positions, model) if model.positions == "rope" else None
+    ropes = dict.fromkeys(map(model.rope, (False, True))) if model.positions == "rope" else ()
+    rotations = [rotation(positions, model.head_dim, *rope) for rope in ropes]
 
-    def layer(carry: Carry, inputs: tuple[Array, Weights]) -> tuple[Carry, None]:
+    def one_layer(carry: Carry, inputs: tuple[Array, Weights]) -> tuple[Carry, None]:
         (x, cache), (index, own) = carry, inputs
-        normed = blocks.norm(x, own, "attention_norm", model)
-        q, k, v = blocks.queries_keys_values(normed, own, rope, model)
-        if cache is None:
-            attended = attention(q, k, v, segments, compute.attention)
-        else:
-            attended, cache = cache.attend(index, q, k, v, positions)
-        x += blocks.linear(attended.reshape(*tokens.shape, -1), own, "attention_out")[0]
-        x += blocks.mlp(blocks.norm(x, own, "mlp_norm", model), own, model)
-        return (x, cache), None
+        layer = Layer(model, compute, own, index, positions, segments, rotations, cache)
+        for place, name in (("attention", model.attention_block), ("mlp", model.mlp_block)):
+            y = x if model.norm_placement == "post" else layer.norm(x, f"{place}_norm")
+            y = block(name)(y, layer)
+            x += y if model.norm_placement == "pre" else layer.norm(y, f"{place}_out_norm")
+        return (x, layer.cache), None
 
-    body = layer
-    if compute.remat != "none":
-        policy = jax.checkpoint_policies.save_only_these_names(*KEPT[compute.remat])
-        body = jax.checkpoint(layer, policy=policy, prevent_cse=False)
     stacked = {
         path.removeprefix("layers."): weight
         for path, weight in weights.items()
         if path.startswith("layers.")
     }
+    body = one_layer
+    if compute.remat != "none":
+        kept = KEPT.get(compute.remat, (*stacked, "attended"))
+        policy = jax.checkpoint_policies.save_only_these_names(*kept)
+        body = jax.checkpoint(one_layer, policy=policy, prevent_cse=False)
     (x, cache), _ = jax.lax.scan(body, (x, cache), (jnp.arange(model.layers), stacked))
-    return blocks.norm(x, weights, "final_norm", model), cache
+    return norm(x, weights, "final_norm", model), cache
 
 
-def head(weights: Weights, model: ModelConfig) -> Array:
-    return weights["embedding" if model.tie_embeddings else "head"]
+def logits(weights: Weights, hidden: Hidden, model: ModelConfig) -> Float[Array, "batch seq vocab"]:
+    return loss.logits(hidden, _head(weights, model), model.logit_softcap)
 
 
 def summed_loss(
@@ -76,4 +71,9 @@ def summed_loss(
 ) -> tuple[Array, Array]:
     """The objective and the plain cross-entropy, each summed over the counted tokens."""
     hidden, _ = decoder(weights, batch.tokens, batch.positions, batch.segments, model, compute)
-    return cross_entropy(hidden, head(weights, model), batch.targets, batch.counted, model.z_loss)
+    head, cap = _head(weights, model), model.logit_softcap
+    return loss.cross_entropy(hidden, head, batch.targets, batch.counted, model.z_loss, cap)
+
+
+def _head(weights: Weights, model: ModelConfig) -> Array:
+    return weights["embedding" if model.tie_embeddings else "head"]

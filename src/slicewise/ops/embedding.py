@@ -6,6 +6,7 @@ import jax
 from jaxtyping import Array, Float, Int
 
 from slicewise.ops.matmul import gathered
+from slicewise.ops.matvec import cast
 from slicewise.parallel.sharding import layout, on_cpu
 
 
@@ -13,7 +14,7 @@ def _rows(table: Array, ids: Array, dtype: str) -> Array:
     out = layout(("batch", None, "features"), (*ids.shape, table.shape[1]))
     # Casting the whole table first pays only where it is then sent between chips.
     whole = gathered(table, table.dtype if on_cpu() else dtype)
-    return whole.at[ids].get(out_sharding=out).astype(dtype)
+    return cast(whole.at[ids].get(out_sharding=out), dtype)
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(2,))

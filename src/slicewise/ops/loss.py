@@ -8,7 +8,9 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec, reshard
 from jaxtyping import Array, Bool, Float, Int
 
+from slicewise.ops.attention import softcap
 from slicewise.ops.matmul import gradient_dtype
+from slicewise.ops.matvec import cast, head_matvec, is_matvec
 from slicewise.parallel.sharding import degrees, layout_of, names, on_cpu, per_device, shard
 
 Hidden = Float[Array, "batch seq width"]
@@ -21,47 +23,51 @@ CHUNK_LOGITS = {"cpu": 2**23, "accelerator": 2**28}
 FEWEST_TOKENS = 512  # in a smaller chunk, reading the head takes longer than multiplying by it
 
 
-def logits(hidden: Hidden, head: Head) -> Float[Array, "batch seq vocab"]:
-    hidden, head = shard(hidden, "batch", None, None), shard(head.astype(hidden.dtype), None, None)
-    return jnp.einsum("bsw,vw->bsv", hidden, head, preferred_element_type=jnp.float32)
+def logits(hidden: Hidden, head: Head, cap: float) -> Float[Array, "batch seq vocab"]:
+    if is_matvec(hidden):
+        return softcap(head_matvec(hidden, head), cap)
+    hidden = shard(hidden, "batch", None, None)
+    head = shard(cast(head, hidden.dtype), "vocab", None)
+    scores = jnp.einsum("bsw,vw->bsv", hidden, head, preferred_element_type=jnp.float32)
+    return softcap(shard(scores, "batch", None, None), cap)
 
 
 def reference_cross_entropy(
-    hidden: Hidden, head: Head, targets: Targets, counted: Counted, z_loss: float
+    hidden: Hidden, head: Head, targets: Targets, counted: Counted, z_loss: float, cap: float
 ) -> tuple[Array, Array]:
-    scores = logits(hidden, head)
+    scores = logits(hidden, head, cap)
     log_z = jax.nn.logsumexp(scores, axis=-1)
     nats = log_z - jnp.take_along_axis(scores, targets[..., None], axis=-1)[..., 0]
     return jnp.sum(counted * (nats + z_loss * log_z**2)), jnp.sum(counted * nats)
 
 
 def cross_entropy(
-    hidden: Hidden, head: Head, targets: Targets, counted: Counted, z_loss: float
+    hidden: Hidden, head: Head, targets: Targets, counted: Counted, z_loss: float, cap: float
 ) -> tuple[Array, Array]:
     """Two sums over the counted tokens: with the z-loss, to minimize, and without, to report."""
-    objective, nats = _fused(hidden, head, targets, counted, z_loss)
+    objective, nats = _fused(hidden, head, targets, counted, z_loss, cap)
     return objective, jax.lax.stop_gradient(nats)
 
 
-@partial(jax.custom_vjp, nondiff_argnums=(4,))
+@partial(jax.custom_vjp, nondiff_argnums=(4, 5))
 def _fused(
-    hidden: Hidden, head: Head, targets: Targets, counted: Counted, z_loss: float
+    hidden: Hidden, head: Head, targets: Targets, counted: Counted, z_loss: float, cap: float
 ) -> tuple[Array, Array]:
     # Here the gradients are unused, and the compiler removes the work on them.
-    return _fused_forward(hidden, head, targets, counted, z_loss)[0]
+    return _fused_forward(hidden, head, targets, counted, z_loss, cap)[0]
 
 
 def _fused_forward(
-    hidden: Hidden, head: Head, targets: Targets, counted: Counted, z_loss: float
+    hidden: Hidden, head: Head, targets: Targets, counted: Counted, z_loss: float, cap: float
 ) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
     """The loss is the last thing computed, so a chunk's gradients are taken while its logits
     are at hand. The backward pass only scales them, and nothing is computed twice."""
     vocab = head.shape[0]
     padding = -vocab % degrees().get("tensor", 1)
-    used = head.astype(hidden.dtype)
+    used = cast(head, hidden.dtype)
     used = shard(jnp.pad(used, ((0, padding), (0, 0))) if padding else used, "vocab", None)
     over_rows, over_vocab = layout_of(targets)[0], layout_of(used)[0]
-    kernel = partial(_on_device, vocab=vocab, over_vocab=names(over_vocab), z_loss=z_loss)
+    kernel = partial(_on_device, vocab=vocab, over_vocab=names(over_vocab), z_loss=z_loss, cap=cap)
     # Each result has a leading axis with a device's share of a sum.
     sums, d_hidden, d_head = per_device(
         kernel,
@@ -80,11 +86,9 @@ def _fused_forward(
 
 
 def _fused_backward(
-    z_loss: float, gradients: tuple[Array, Array], scales: tuple[Array, Array]
+    z_loss: float, cap: float, gradients: tuple[Array, Array], scales: tuple[Array, Array]
 ) -> tuple[Array, Array, None, None]:
-    # Without the barrier, the compiler holds the head's unreduced gradient until the step's end.
-    reduced = jax.lax.optimization_barrier(gradients)
-    d_hidden, d_head = ((scales[0] * gradient).astype(gradient.dtype) for gradient in reduced)
+    d_hidden, d_head = ((scales[0] * gradient).astype(gradient.dtype) for gradient in gradients)
     return d_hidden, d_head, None, None
 
 
@@ -99,6 +103,7 @@ def _on_device(
     vocab: int,
     over_vocab: tuple[str, ...],
     z_loss: float,
+    cap: float,
 ) -> tuple[Array, Array, Array]:
     """One device's tokens against its part of the vocabulary, a chunk of tokens at a time."""
     ids = jnp.arange(len(head)) + (jax.lax.axis_index(over_vocab) * len(head) if over_vocab else 0)
@@ -106,7 +111,7 @@ def _on_device(
 
     def chunk(d_head: Array, inputs: Any) -> tuple[Array, Any]:
         x, target, weight = inputs
-        scores = einsum("tw,vw->tv", x, head)
+        scores = capped = softcap(einsum("tw,vw->tv", x, head), cap)
         if over_vocab:
             scores = jnp.where(ids < vocab, scores, -jnp.inf)
         top = jax.lax.pmax(scores.max(-1), over_vocab)
@@ -120,7 +125,7 @@ def _on_device(
         sums = (weight * jnp.stack([nats + z_loss * log_z**2, nats])).sum(-1)
         slope = weight * (1 + 2 * z_loss * log_z) / total
         d_scores = exps * slope[:, None] - jnp.where(ids == target[:, None], weight[:, None], 0)
-        d_scores = d_scores.astype(x.dtype)
+        d_scores = (d_scores * (1 - jnp.square(capped / cap)) if cap else d_scores).astype(x.dtype)
         d_head += einsum("tv,tw->vw", d_scores, x)
         return d_head, (sums, einsum("tv,vw->tw", d_scores, head))
 

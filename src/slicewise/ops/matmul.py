@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec, reshard
 from jaxtyping import Array, Float
 
+from slicewise.ops.matvec import cast, is_matvec, matvec
 from slicewise.parallel.sharding import degrees, gather_over, layout, layout_of, on_cpu
 from slicewise.spec.axes import RULES
 
@@ -27,6 +28,8 @@ def matmul(
     The weights stay separate parameters, as optimizers and other tools expect. Joining them
     costs nothing, since a layer's weights are copied anyway, to be cast or cut from their stack.
     """
+    if is_matvec(x):
+        return [matvec(x, weight) for weight in weights]
     batch, seq, width = x.shape
     outputs = _product(x.reshape(batch * seq, width), list(weights))
     return [output.reshape(batch, seq, -1) for output in outputs]
@@ -34,7 +37,7 @@ def matmul(
 
 def gathered(weight: Array, dtype: Any) -> Array:
     """A weight as it is used: cast first, so that FSDP gathers the fewer bytes."""
-    return gather_over(weight.astype(dtype), RULES["width"])
+    return gather_over(cast(weight, dtype), RULES["width"])
 
 
 def gradient_dtype(compute: Any) -> Any:

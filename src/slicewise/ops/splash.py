@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from jax.experimental.pallas.ops.tpu import splash_attention as splash
 from jaxtyping import Array, Float, Int
 
+from slicewise.ops.attention import Scoring
 from slicewise.parallel.sharding import on_cpu
 
 _LANES = 128
@@ -16,14 +17,19 @@ def splash_attention(
     k: Float[Array, "batch seq kv_heads head_dim"],
     v: Float[Array, "batch seq kv_heads head_dim"],
     segments: Int[Array, "batch seq"],
+    scoring: Scoring,
 ) -> Float[Array, "batch seq heads head_dim"]:
     """On a CPU the kernel is interpreted, which is slow but lets it be tested."""
     _, seq, heads, head_dim = q.shape
     # The kernel takes whole blocks. Padding comes last, so the causal mask hides it.
     padded = seq + -seq % _LANES
     block = next(size for size in _BLOCKS if padded % size == 0)
+    mask: splash.Mask = splash.CausalMask((padded, padded))
+    if scoring.window:
+        mask = splash.LocalMask((padded, padded), (scoring.window - 1, 0), offset=0)
     kernel = splash.make_splash_mha_single_device(
-        splash.MultiHeadMask([splash.CausalMask((padded, padded))] * heads),
+        splash.MultiHeadMask([mask] * heads),
+        attn_logits_soft_cap=scoring.softcap or None,
         block_sizes=splash.BlockSizes(
             block_q=block,
             block_kv=block,

@@ -12,8 +12,10 @@ from jax.sharding import AxisType, Mesh
 from slicewise.data.batch import Batch
 from slicewise.parallel.devices import Device
 from slicewise.parallel.sharding import described
-from slicewise.spec.config import MeshConfig
+from slicewise.spec.axes import MESH_AXES
+from slicewise.spec.config import MeshConfig, ModelConfig
 from slicewise.spec.errors import InputError
+from slicewise.spec.mesh import splittable
 
 
 def slice_of(device: Device) -> int:
@@ -52,6 +54,13 @@ def make_mesh(shape: Mapping[str, int], devices: Sequence[Device]) -> Mesh:
     ]
     grid = np.stack(slices).reshape(tuple(shape.values()))
     return Mesh(grid, tuple(shape), axis_types=(AxisType.Explicit,) * len(shape))
+
+
+def inference_mesh(model: ModelConfig, devices: Sequence[Device]) -> Mesh:
+    """As much tensor parallelism as the model allows, since it moves no weights."""
+    tensor = math.gcd(splittable(model), len(devices))
+    degrees = {"fsdp": len(devices) // tensor, "tensor": tensor}
+    return make_mesh(dict.fromkeys(MESH_AXES, 1) | degrees, devices)
 
 
 def describe_batch(mesh: Mesh, rows: int, seq_len: int) -> Batch[jax.ShapeDtypeStruct]:

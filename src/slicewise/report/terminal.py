@@ -64,6 +64,9 @@ class Terminal:
     def say(self, text: str = "", style: str | None = None) -> None:
         self._console.print(printable(text), style=style)
 
+    def write(self, text: str) -> None:
+        self._console.print(printable(text), end="")
+
     def facts(self, rows: Mapping[str, str]) -> None:
         width = max(map(len, rows)) + 2
         for name, value in rows.items():

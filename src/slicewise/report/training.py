@@ -6,17 +6,22 @@ from typing import Any
 
 from slicewise.data.corpus import Corpus
 from slicewise.data.datasets import EvalSet, TrainSet
+from slicewise.data.examples import Examples
 from slicewise.data.synthetic import Synthetic
 from slicewise.report.terminal import Terminal, amount, counted
 from slicewise.spec.config import Config
-from slicewise.spec.parameters import parameter_count
+from slicewise.spec.parameters import adapter_table, parameter_count
 
 
 def model_facts(config: Config) -> dict[str, str]:
     model, optim = config.model, config.optim
+    adapters = sum(one.size for one in adapter_table(model, config.lora).values())
+    lora = f"rank {config.lora.rank}, {adapters:,} parameters; the rest are frozen"
     return {
         "Model": f"{parameter_count(model):,} parameters: {counted(model.layers, 'layer')}, "
         f"width {model.width}, {counted(model.heads, 'head')}, vocabulary {model.vocab_size:,}",
+        **({"From": model.load} if model.load else {}),
+        **({"LoRA": lora} if adapters else {}),
         "Steps": f"{config.steps:,} of {config.data.batch_size:,} x {config.data.seq_len:,} "
         f"tokens, {amount(config.steps * config.tokens_per_step)} tokens in all",
         "Optimizer": f"{optim.name}, rate {optim.lr:g}, "
@@ -39,7 +44,21 @@ def data_facts(
         evaluated = f"{tokens} held out from the end of the data, since data.eval is not set"
     else:
         evaluated = f"{', '.join(part.name for part in corpora[1].parts)}: {tokens}, each once"
-    return {"Data": "\n".join(lines), "Evaluation": evaluated, **skipped_facts(corpora)}
+    chats = example_facts(corpora, config.data.seq_len)
+    return {"Data": "\n".join(lines), "Evaluation": evaluated, **skipped_facts(corpora)} | chats
+
+
+def example_facts(corpora: list[Corpus], seq_len: int) -> dict[str, str]:
+    spans = [span for corpus in corpora for span in corpus.spans if isinstance(span, Examples)]
+    if not spans:
+        return {}
+    text = f"{sum(len(span.edges) - 1 for span in spans):,}, with the loss on the answers only"
+    if overlong := [length for span in spans for length in span.overlong.tolist()]:
+        text += (
+            f"\n{len(overlong):,} are longer than data.seq_len={seq_len}, and are cut in pieces "
+            f"that don't see each other; {max(overlong) - 1} would hold all"
+        )
+    return {"Examples": text}
 
 
 def skipped_facts(corpora: list[Corpus]) -> dict[str, str]:
@@ -80,6 +99,7 @@ def show_next_steps(folder: str, config: Config, terminal: Terminal) -> None:
     commands = {
         "  Sample": f"slicewise generate {run} --prompt TEXT",
         "  Evaluate": f"slicewise eval {run} --data PATH",
+        "  Export": f"slicewise export {run} DIR",
         "  Train longer": f"slicewise train {longer}",
         "  See curves": f"{shlex.quote(folder.rstrip('/') + '/report.html')}, "
         f"or tensorboard --logdir {run}",

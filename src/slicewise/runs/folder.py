@@ -59,9 +59,11 @@ class RunFolder:
         self.info()
         return load_config(self.path / "config.yaml")
 
-    def tokenizer(self) -> str:
-        """What `data.tokenizer` must be to open the run's own copy."""
-        return "bytes" if self.info()["tokenizer"] == "bytes" else str(self.path / "tokenizer")
+    @property
+    def latest_step(self) -> int:
+        """Of the newest whole checkpoint, or 0. One that is being written has a longer name."""
+        steps = [int(path.name) for path in self.checkpoints.glob("*") if path.name.isdecimal()]
+        return max(steps, default=0)
 
     def check_usable(self) -> None:
         """Refuse a folder that can't be made, or whose files a run would overwrite."""

@@ -11,9 +11,19 @@ from slicewise.spec.config_file import flatten
 from slicewise.spec.errors import InputError
 
 # With these changed, the checkpoint or its position in the data would mean something else.
-_FIXED = re.compile(r"model\.(?!preset).*|data\.(seq_len|batch_size)|run\.seed|optim\.name")
+_FIXED = re.compile(
+    r"model\.(?!preset).*|lora\..*|data\.(seq_len|batch_size)|run\.seed|optim\.name"
+)
 # Paths may change, as when a run moves to another machine. What they hold is compared instead.
-_LOCATIONS = ("run.dir", "data.train", "data.eval", "data.tokenizer", "data.cache", "data.field")
+_LOCATIONS: tuple[str, ...] = (
+    "run.dir",
+    "data.train",
+    "data.eval",
+    "data.tokenizer",
+    "data.cache",
+    "data.field",
+)
+_LOCATIONS += ("data.prompt_field", "data.chat_template", "model.load")
 
 
 def settings(config: Config) -> dict[str, Any]:
@@ -48,9 +58,15 @@ def check_data(folder: RunFolder, config: Config, fingerprints: dict[str, Any]) 
             _refuse(folder, [f"the contents of data.{key}={new} have changed"])
 
 
+def check_base(folder: RunFolder, config: Config, fingerprint: str | None) -> None:
+    if folder.has_steps and folder.info()["base"]["fingerprint"] != fingerprint:
+        before = folder.config().model.load
+        _refuse(folder, [f"model.load={config.model.load} has other weights than {before} had"])
+
+
 def default_folder(config: Config) -> str:
     """Named after the experiment, so the same command resumes and another one starts afresh."""
-    keys = flatten(config.model_dump(include={"model", "data", "optim"}))
+    keys = flatten(config.model_dump(include={"model", "data", "optim", "lora"}))
     del keys["optim.warmup_steps"], keys["optim.accumulate"], keys["data.cache"]
     digest = hashlib.sha256(repr((sorted(keys.items()), config.run.seed)).encode()).hexdigest()
     source = config.data.train

@@ -1,7 +1,10 @@
 """Every config key: its type, its range and its default."""
 
 import math
+import re
 from decimal import Decimal, InvalidOperation
+from itertools import cycle, islice
+from pathlib import PurePath
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -99,8 +102,34 @@ def _default_mlp_width(model: dict[str, Any]) -> int:
     return 4 * int(model["width"])
 
 
+class RopeScaling(Section):
+    """Frequencies that turn `slow_turns` times or fewer over `original_positions` are divided by
+    `factor`. Those that turn `fast_turns` times or more are kept. `linear` divides them all."""
+
+    type: Annotated[Literal["none", "linear", "llama3", "yarn"], AnyCase] = "none"
+    factor: Positive = 1.0
+    original_positions: Count = 8192
+    slow_turns: Positive = 1.0
+    fast_turns: Positive = Field(default_factory=lambda s: 32.0 if s["type"] == "yarn" else 4.0)
+    truncate: bool = True
+    attention_factor: Positive = Field(
+        default_factory=lambda s: yarn_magnitude(s["factor"]) if s["type"] == "yarn" else 1.0
+    )
+
+
+def yarn_magnitude(factor: float, weight: float = 1.0) -> float:
+    return 1 + 0.1 * weight * math.log(max(factor, 1))
+
+
+def _pattern(value: str) -> str:
+    if not value or set(value.upper()) - {"L", "G"}:
+        raise ValueError("must be letters for local and global layers, such as LLG")
+    return value.upper()
+
+
 class ModelConfig(Section):
     preset: Annotated[str | None, AnyCase] = None
+    load: Text | None = None
     layers: Count = 4
     width: Count = 128
     heads: Count = 4
@@ -109,12 +138,29 @@ class ModelConfig(Section):
     gated_mlp: bool = True
     mlp_width: Count = Field(default_factory=_default_mlp_width)
     activation: Annotated[Literal["silu", "gelu", "gelu_tanh", "relu", "relu2"], AnyCase] = "silu"
-    norm: Annotated[Literal["rmsnorm", "layernorm"], AnyCase] = "rmsnorm"
+    norm: Annotated[Literal["rmsnorm", "rmsnorm1p", "layernorm"], AnyCase] = "rmsnorm"
+    norm_placement: Annotated[Literal["pre", "post", "both"], AnyCase] = "pre"
+    qk_norm: Annotated[Literal["none", "head", "full"], AnyCase] = "none"
     norm_eps: Positive = 1e-5
     positions: Annotated[Literal["rope", "learned"], AnyCase] = "rope"
     rope_theta: Positive = 10_000.0
+    rope_scaling: RopeScaling = RopeScaling()
     max_positions: Count = 2048
+    window: Whole = 0
+    window_pattern: Annotated[str, AfterValidator(_pattern)] = "L"
+    local_rope_theta: Positive | None = None
+    local_rope_scaling: RopeScaling = RopeScaling()
+    attention_scale: Positive | None = None
+    scale_attention_by_depth: bool = False
+    attention_softcap: NonNegative = 0.0
+    logit_softcap: NonNegative = 0.0
+    scale_embeddings: bool = False
     bias: bool = False
+    qkv_bias: bool = Field(default_factory=lambda model: model["bias"])
+    out_bias: bool = Field(default_factory=lambda model: model["bias"])
+    mlp_bias: bool = Field(default_factory=lambda model: model["bias"])
+    attention_block: Annotated[Text, AnyCase] = "attention"
+    mlp_block: Annotated[Text, AnyCase] = "mlp"
     vocab_size: Count = 257  # the `bytes` tokenizer's; another tokenizer brings its own
     tie_embeddings: bool = False
     init_std: Positive = Field(default_factory=lambda model: math.sqrt(0.4 / model["width"]))
@@ -122,7 +168,19 @@ class ModelConfig(Section):
 
     @property
     def name(self) -> str:
-        return self.preset or f"decoder-{self.layers}x{self.width}"
+        loaded = self.load and PurePath(self.load.partition("@")[0]).name
+        return loaded or self.preset or f"decoder-{self.layers}x{self.width}"
+
+    @property
+    def windows(self) -> tuple[int, ...]:
+        """For each layer, how many tokens a token sees, itself included; 0 for all before it."""
+        letters = islice(cycle(self.window_pattern), self.layers)
+        return tuple(self.window * (letter == "L") for letter in letters)
+
+    def rope(self, local: bool) -> tuple[float, RopeScaling]:
+        if local and self.local_rope_theta:
+            return self.local_rope_theta, self.local_rope_scaling
+        return self.rope_theta, self.rope_scaling
 
     @model_validator(mode="before")
     @classmethod
@@ -148,6 +206,8 @@ class ModelConfig(Section):
             )
         if self.positions == "rope" and self.head_dim % 2:
             raise ValueError(f"RoPE rotates pairs, so model.head_dim={self.head_dim} must be even")
+        if self.local_rope_scaling.type != "none" and not self.local_rope_theta:
+            raise ValueError("model.local_rope_scaling needs model.local_rope_theta")
         return self
 
 
@@ -155,14 +215,21 @@ class DataConfig(Section):
     train: Source = "stdlib"
     eval: Source | None = None
     tokenizer: Text = "bytes"
-    field: Text = "text"
+    chat_template: Text | None = None
+    prompt_field: Text | None = None
+    field: Text = Field(
+        default_factory=lambda data: "completion" if data["prompt_field"] else "text"
+    )
     seq_len: Count = 128
     batch_size: Count = 16
     cache: Text | None = None
 
 
+OPTIMIZERS = ("adamw", "muon", "sgd")
+
+
 class OptimConfig(Section):
-    name: Annotated[Literal["adamw", "muon", "sgd"], AnyCase] = "adamw"
+    name: Annotated[Text, AnyCase] = "adamw"
     lr: Positive = 3e-3  # where unset, `load_config` scales it to the model's width
     warmup_steps: Whole = 0  # where unset, `load_config` scales it to the run's length
     schedule: Annotated[Literal["cosine", "linear", "constant", "wsd"], AnyCase] = "cosine"
@@ -175,6 +242,25 @@ class OptimConfig(Section):
     momentum: Decay = Field(default_factory=lambda optim: 0.95 if optim["name"] == "muon" else 0.0)
     clip_norm: NonNegative = 1.0
     accumulate: Count = 1
+
+
+def _targets(value: Any) -> Any:
+    """`[query, value]` or `query,value`. PEFT's names for them are understood too."""
+    if isinstance(value, str):
+        value = re.findall(r"\w+", value)
+    short = {"q": "query", "k": "key", "v": "value", "o": "attention_out"}
+    names = (str(name).lower().removesuffix("_proj") for name in value or ())
+    return tuple(sorted({short.get(name, name) for name in names} - {"all", "linear"}))
+
+
+class LoraConfig(Section):
+    rank: Whole = 0
+    alpha: Positive | None = None
+    targets: Annotated[tuple[str, ...], BeforeValidator(_targets)] = ()
+
+    @property
+    def scale(self) -> float:
+        return self.alpha / self.rank if self.alpha else 2.0
 
 
 class Degrees(Section):
@@ -227,6 +313,7 @@ class Config(Section):
     model: ModelConfig = ModelConfig()
     data: DataConfig = DataConfig()
     optim: OptimConfig = OptimConfig()
+    lora: LoraConfig = LoraConfig()
     mesh: MeshConfig = MeshConfig()
     compute: ComputeConfig = ComputeConfig()
     eval: EvalConfig = EvalConfig()
@@ -241,6 +328,11 @@ class Config(Section):
         if self.run.tokens:
             return -(-self.run.tokens // self.tokens_per_step)
         return self.run.steps or 240
+
+    @property
+    def context(self) -> int:
+        """The most tokens that the model has learnt to see at once."""
+        return max(self.data.seq_len, self.model.max_positions if self.model.load else 0)
 
     def replace(self, section: str, **keys: Any) -> Self:
         """A copy with derived values put into one section."""

@@ -29,13 +29,16 @@ KEYS = tuple(_keys(Config))
 _SECTIONS = {key[: dot.start()] for key in KEYS for dot in re.finditer(r"\.", key)}
 RECIPES = {path.stem: path for path in sorted(Path(__file__).parents[1].glob("recipes/*.yaml"))}
 _SOURCES = ("data.train", "data.eval")
+_SHAPES = ("model.preset", "model.load")
 
 
 def load_config(source: ConfigSource = None, overrides: Overrides = ()) -> Config:
-    """From a file, a recipe's name or a mapping. Later keys win.
+    """With `model.load` left unopened, which suits a config that is resolved already."""
+    return make_config(given_keys(source, overrides))
 
-    A key set to null goes back to its default.
-    """
+
+def given_keys(source: ConfigSource, overrides: Overrides) -> dict[str, Any]:
+    """From a file, a recipe's name or a mapping. Later keys win, and null unsets a key."""
     if source is None or isinstance(source, Mapping):
         keys = flatten(source or {})
     else:
@@ -44,14 +47,20 @@ def load_config(source: ConfigSource = None, overrides: Overrides = ()) -> Confi
     changes = flatten(overrides) if isinstance(overrides, Mapping) else _parse(overrides)
     if any(changes.get(key) is not None for key in ("run.steps", "run.tokens")):
         keys |= {"run.steps": None, "run.tokens": None}
-    if "model.preset" in keys and changes.get("model.preset") not in (None, keys["model.preset"]):
-        # A resolved config spells its whole shape out, which would hide the new preset's.
+    if any(key in keys and changes.get(key) not in (None, keys[key]) for key in _SHAPES):
+        # A resolved config spells its whole shape out, which would hide the new model's.
+        if keys.get("data.tokenizer") == keys.get("model.load"):
+            keys.pop("data.tokenizer", None)
         keys = {key: value for key, value in keys.items() if not key.startswith("model.")}
-    return _derive(_validate(keys | changes))
+    return {key: value for key, value in (keys | changes).items() if value is not None}
+
+
+def make_config(keys: Mapping[str, Any]) -> Config:
+    return _derive(_validate(keys))
 
 
 def dump_config(config: Config) -> str:
-    return yaml.safe_dump(config.model_dump(), sort_keys=False, allow_unicode=True)
+    return yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
 
 
 def flatten(tree: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
@@ -162,7 +171,7 @@ def _value(key: str, text: str) -> Any:
         ) from None
 
 
-def _validate(keys: dict[str, Any]) -> Config:
+def _validate(keys: Mapping[str, Any]) -> Config:
     tree: dict[str, Any] = {}
     for key, value in keys.items():
         if value is not None:
@@ -185,7 +194,9 @@ def _derive(config: Config) -> Config:
     if not config.run.tokens:
         config = config.replace("run", steps=config.steps)
     if "lr" not in config.optim.model_fields_set:
-        config = config.replace("optim", lr=float(f"{min(0.4 / config.model.width, 3e-3):.2g}"))
+        fresh = float(f"{min(0.4 / config.model.width, 3e-3):.2g}")
+        tuned = 3e-4 if config.lora.rank else fresh / 10
+        config = config.replace("optim", lr=float(f"{tuned:.2g}") if config.model.load else fresh)
     if "warmup_steps" not in config.optim.model_fields_set:
         config = config.replace("optim", warmup_steps=min(config.steps // 20, 2000))
     if config.eval.target_loss and "every" not in config.eval.model_fields_set:

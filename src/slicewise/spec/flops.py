@@ -1,16 +1,25 @@
 """Model FLOPs: the arithmetic that a token needs, with no recomputation counted."""
 
-from slicewise.spec.config import ModelConfig
-from slicewise.spec.parameters import parameter_table
+from slicewise.spec.config import LoraConfig, ModelConfig
+from slicewise.spec.parameters import adapter_table, parameter_table
 
 
-def flops_per_token(model: ModelConfig, seq_len: int, causal: bool = True) -> int:
+def flops_per_token(
+    model: ModelConfig, seq_len: int, causal: bool = True, lora: LoraConfig | None = None
+) -> int:
     """6N + attention, forward and backward (PaLM, arXiv 2204.02311, appendix B).
 
-    N has the output head, tied or not, and no embedding lookup. `causal` counts only the
-    unmasked half of attention, as MaxText and Megatron do; PaLM counts all of it.
+    N has the output head, tied or not, and no embedding lookup. `causal` counts only what the
+    mask leaves of attention, as MaxText and Megatron do; PaLM counts all of it. A frozen matrix
+    needs no gradient of its own, and so 4 FLOPs for each parameter.
     """
     table = parameter_table(model)
     matrices = sum(parameter.size for parameter in table.values() if parameter.role == "matrix")
-    attention = (6 if causal else 12) * model.layers * model.heads * model.head_dim * seq_len
-    return 6 * (matrices + table["embedding"].size) + attention
+    matrices += table["embedding"].size
+    windows = [min(window or seq_len, seq_len) for window in model.windows]
+    keys = sum(w - w * w / (2 * seq_len) if causal else seq_len for w in windows)
+    attention = round(12 * model.heads * model.head_dim * keys)
+    if lora and lora.rank:
+        adapters = sum(parameter.size for parameter in adapter_table(model, lora).values())
+        return 4 * matrices + 6 * adapters + attention
+    return 6 * matrices + attention

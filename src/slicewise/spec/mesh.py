@@ -53,7 +53,7 @@ def _fill(section: Degrees, network: str, total: int, model: ModelConfig) -> dic
     # Keep as much of each degree as divides, from the innermost axis out.
     fitting, left = {}, total
     for axis in reversed(degrees):
-        limit = _splittable(model) if axis == "tensor" else left
+        limit = splittable(model) if axis == "tensor" else left
         fitting[axis] = math.gcd(left, limit, max(degrees[axis], 1))
         left //= fitting[axis]
     fitting[free[0] if free and free[0] != "tensor" else "data"] *= left
@@ -61,14 +61,14 @@ def _fill(section: Degrees, network: str, total: int, model: ModelConfig) -> dic
     raise InputError(f"{keys(degrees)} does not fit {room}; use {keys(fitting)}")
 
 
-def _splittable(model: ModelConfig) -> int:
+def splittable(model: ModelConfig) -> int:
     return math.gcd(model.kv_heads, model.mlp_width, model.width)
 
 
 def _check_tensor(model: ModelConfig, tensor: int, slice_devices: int) -> None:
     for key in ("heads", "kv_heads", "mlp_width", "width"):
         if getattr(model, key) % tensor:
-            fitting = math.gcd(tensor, _splittable(model))
+            fitting = math.gcd(tensor, splittable(model))
             raise InputError(
                 f"mesh.ici.tensor={tensor} does not divide model.{key}={getattr(model, key)}; "
                 f"use mesh.ici.tensor={fitting} mesh.ici.fsdp={slice_devices // fitting} "

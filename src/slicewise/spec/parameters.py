@@ -4,7 +4,9 @@ import math
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from slicewise.spec.config import ModelConfig
+from slicewise.spec.config import LoraConfig, ModelConfig
+from slicewise.spec.errors import InputError
+from slicewise.spec.registry import find
 
 
 @dataclass(frozen=True)
@@ -48,33 +50,87 @@ def parameter_count(model: ModelConfig) -> int:
     return sum(parameter.size for parameter in parameter_table(model).values())
 
 
-def _layer(model: ModelConfig) -> Table:
-    def linear(path: str, std: float, **sizes: int) -> Table:
-        shape, axes = tuple(sizes.values()), tuple(sizes)
-        table = {path: Parameter(shape, axes, "matrix", std=std)}
-        if model.bias:
-            table[f"{path}_bias"] = Parameter(shape[1:], axes[1:], "bias")
-        return table
+def adapter_table(model: ModelConfig, lora: LoraConfig) -> Table:
+    """LoRA's two factors for each target (arXiv 2106.09685). B starts at zero."""
+    layer = {p: one for p, one in parameter_table(model).items() if one.role == "matrix"}
+    names = [path.removeprefix("layers.") for path in layer]
+    if unknown := [target for target in lora.targets if target not in names]:
+        raise InputError(f"lora.targets has {unknown[0]}; use any of {', '.join(names)}")
+    table: Table = {}
+    for name in (lora.targets or names) if lora.rank else ():
+        (layers, inputs, outputs), axes = (
+            layer[f"layers.{name}"].shape,
+            layer[f"layers.{name}"].axes,
+        )
+        std = (3 * inputs) ** -0.5  # the variance of PEFT's uniform initializer
+        a = Parameter((layers, inputs, lora.rank), (*axes[:2], None), "matrix", std=std)
+        b = Parameter((layers, lora.rank, outputs), (axes[0], None, axes[2]), "matrix")
+        table |= {f"layers.{name}_lora_a": a, f"layers.{name}_lora_b": b}
+    return table
 
-    width, mlp, std = model.width, model.mlp_width, model.init_std
+
+def trained_table(model: ModelConfig, lora: LoraConfig) -> Table:
+    """What the optimizer changes, and a checkpoint holds."""
+    return adapter_table(model, lora) if lora.rank else parameter_table(model)
+
+
+def _layer(model: ModelConfig) -> Table:
+    table: Table = {}
+    for place, name in (("attention", model.attention_block), ("mlp", model.mlp_block)):
+        own = BLOCKS[name](model) if name in BLOCKS else find("block", name, BLOCKS)[0](model)
+        if twice := table.keys() & own.keys():
+            raise InputError(f"both of a layer's blocks have a parameter {min(twice)}; rename one")
+        before = _norm(f"{place}_norm", model) if model.norm_placement != "post" else {}
+        after = _norm(f"{place}_out_norm", model) if model.norm_placement != "pre" else {}
+        table |= before | own | after
+    return table
+
+
+def _attention(model: ModelConfig) -> Table:
+    width, std, bias = model.width, model.init_std, model.qkv_bias
     queries, keys = model.heads * model.head_dim, model.kv_heads * model.head_dim
-    # As in GPT-2: the residual stream sums 2 x layers branches, and should not grow with depth.
-    residual_std = std / math.sqrt(2 * model.layers)
+    table = {
+        **_linear("query", std, bias, width=width, heads=queries),
+        **_linear("key", std, bias, width=width, heads=keys),
+        **_linear("value", std, bias, width=width, heads=keys),
+        **_linear(
+            "attention_out", _residual_std(model), model.out_bias, heads=queries, width=width
+        ),
+    }
+    if model.qk_norm != "none":
+        table |= _norm("query_norm", model, queries if model.qk_norm == "full" else model.head_dim)
+        table |= _norm("key_norm", model, keys if model.qk_norm == "full" else model.head_dim)
+    return table
+
+
+def _mlp(model: ModelConfig) -> Table:
+    width, mlp, std, bias = model.width, model.mlp_width, model.init_std, model.mlp_bias
     return {
-        **_norm("attention_norm", model),
-        **linear("query", std, width=width, heads=queries),
-        **linear("key", std, width=width, heads=keys),
-        **linear("value", std, width=width, heads=keys),
-        **linear("attention_out", residual_std, heads=queries, width=width),
-        **_norm("mlp_norm", model),
-        **(linear("gate", std, width=width, mlp=mlp) if model.gated_mlp else {}),
-        **linear("up", std, width=width, mlp=mlp),
-        **linear("down", residual_std, mlp=mlp, width=width),
+        **(_linear("gate", std, bias, width=width, mlp=mlp) if model.gated_mlp else {}),
+        **_linear("up", std, bias, width=width, mlp=mlp),
+        **_linear("down", _residual_std(model), bias, mlp=mlp, width=width),
     }
 
 
-def _norm(path: str, model: ModelConfig) -> Table:
-    table = {path: Parameter((model.width,), (None,), "scale", mean=1.0)}
+BLOCKS = {"attention": _attention, "mlp": _mlp}
+
+
+def _residual_std(model: ModelConfig) -> float:
+    """As in GPT-2: the residual stream sums 2 x layers branches, and should not grow with depth."""
+    return model.init_std / math.sqrt(2 * model.layers)
+
+
+def _linear(path: str, std: float, bias: bool, **sizes: int) -> Table:
+    shape, axes = tuple(sizes.values()), tuple(sizes)
+    table = {path: Parameter(shape, axes, "matrix", std=std)}
+    if bias:
+        table[f"{path}_bias"] = Parameter(shape[1:], axes[1:], "bias")
+    return table
+
+
+def _norm(path: str, model: ModelConfig, size: int | None = None) -> Table:
+    shape = (size or model.width,)
+    table = {path: Parameter(shape, (None,), "scale", mean=float(model.norm != "rmsnorm1p"))}
     if model.norm == "layernorm":
-        table[f"{path}_bias"] = Parameter((model.width,), (None,), "bias")
+        table[f"{path}_bias"] = Parameter(shape, (None,), "bias")
     return table

@@ -38,18 +38,22 @@ class Checkpoints:
         )
         self._manager.save(step, args=items, force=True)
 
-    def restore(self, **like: Any) -> dict[str, Any]:
-        """The newest step's `data`, and the named items, with the shardings of their `like`."""
+    def restore(self, step: int, **like: Any) -> dict[str, Any]:
+        """A step's `data`, and of each named item what its `like` has, with its shardings."""
         items = {
-            name: ocp.args.PyTreeRestore(tree, ocp.checkpoint_utils.construct_restore_args(tree))
+            name: ocp.args.PyTreeRestore(
+                tree,
+                ocp.checkpoint_utils.construct_restore_args(tree),
+                partial_restore=name == "weights",
+            )
             for name, tree in like.items()
         }
         try:
             wanted = ocp.args.Composite(data=ocp.args.JsonRestore(), **items)
-            return dict(self._manager.restore(self.latest, args=wanted))
+            return dict(self._manager.restore(step, args=wanted))
         except Exception as error:  # Orbax and TensorStore raise many kinds, and plain Exception
             raise RunError(
-                f"the checkpoint {self._folder / str(self.latest)} can't be read "
+                f"the checkpoint {self._folder / str(step)} can't be read "
                 f"({str(error).strip()[:200]}); move it away to use the one before"
             ) from error
 

@@ -11,7 +11,10 @@ import numpy as np
 
 from slicewise.data.datasets import EvalSet, TrainSet
 from slicewise.data.prefetch import prefetch
+from slicewise.families.source import Source
 from slicewise.inference.evaluation import evaluate
+from slicewise.model.layer import Weights
+from slicewise.model.weights import with_frozen
 from slicewise.parallel.mesh import batch_reader
 from slicewise.report.terminal import Terminal
 from slicewise.runs.folder import RunFolder
@@ -27,17 +30,19 @@ from slicewise.training.step import State
 @dataclass(frozen=True)
 class Trainer:
     program: Program
+    base: Source | None  # of `model.load`, unless a checkpoint has taken its place
     train_set: TrainSet
     eval_set: EvalSet
     folder: RunFolder
     checkpoints: Checkpoints
     terminal: Terminal
 
-    def run(self, stop: StopRequest) -> State:
+    def run(self, stop: StopRequest) -> Weights:
         """Train from the newest checkpoint to the last step, the target loss or a signal."""
         config, done = self.program.config, self.checkpoints.latest
         take_step = self._compile()
-        state, examples = self._restore() if done else (self.program.initial_state(), 0)
+        frozen = self.program.read_frozen(self.base)
+        state, examples = self._restore() if done else (self.program.initial_state(self.base), 0)
         size, steps = config.data.batch_size, range(done + 1, config.steps + 1)
         firsts = range(examples, examples + size * len(steps), size)
         batches = prefetch(batch_reader(self.train_set.batch, self.program.batch), firsts)
@@ -53,7 +58,7 @@ class Trainer:
             log = StepLog(self.program, metrics, advance)
             for step, batch in zip(steps, batches, strict=True):
                 lr = learning_rate(config.optim, step, config.steps)
-                state, figures = take_step(state, batch, np.float32(lr))
+                state, figures = take_step(state, frozen, batch, np.float32(lr))
                 examples += size
                 log.add(step, lr, figures)
 
@@ -64,7 +69,9 @@ class Trainer:
                     continue
                 row = log.wait()
                 if evaluating:
-                    row["eval_loss"] = self._evaluate(state, step)
+                    row["eval_loss"] = self._evaluate(
+                        with_frozen(state.weights, frozen, config.lora), step
+                    )
                 log.write(row)
                 if saving or self.reached_target(row):
                     metrics.sync()
@@ -72,7 +79,7 @@ class Trainer:
                         self.checkpoints.save(step, state.weights, state.optimizer, examples)
                 if stopping or self.reached_target(row):
                     break
-        return state
+        return with_frozen(state.weights, frozen, config.lora)
 
     def reached_target(self, row: Row) -> bool:
         target, loss = self.program.config.eval.target_loss, row.get("eval_loss")
@@ -87,15 +94,17 @@ class Trainer:
 
     def _restore(self) -> tuple[State, int]:
         with self._timed("restore", step=self.checkpoints.latest):
-            saved = self.checkpoints.restore(**self.program.state._asdict())
+            saved = self.checkpoints.restore(
+                self.checkpoints.latest, **self.program.state._asdict()
+            )
         return State(saved["weights"], saved["optimizer"]), saved["data"]["examples"]
 
-    def _evaluate(self, state: State, step: int) -> float:
+    def _evaluate(self, weights: Weights, step: int) -> float:
         program, config = self.program, self.program.config
         rows = config.data.batch_size // config.optim.accumulate
         with self._timed("evaluation", step=step):
             loss: float = evaluate(
-                state.weights, self.eval_set, rows, config.model, program.compute, program.mesh
+                weights, self.eval_set, rows, config.model, program.compute, program.mesh
             )["loss"]
         self.terminal.say(f"Step {step:,}: evaluation loss {loss:.4f}")
         return loss

@@ -5,8 +5,9 @@ import math
 import jax
 import optax
 
-from slicewise.spec.config import OptimConfig
+from slicewise.spec.config import OPTIMIZERS, OptimConfig
 from slicewise.spec.parameters import Table
+from slicewise.spec.registry import find
 
 
 def make_optimizer(optim: OptimConfig, table: Table) -> optax.GradientTransformation:
@@ -15,9 +16,11 @@ def make_optimizer(optim: OptimConfig, table: Table) -> optax.GradientTransforma
         direction = adam
     elif optim.name == "sgd":
         direction = optax.trace(optim.momentum) if optim.momentum else optax.identity()
-    else:
+    elif optim.name == "muon":
         labels = {path: "muon" if p.role == "matrix" else "adam" for path, p in table.items()}
         direction = optax.partition({"muon": _muon(optim.momentum), "adam": adam}, labels)
+    else:
+        direction = find("optimizer", optim.name, OPTIMIZERS)(optim, table)
     decays = {path: parameter.decays for path, parameter in table.items()}
     return optax.chain(direction, optax.add_decayed_weights(optim.weight_decay, decays))
 

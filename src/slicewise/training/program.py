@@ -11,6 +11,10 @@ import numpy as np
 from jax.sharding import Mesh
 
 from slicewise.data.batch import Batch
+from slicewise.families.source import Source
+from slicewise.inference.loading import read_weights
+from slicewise.model.layer import Weights
+from slicewise.model.weights import Described, describe_weights, initial_weights
 from slicewise.parallel.devices import Device, choose_compute, device_memory
 from slicewise.parallel.flags import compiler_options
 from slicewise.parallel.mesh import count_slices, describe_batch, make_mesh
@@ -20,6 +24,7 @@ from slicewise.spec.errors import InputError
 from slicewise.spec.flops import flops_per_token
 from slicewise.spec.hardware import Accelerator, find_device_kind
 from slicewise.spec.mesh import mesh_shape
+from slicewise.spec.parameters import Table, parameter_table, trained_table
 from slicewise.training.step import State, describe_state, initial_state, train_step
 
 
@@ -56,7 +61,21 @@ class Program:
 
     @cached_property
     def state(self) -> State:
-        return describe_state(self.config.model, self.config.optim, self.mesh)
+        return describe_state(self.table, self.config.optim, self.mesh)
+
+    @cached_property
+    def table(self) -> Table:
+        return trained_table(self.config.model, self.config.lora)
+
+    @cached_property
+    def frozen(self) -> Described:
+        table = parameter_table(self.config.model) if self.config.lora.rank else {}
+        return describe_weights(table, self.mesh, self._frozen_dtype)
+
+    @property
+    def _frozen_dtype(self) -> Any:
+        """A CPU gains nothing by narrow weights, which it would widen for every step."""
+        return np.float32 if self.device.platform == "cpu" else jax.numpy.dtype(self.compute.dtype)
 
     @cached_property
     def batch(self) -> Batch[jax.ShapeDtypeStruct]:
@@ -65,7 +84,9 @@ class Program:
     @cached_property
     def flops_per_token(self) -> int:
         causal = self.config.run.flops_convention == "causal"
-        return flops_per_token(self.config.model, self.config.data.seq_len, causal)
+        return flops_per_token(
+            self.config.model, self.config.data.seq_len, causal, self.config.lora
+        )
 
     def describe_compute(self) -> str:
         compute = self.compute
@@ -79,30 +100,37 @@ class Program:
         )
         return {"mfu": against(self.compute.dtype), "emfu": against("bfloat16")}
 
-    def initial_state(self) -> State:
-        """Each device makes its own shards, so no host ever holds the whole model."""
-        make = partial(initial_state, model=self.config.model, optim=self.config.optim)
-        state: State = jax.jit(make, out_shardings=self._shardings)(np.uint32(self.config.run.seed))
-        return state
+    def initial_state(self, base: Source | None) -> State:
+        """Each device makes or reads its own shards, so no host ever holds the whole model."""
+        start = partial(initial_state, table=self.table, optim=self.config.optim)
+        if base and not self.config.lora.rank:
+            started = jax.jit(start, donate_argnums=0, out_shardings=self._shardings)
+            return started(read_weights(base, self.mesh))
+        fresh = jax.jit(
+            lambda seed: start(initial_weights(self.table, seed)), out_shardings=self._shardings
+        )
+        return fresh(np.uint32(self.config.run.seed))
+
+    def read_frozen(self, base: Source | None) -> Weights:
+        return read_weights(base, self.mesh, self._frozen_dtype) if base and self.frozen else {}
 
     def compile(self) -> jax.stages.Compiled:
-        """`(state, batch, lr) -> (state, metrics)`, which updates the state in place."""
-        step = partial(
-            train_step, model=self.config.model, optim=self.config.optim, compute=self.compute
-        )
+        """`(state, frozen, batch, lr) -> (state, metrics)`, which updates the state in place."""
+        sections = {name: getattr(self.config, name) for name in ("model", "lora", "optim")}
+        step = partial(train_step, **sections, compute=self.compute)
         jitted = jax.jit(step, donate_argnums=0, out_shardings=(self._shardings, None))
         lr = described(self.mesh, (), (), np.float32)
         chip = self.accelerator.name if self.accelerator else ""
         options: Any = compiler_options(self.device.platform, chip)
         with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
-            return jitted.lower(self.state, self.batch, lr).compile(options)
+            return jitted.lower(self.state, self.frozen, self.batch, lr).compile(options)
 
     @property
     def state_bytes(self) -> int:
         """On each device."""
         return sum(
             math.prod(leaf.sharding.shard_shape(leaf.shape)) * leaf.dtype.itemsize
-            for leaf in jax.tree.leaves(self.state)
+            for leaf in jax.tree.leaves((self.state, self.frozen))
         )
 
     def check_fits(self, needed: int, what: str, remedy: str) -> None:

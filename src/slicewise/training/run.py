@@ -7,8 +7,10 @@ from typing import Any
 import jax
 
 from slicewise.analysis.study import study
+from slicewise.data.packing import Span
+from slicewise.data.tokenizer import Bytes
 from slicewise.inference.trained import Model
-from slicewise.model.blocks import Weights
+from slicewise.model.layer import Weights
 from slicewise.parallel.hosts import gather
 from slicewise.report import training as report
 from slicewise.report.page import as_page
@@ -52,7 +54,7 @@ def train(config: Config, devices: int | None, terminal: Terminal) -> dict[str, 
 
 def _go_on(setup: Setup, stop: StopRequest) -> Weights:
     trainer, folder, step = setup.trainer, setup.trainer.folder, setup.trainer.checkpoints.latest
-    if folder.leads:
+    if folder.leads and folder.has_steps:  # a new run was described when it was set up
         folder.describe(setup.saved_config, setup.info, setup.tokenizer.files)
     heading = {"Run": folder.name + (f", resumed after step {step:,}" if step else "")}
     if setup.changes:
@@ -63,7 +65,7 @@ def _go_on(setup: Setup, stop: StopRequest) -> Weights:
         folder.record("start", host, pid=pid, step=step, changes=setup.changes, hardware=hardware)
     try:
         with jax.set_mesh(trainer.program.mesh):
-            return trainer.run(stop).weights
+            return trainer.run(stop)
     except Exception as error:
         with suppress(OSError):
             folder.record("failure", jax.process_index(), error=str(error))
@@ -74,14 +76,14 @@ def _go_on(setup: Setup, stop: StopRequest) -> Weights:
 
 
 def _write_reports(trainer: Trainer) -> None:
-    """However the run ended. Both can be made again, so a full disk here fails nothing."""
+    """However the run ended. Both can be made again, so a failure here fails no run."""
     folder = trainer.folder
     if folder.leads:
         try:
             folder.replace("report.html", as_page(study([folder.path])).encode())
             if trainer.program.config.run.mllog:
                 write_mllog(folder)
-        except OSError as error:
+        except Exception as error:
             trainer.terminal.say(f"The report was not written: {error}")
 
 
@@ -101,9 +103,18 @@ def _show_sample(weights: Weights, setup: Setup) -> None:
     small = parameter_count(program.config.model) <= _LARGEST_SAMPLED
     if program.config.data.train == "synthetic" or not small or jax.process_count() > 1:
         return
-    start = trainer.eval_set.spans[0].window(0, 12)[0][:-1].tolist()
+    if not isinstance(span := trainer.eval_set.spans[0], Span):
+        return  # the start of a chat is its template's
+    start = span.window(0, 12)[0][:-1].tolist()
     prompt = tokenizer.decode([token for token in start if token < tokenizer.size])
-    model = Model(weights, program.config, program.compute, tokenizer, program.mesh)
+    model = Model(
+        weights,
+        program.config.model,
+        program.config.context,
+        program.compute,
+        tokenizer,
+        program.mesh,
+    )
     trainer.terminal.say("\nSample", style="bold")
-    length = 64 if tokenizer.files else 240
+    length = 240 if isinstance(tokenizer, Bytes) else 64
     trainer.terminal.say(prompt + model.generate(prompt, max_tokens=length)["text"])

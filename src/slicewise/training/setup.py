@@ -2,6 +2,7 @@
 
 import os
 import platform
+import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -10,9 +11,16 @@ from typing import Any
 
 import jax
 
-from slicewise.data.corpus import Corpus, make_datasets, open_corpora, with_vocabulary
+from slicewise.data.corpus import (
+    Corpus,
+    make_datasets,
+    open_corpora,
+    tokenizer_for,
+    with_vocabulary,
+)
 from slicewise.data.sources import absolute
-from slicewise.data.tokenizer import Tokenizer, load_tokenizer
+from slicewise.data.tokenizer import Tokenizer
+from slicewise.families.source import Source, Trained, open_source
 from slicewise.parallel.devices import start_devices
 from slicewise.parallel.hosts import require_agreement, together
 from slicewise.report import training as report
@@ -49,7 +57,7 @@ def set_up(config: Config, devices: int | None, terminal: Terminal) -> Iterator[
         terminal.mute()
 
     with together():
-        tokenizer = load_tokenizer(config.data.tokenizer)
+        tokenizer = tokenizer_for(config.data)
         config = with_vocabulary(config, tokenizer)
     saved = _with_absolute_paths(config)
     folder = RunFolder(config.run.dir or resume.default_folder(saved), leads)
@@ -66,10 +74,23 @@ def set_up(config: Config, devices: int | None, terminal: Terminal) -> Iterator[
         program.check_fits(program.state_bytes, "the weights and the optimizer need", remedy)
 
     with together():
+        base, origin = _open_base(config, folder)
+        if base:
+            saved = saved.replace("model", load=base.address)
+            if leads:
+                resume.check_base(folder, config, origin["fingerprint"])
+        elif origin["fingerprint"]:
+            saved = saved.replace("model", load=folder.config().model.load)
+            saved = saved.replace("data", tokenizer=folder.config().data.tokenizer)
+    require_agreement({"the fingerprint of model.load": origin["fingerprint"]})
+
+    with together():
         data, vocab_size = config.data, config.model.vocab_size
         corpora = open_corpora(data, tokenizer, vocab_size, terminal.progress)
         train_set, eval_set = make_datasets(corpora, data.seq_len, config.run.seed)
-    info = _info(program, tokenizer, corpora) | {"packages": packages}
+    info = _info(program, tokenizer, corpora) | {"base": origin, "packages": packages}
+    # A run that starts from this one can tell by the id if it is replaced.
+    info["id"] = folder.info()["id"] if folder.has_steps else uuid.uuid4().hex[:12]
     fingerprints = info["data_fingerprint"]
     require_agreement({f"the fingerprint of data.{k}": v for k, v in fingerprints.items()})
 
@@ -86,9 +107,31 @@ def set_up(config: Config, devices: int | None, terminal: Terminal) -> Iterator[
         checkpoints = Checkpoints(folder.checkpoints, config.checkpoint.keep)
         require_agreement({"the newest checkpoint": checkpoints.latest})
         facts = report.model_facts(config) | _device_facts(program)
+        if base and base.remarks:
+            facts["From"] += f"; {'; '.join(base.remarks)}"
         facts |= report.data_facts(config, corpora, train_set, eval_set)
-        trainer = Trainer(program, train_set, eval_set, folder, checkpoints, terminal)
+        trainer = Trainer(program, base, train_set, eval_set, folder, checkpoints, terminal)
         yield Setup(trainer, tokenizer, saved, info, changes, facts)
+
+
+def _open_base(config: Config, folder: RunFolder) -> tuple[Source | None, dict[str, Any]]:
+    """What the run starts from, with every tensor checked, and what run.json keeps of it."""
+    if config.lora.rank and not config.model.load:
+        raise InputError("lora.rank adapts a trained model; set model.load")
+    before = folder.info()["base"] if folder.has_steps else None
+    if before and bool(before["fingerprint"]) != bool(config.model.load):
+        resume.check_base(folder, config, "another")
+    if not config.model.load:
+        return None, {"fingerprint": None, "origin": {}}
+    try:
+        base = open_source(config.model.load)
+        own = {"fingerprint": base.fingerprint, "origin": base.origin}
+    except InputError:
+        if config.lora.rank or not (before and folder.latest_step):
+            raise
+        return None, before
+    moved_on = isinstance(base, Trained) and folder.latest_step and not config.lora.rank
+    return (None, before) if before and moved_on else (base, own)
 
 
 def _with_absolute_paths(config: Config) -> Config:
@@ -97,6 +140,8 @@ def _with_absolute_paths(config: Config) -> Config:
     paths = {"train": data.train, "eval": data.eval, "cache": data.cache}
     if data.tokenizer != "bytes" and os.path.exists(os.path.expanduser(data.tokenizer)):
         paths["tokenizer"] = data.tokenizer
+    if data.chat_template and os.path.isfile(os.path.expanduser(data.chat_template)):
+        paths["chat_template"] = data.chat_template
     return config.replace("data", **{key: absolute(path) for key, path in paths.items() if path})
 
 
@@ -105,7 +150,6 @@ def _info(program: Program, tokenizer: Tokenizer, corpora: list[Corpus]) -> dict
         "parameters": parameter_count(program.config.model),
         "flops_per_token": program.flops_per_token,
         "flops_convention": program.config.run.flops_convention,
-        "tokenizer": "files" if tokenizer.files else "bytes",
         "data_fingerprint": {
             "tokenizer": tokenizer.fingerprint,
             "train": corpora[0].fingerprint,

@@ -5,17 +5,16 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from slicewise.data.batch import Batch
-from slicewise.model.blocks import Weights
-from slicewise.model.weights import initial_weights
+from slicewise.model.layer import Weights
+from slicewise.model.weights import describe_weights
 from slicewise.parallel.sharding import layout_of
-from slicewise.spec.config import ComputeConfig, ModelConfig, OptimConfig
-from slicewise.spec.parameters import parameter_table
+from slicewise.spec.config import ComputeConfig, LoraConfig, ModelConfig, OptimConfig
+from slicewise.spec.parameters import Table, trained_table
 from slicewise.training.gradients import loss_and_gradients
 from slicewise.training.optimizer import make_optimizer
 
@@ -25,12 +24,11 @@ class State(NamedTuple):
     optimizer: Any
 
 
-def initial_state(seed: Array, model: ModelConfig, optim: OptimConfig) -> State:
-    weights = initial_weights(model, seed)
-    return State(weights, make_optimizer(optim, parameter_table(model)).init(weights))
+def initial_state(weights: Weights, table: Table, optim: OptimConfig) -> State:
+    return State(weights, make_optimizer(optim, table).init(weights))
 
 
-def describe_state(model: ModelConfig, optim: OptimConfig, mesh: Mesh) -> State:
+def describe_state(table: Table, optim: OptimConfig, mesh: Mesh) -> State:
     """The state's shapes and shardings, with no array made: what is compiled for and restored."""
 
     def placed(leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
@@ -38,26 +36,31 @@ def describe_state(model: ModelConfig, optim: OptimConfig, mesh: Mesh) -> State:
         return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=NamedSharding(mesh, spec))
 
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-        state = jax.eval_shape(partial(initial_state, model=model, optim=optim), np.uint32(0))
-    return jax.tree.map(placed, state)
+        make = partial(initial_state, table=table, optim=optim)
+        return jax.tree.map(placed, jax.eval_shape(make, describe_weights(table, mesh)))
 
 
 def train_step(
     state: State,
+    frozen: Weights,
     batch: Batch[Array],
     lr: Array,
     model: ModelConfig,
+    lora: LoraConfig,
     optim: OptimConfig,
     compute: ComputeConfig,
 ) -> tuple[State, dict[str, Array]]:
-    loss, gradients = loss_and_gradients(state.weights, batch, model, compute, optim.accumulate)
+    """With LoRA, the state's weights are the adapters, and `frozen` has the model's own."""
+    loss, gradients = loss_and_gradients(
+        state.weights, frozen, batch, model, lora, compute, optim.accumulate
+    )
     grad_norm = optax.tree.norm(gradients)
     if optim.clip_norm:
         shrink = optim.clip_norm / jnp.maximum(grad_norm, optim.clip_norm)
         gradients = optax.tree.scale(shrink, gradients)
     # Optax knows nothing of shardings, so the compiler lays out what lies inside the update.
     update = jax.sharding.auto_axes(
-        make_optimizer(optim, parameter_table(model)).update,
+        make_optimizer(optim, trained_table(model, lora)).update,
         out_sharding=jax.tree.map(layout_of, tuple(state)),
     )
     direction, optimizer = update(gradients, state.optimizer, state.weights)

@@ -1,0 +1,1 @@
+"""Hugging Face's models: each family's config and weights, in and out."""

@@ -1,0 +1,97 @@
+"""All families: the one that a config.json belongs to, and one that can express a model."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from slicewise.families import gemma2, gemma3, gpt2, llama, mistral, olmo2, qwen2, qwen3
+from slicewise.families.family import Family, Json
+from slicewise.families.rope import write_scaling
+from slicewise.spec.config import ModelConfig
+from slicewise.spec.config_file import flatten, make_config
+from slicewise.spec.errors import InputError
+from slicewise.spec.registry import added, find
+
+BUILT_IN = {
+    family.model_type: family
+    for family in (
+        *(llama.LLAMA, mistral.MISTRAL, mistral.MINISTRAL, qwen2.QWEN2, qwen3.QWEN3),
+        *(gemma2.GEMMA2, gemma3.GEMMA3, olmo2.OLMO2, gpt2.GPT2),
+    )
+}
+# Fields that change the arithmetic in any family, with the one value that is supported.
+_ONLY = {
+    "quantization_config": None,
+    "partial_rotary_factor": 1,
+    "rope_interleaved": False,
+    "use_bidirectional_attention": False,
+    "is_causal": True,
+    "add_cross_attention": False,
+    "clip_qkv": None,
+    "per_layer_config": None,
+}
+_NOT_ARITHMETIC = {"preset", "load", "init_std", "z_loss", "bias"}
+
+
+def read_model(config: Json) -> tuple[Family, ModelConfig]:
+    kind = str(config.get("model_type"))
+    family: Family = BUILT_IN.get(kind) or find("family", kind, BUILT_IN)
+    if kind in BUILT_IN and "AutoModelForCausalLM" in (config.get("auto_map") or {}):
+        raise InputError("auto_map names the model's own code, which is never run")
+    for field, supported in _ONLY.items():
+        if config.get(field) not in (None, {}, supported):
+            raise InputError(f"{field}={str(config[field])[:80]} is not supported")
+    try:
+        keys = flatten({"model": family.read(dict(family.defaults) | config)})
+    except KeyError as error:
+        raise InputError(f"{error.args[0]} is missing") from None
+    except ValueError as error:
+        raise InputError(str(error)) from None
+    except (TypeError, AttributeError, ZeroDivisionError) as error:
+        raise InputError(f"a field has a value of the wrong kind ({error})") from None
+    return family, make_config(keys | {"data.seq_len": 1}).model
+
+
+def write_model(model: ModelConfig, origin: Json) -> tuple[Family, Json]:
+    """A family expresses a model if what it writes reads back as the same arithmetic.
+
+    The family that the model came from is tried first, and keeps its other fields.
+    """
+    misses: list[tuple[int, str]] = []
+    for family in _candidates(origin.get("model_type")):
+        kept = origin if family.model_type == origin.get("model_type") else {}
+        named = {"model_type": family.model_type, "architectures": [family.architecture]}
+        try:
+            config = kept | named | family.write(model)
+            wanted, got = _arithmetic(model), _arithmetic(read_model(config)[1])
+        except InputError as error:
+            misses.append((2, f"{family.model_type}, does not fit: {error}"))
+            continue
+        lost = [f"model.{key}={value}" for key, value in wanted.items() if got.get(key) != value]
+        if not lost:
+            return family, config
+        misses.append((len(lost), f"{family.model_type}, can't express {', '.join(lost)}"))
+    nearest = min(misses, key=lambda miss: miss[0])[1]
+    raise InputError(
+        f"no Hugging Face family has this architecture. The nearest, {nearest}. "
+        "Use the run folder itself, or register a family"
+    )
+
+
+def _candidates(first: Any) -> Iterator[Family]:
+    yield from sorted(BUILT_IN.values(), key=lambda family: family.model_type != first)
+    yield from added("family").values()
+
+
+def _arithmetic(model: ModelConfig) -> Json:
+    """The keys that decide the logits, each in one spelling."""
+    keys = model.model_dump(exclude=_NOT_ARITHMETIC)
+    keys = {key: value for key, value in keys.items() if "rope" not in key}
+    keys["attention_scale"] = float(f"{model.attention_scale or model.head_dim**-0.5:.10g}")
+    keys["window"] = max(model.windows)
+    keys["window_pattern"] = "".join("L" if window else "G" for window in model.windows)
+    if model.positions == "rope":
+        for prefix, local in (("", False), ("local_", any(model.windows))):
+            theta, scaling = model.rope(local)
+            keys[f"{prefix}rope_theta"] = theta
+            keys[f"{prefix}rope_scaling"] = write_scaling(scaling), scaling.attention_factor
+    return keys

@@ -1,0 +1,73 @@
+"""A user's config, with the shape and the tokenizer of `model.load` filled in."""
+
+from typing import Any
+
+from slicewise.families.source import Source, Trained, open_source
+from slicewise.runs.folder import RunFolder
+from slicewise.spec.config import OPTIMIZERS, Config
+from slicewise.spec.config_file import ConfigSource, Overrides, flatten, given_keys, make_config
+from slicewise.spec.errors import InputError
+from slicewise.spec.parameters import parameter_table, trained_table
+from slicewise.spec.registry import find
+
+_TUNING = {"data.batch_size": 8}
+_TUNING_LENGTH = 512
+
+
+def resolve_config(source: ConfigSource = None, overrides: Overrides = ()) -> Config:
+    keys = given_keys(source, overrides)
+    config = _on_base(keys, _open_base(keys)) if "model.load" in keys else make_config(keys)
+    trained_table(config.model, config.lora)  # which knows the blocks and LoRA's targets
+    if config.optim.name not in OPTIMIZERS:
+        find("optimizer", config.optim.name, OPTIMIZERS)
+    return config
+
+
+def _open_base(keys: dict[str, Any]) -> Source:
+    """A run that has saved all its weights needs its base no more."""
+    try:
+        return open_source(str(keys["model.load"]))
+    except InputError as error:
+        run = RunFolder(keys.get("run.dir", ""))
+        if run.exists and run.latest_step and not run.config().lora.rank:
+            return Trained(run)
+        raise InputError(f"model.load={error}") from None
+
+
+def _on_base(keys: dict[str, Any], base: Source) -> Config:
+    if "model.preset" in keys:
+        raise InputError("model.load brings its own shape; leave model.preset out")
+    if keys.get("data.tokenizer") == keys["model.load"]:
+        del keys["data.tokenizer"]
+    if (
+        not base.tokenizer
+        and "data.tokenizer" not in keys
+        and keys.get("data.train") != "synthetic"
+    ):
+        raise InputError(f"model.load={base.name} has no tokenizer.json; set data.tokenizer")
+    own = flatten({"model": base.model.model_dump(exclude={"preset", "load"}, exclude_none=True)})
+    if base.model.positions == "rope":
+        own["model.max_positions"] = base.context
+    own |= {"data.seq_len": min(base.context, _TUNING_LENGTH), **_TUNING}
+    for section in ("model.rope_scaling.", "model.local_rope_scaling."):
+        if section + "type" in keys:  # another kind of scaling has other defaults
+            own = {key: value for key, value in own.items() if not key.startswith(section)}
+    config = make_config(own | {"data.tokenizer": base.tokenizer or "bytes"} | keys)
+    _check_shapes(config, base)
+    return config
+
+
+def _check_shapes(config: Config, base: Source) -> None:
+    """Keys that change only the arithmetic, as RoPE's do for a longer context, may differ."""
+
+    def shapes(**changes: Any) -> Any:
+        table = parameter_table(base.model.model_copy(update=changes))
+        return {path: one.shape for path, one in table.items()}
+
+    for key in type(config.model).model_fields:
+        ours, theirs = getattr(config.model, key), getattr(base.model, key)
+        if ours != theirs and (key == "bias" or shapes(**{key: ours}) != shapes()):
+            raise InputError(
+                f"model.{key}={ours} does not fit the weights of {base.name}, "
+                f"which has {theirs}; leave the key out"
+            )

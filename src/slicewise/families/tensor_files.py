@@ -1,0 +1,131 @@
+"""The safetensors files of a model, checked against what its config calls for."""
+
+import hashlib
+import json
+import math
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import ml_dtypes
+import numpy as np
+from safetensors import SafetensorError, safe_open
+
+from slicewise.families.family import Tensor
+from slicewise.spec.errors import InputError
+
+SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+_FLOATS = {
+    "F64": np.float64,
+    "F32": np.float32,
+    "F16": np.float16,
+    "BF16": ml_dtypes.bfloat16,
+    "F8_E4M3": ml_dtypes.float8_e4m3fn,
+    "F8_E5M2": ml_dtypes.float8_e5m2,
+}
+# Older files also hold what is computed from the config.
+_DERIVED = re.compile(r".*(rotary_emb\.inv_freq|\.attn\.(masked_)?bias)")
+_CHUNK_BYTES = 2**21
+
+
+class Stored(NamedTuple):
+    file: Path
+    offset: int
+    kind: str
+    shape: tuple[int, ...]
+
+    @property
+    def dtype(self) -> np.dtype:
+        return np.dtype(_FLOATS[self.kind])
+
+    def chunks(self, rows: slice) -> Iterator[tuple[int, np.ndarray]]:
+        """A few rows at a time, each with its place in `rows`. A mapping would stay in memory."""
+        start, stop, _ = rows.indices(self.shape[0])
+        size = math.prod(self.shape[1:]) * self.dtype.itemsize
+        step = max(_CHUNK_BYTES // size, 1)
+        with self.file.open("rb") as file:
+            file.seek(self.offset + start * size)
+            for first in range(start, stop, step):
+                data = file.read(min(step, stop - first) * size)
+                yield first - start, np.frombuffer(data, self.dtype).reshape(-1, *self.shape[1:])
+
+
+def shard_names(folder: Path) -> list[str]:
+    if (folder / SINGLE).exists() or not (folder / INDEX).exists():
+        return [SINGLE]
+    try:
+        names = sorted(set(json.loads((folder / INDEX).read_bytes())["weight_map"].values()))
+        if all(Path(name).name == name for name in names):
+            return names
+    except (ValueError, KeyError, TypeError, AttributeError):
+        pass
+    raise InputError(f"{INDEX} should map tensors to files beside it; download it again")
+
+
+def read_headers(folder: Path) -> dict[str, Stored]:
+    stored = {}
+    for file in (folder / name for name in shard_names(folder)):
+        if not file.is_file():
+            pickled = "; weights in a pickle (.bin, .pt) are never opened" * (file.name == SINGLE)
+            raise InputError(f"{file.name} is missing{pickled or '; download it again'}")
+        try:
+            with safe_open(file, "np"), file.open("rb") as opened:  # the library checks the header
+                length = int.from_bytes(opened.read(8), "little")
+                header = json.loads(opened.read(length))
+        except (SafetensorError, OSError) as error:
+            raise InputError(
+                f"{file.name} is truncated, damaged or a Git LFS pointer ({error}); fetch it again"
+            ) from None
+        header.pop("__metadata__", None)
+        for name, about in header.items():
+            offset = 8 + length + about["data_offsets"][0]
+            stored[name] = Stored(file, offset, about["dtype"], tuple(about["shape"]))
+    return stored
+
+
+def match(wanted: Sequence[Tensor], stored: dict[str, Stored]) -> dict[Tensor, Stored]:
+    """Every tensor once, in its shape. A model saved without its head lacks the first prefix."""
+    left, found = {n: one for n, one in stored.items() if not _DERIVED.fullmatch(n)}, {}
+    tied = not any(tensor.paths == ("head",) for tensor in wanted)
+    head = left.pop("lm_head.weight", None) if tied else None
+    for tensor in wanted:
+        shared = head if tensor.paths == ("embedding",) else None
+        one = left.pop(tensor.name, None) or left.pop(tensor.name.partition(".")[2], shared)
+        if one is None:
+            raise InputError(
+                f"the tensor {tensor.name} is missing; check config.json and the files"
+            )
+        if one.shape != tensor.shape:
+            raise InputError(
+                f"the tensor {tensor.name} is {list(one.shape)}, and config.json calls for "
+                f"{list(tensor.shape)}"
+            )
+        if one.kind not in _FLOATS:
+            raise InputError(f"the tensor {tensor.name} is {one.kind}; use unquantized weights")
+        if shared and not _equal(one, shared):
+            raise InputError(
+                f"the tensor lm_head.weight differs from {tensor.name}, to which config.json ties "
+                "it; set tie_word_embeddings to false there"
+            )
+        found[tensor] = one
+    if left:
+        more = f" (and {len(left) - 1} more)" * (len(left) > 1)
+        raise InputError(f"the tensor {min(left)}{more} is not part of the model in config.json")
+    return found
+
+
+def fingerprint(tensors: dict[Tensor, Stored]) -> str:
+    """From a few rows of every tensor, which any training changes, however they are sharded."""
+    digest = hashlib.sha256()
+    for one in tensors.values():
+        for _, rows in one.chunks(slice(0, 4 if one.shape[1:] else None)):
+            digest.update(rows.astype(np.float32).tobytes())
+    return digest.hexdigest()[:16]
+
+
+def _equal(first: Stored, second: Stored) -> bool:
+    if first[2:] != second[2:]:
+        return False
+    pairs = zip(first.chunks(slice(None)), second.chunks(slice(None)), strict=True)
+    return all(a.tobytes() == b.tobytes() for (_, a), (_, b) in pairs)

@@ -1,0 +1,137 @@
+"""Any MODEL as a folder that transformers loads, or a LoRA run as one that PEFT does."""
+
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from safetensors import SafetensorError
+
+from slicewise.data.prepare import Progress
+from slicewise.data.tokenizer import TEMPLATE, Tokenizer, load_tokenizer
+from slicewise.families.catalogue import write_model
+from slicewise.families.family import Family, Json
+from slicewise.families.peft import peft_adapter
+from slicewise.families.source import Pretrained, Source, Trained, open_source, stop_tokens
+from slicewise.inference.loading import read_adapters, read_weights
+from slicewise.parallel.devices import start_devices
+from slicewise.parallel.mesh import inference_mesh
+from slicewise.spec.errors import InputError, RunError
+from slicewise.spec.hardware import precision_name
+from slicewise.spec.parameters import parameter_count
+from slicewise.storage.shards import write_shards, write_tensors
+
+_DTYPES = ("float32", "bfloat16", "float16")
+
+
+def export(
+    name: str, target: str, dtype: str | None, adapter: bool, shard_bytes: float, progress: Progress
+) -> dict[str, Any]:
+    if dtype and precision_name(dtype) not in _DTYPES:
+        raise InputError(f"--dtype {dtype} should be one of {', '.join(_DTYPES)}")
+    source = open_source(name)
+    if adapter and not source.lora.rank:
+        raise InputError(f"{name} has no adapters; --adapter is for a run with lora.rank")
+    model = source.model
+    if model.positions == "rope":
+        model = model.model_copy(update={"max_positions": source.context})
+    family, config = write_model(model, source.origin.get("config", {}))
+    tokenizer = load_tokenizer(source.tokenizer).portable if source.tokenizer else None
+    with _whole_or_nothing(target) as folder:
+        # transformers takes 8-bit tensors only with scales, and bf16 holds them exactly.
+        dtype = precision_name(dtype or source.dtype)
+        dtype = "bfloat16" if dtype.startswith("float8") else dtype
+        if adapter and isinstance(source, Trained):
+            files = {"adapter_config.json": _write_adapter(source, family, dtype, folder)}
+        else:
+            write_shards(folder, _tensors(source, family, dtype, progress), shard_bytes)
+            files = _settings(source, config | {"dtype": dtype, "torch_dtype": dtype}, tokenizer)
+        for file, content in files.items():
+            (folder / file).write_text(json.dumps(content, indent=2, sort_keys=True) + "\n")
+        for file, text in tokenizer.files.items() if tokenizer else ():
+            if text or file != TEMPLATE:
+                (folder / file).write_bytes(text)
+        written = sorted(file.name for file in folder.iterdir())
+    about = {"family": family.model_type, "dtype": dtype, "parameters": parameter_count(model)}
+    return {"dir": os.path.abspath(os.path.expanduser(target)), **about, "files": written}
+
+
+def _tensors(
+    source: Source, family: Family, dtype: str, progress: Progress
+) -> Iterator[tuple[str, np.ndarray]]:
+    """One parameter is in memory at a time."""
+    mesh, tensors = inference_mesh(source.model, start_devices(1)), family.tensors(source.model)
+    read_as = jnp.dtype(dtype) if isinstance(source, Pretrained) and dtype in _DTYPES else "float32"
+    done = 0
+    with progress("Exporting", len(tensors)) as advance:
+        for paths, group in groupby(tensors, key=lambda tensor: tensor.paths):
+            weights = jax.device_get(read_weights(source, mesh, read_as, only=paths))
+            for tensor in group:
+                parts = [
+                    weights[p] if tensor.layer is None else weights[p][tensor.layer] for p in paths
+                ]
+                joined = np.concatenate(parts, axis=-1) if parts[1:] else parts[0]
+                yield (
+                    tensor.name,
+                    _narrowed(tensor.name, joined.T if tensor.transposed else joined, dtype),
+                )
+                advance(done := done + 1, "")
+
+
+def _narrowed(name: str, array: np.ndarray, dtype: str) -> np.ndarray:
+    with np.errstate(over="ignore"):
+        narrow = array.astype(jnp.dtype(dtype), copy=False)
+    if dtype == "float16" and not np.isfinite(narrow).all():
+        raise InputError(f"{name} is past the range of float16; use --dtype bfloat16")
+    return narrow
+
+
+def _settings(source: Source, config: Json, tokenizer: Tokenizer | None) -> dict[str, Json]:
+    """Token ids are always written, or transformers would take its family's usual ones."""
+    ends = list(dict.fromkeys([*stop_tokens(source), *(tokenizer.end if tokenizer else ())]))
+    starts = tokenizer.start if tokenizer else []
+    own = {"bos_token_id": next(iter(starts), None), "pad_token_id": None}
+    own["eos_token_id"] = ends if ends[1:] else next(iter(ends), None)  # type: ignore[assignment]
+    config = own | config
+    generation = {key: config[key] for key in own} | source.origin.get("generation_config", {})
+    generation["eos_token_id"] = own["eos_token_id"]
+    generation.pop("_from_model_config", None)
+    return {"config.json": config, "generation_config.json": generation}
+
+
+def _write_adapter(run: Trained, family: Family, dtype: str, folder: Path) -> Json:
+    mesh = inference_mesh(run.model, start_devices(1))
+    config, tensors = peft_adapter(
+        family, run.model, run.lora, jax.device_get(read_adapters(run, mesh))
+    )
+    narrow = {name: _narrowed(name, array, dtype) for name, array in tensors.items()}
+    write_tensors(folder / "adapter_model.safetensors", narrow)
+    base = str(run.model.load)
+    name, _, revision = (base, "", "") if os.path.isabs(base) else base.partition("@")
+    return config | {"base_model_name_or_path": name, "revision": revision or None}
+
+
+@contextmanager
+def _whole_or_nothing(target: str) -> Iterator[Path]:
+    folder = Path(os.path.realpath(os.path.expanduser(target)))
+    if folder.is_file() or any(folder.glob("*")):
+        raise InputError(f"{target} is not empty; export to a new folder, or remove that one")
+    draft = folder.with_name(f".{folder.name}.partial-{os.getpid()}")
+    try:
+        draft.mkdir(parents=True)
+    except OSError as error:
+        raise InputError(f"{target} can't be written: {error.strerror}") from None
+    try:
+        yield draft
+        draft.replace(folder)
+    except (OSError, SafetensorError) as error:
+        raise RunError(f"{target} was not written: {error}") from None
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)

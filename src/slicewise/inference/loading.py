@@ -1,0 +1,60 @@
+"""The weights of any MODEL, on a mesh."""
+
+from collections.abc import Collection
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh
+
+from slicewise.families.source import Pretrained, Source, Trained
+from slicewise.model.layer import Weights
+from slicewise.model.weights import describe_weights, merged
+from slicewise.spec.parameters import adapter_table, parameter_table
+from slicewise.storage.checkpoints import Checkpoints
+from slicewise.storage.pretrained import read_pretrained
+
+
+def read_weights(
+    source: Source, mesh: Mesh, dtype: Any = jnp.float32, only: Collection[str] | None = None
+) -> Weights:
+    """With a LoRA run's adapters merged in. `uint16` asks for the bits of bf16."""
+    whole = parameter_table(source.model)
+    table = {path: whole[path] for path in only or whole}
+    like = describe_weights(table, mesh, dtype)
+    if isinstance(source, Pretrained):
+        return read_pretrained(source.tensors, whole, like)
+    with jax.set_mesh(mesh):
+        if not source.lora.rank:
+            held = jnp.bfloat16 if dtype == jnp.uint16 else dtype
+            saved = _restore(source, describe_weights(table, mesh, held))
+            return {path: _as(saved.pop(path), like[path].dtype) for path in table}
+        adapters, weights = read_adapters(source, mesh), {}
+        for path in table:
+            weight = read_weights(source.base, mesh, only=[path])[path]
+            if f"{path}_lora_a" in adapters:
+                a, b = adapters[f"{path}_lora_a"], adapters[f"{path}_lora_b"]
+                weight = merged(weight, a, b, source.lora.scale)
+            weights[path] = _as(weight, like[path].dtype)
+        return weights
+
+
+def read_adapters(run: Trained, mesh: Mesh) -> Weights:
+    return _restore(run, describe_weights(adapter_table(run.model, run.lora), mesh))
+
+
+def _restore(run: Trained, like: Any) -> Weights:
+    weights: Weights = Checkpoints(run.folder.checkpoints).restore(run.step, weights=like)[
+        "weights"
+    ]
+    return weights
+
+
+def _as(weight: jax.Array, dtype: Any) -> jax.Array:
+    return weight if weight.dtype == dtype else _convert(weight, dtype)
+
+
+@partial(jax.jit, static_argnums=1)
+def _convert(weight: jax.Array, dtype: Any) -> jax.Array:
+    return weight.astype(jnp.bfloat16).view(dtype) if dtype == jnp.uint16 else weight.astype(dtype)

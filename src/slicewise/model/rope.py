@@ -1,0 +1,42 @@
+"""Rotary positions (arXiv 2104.09864), and the ways to stretch them over a longer context."""
+
+import math
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from slicewise.spec.config import RopeScaling
+
+Rotation = tuple[Float[Array, "batch seq 1 half"], Float[Array, "batch seq 1 half"]]
+
+
+def rotation(
+    positions: Int[Array, "batch seq"], head_dim: int, theta: float, scaling: RopeScaling
+) -> Rotation:
+    """The cosines and the sines."""
+    angles = positions[:, :, None, None] * frequencies(head_dim, theta, scaling)
+    return jnp.cos(angles) * scaling.attention_factor, jnp.sin(angles) * scaling.attention_factor
+
+
+def rotate(x: Float[Array, "batch seq heads head_dim"], by: Rotation) -> Array:
+    """Pairs feature i with i + head_dim/2, as Hugging Face weights do."""
+    (cos, sin), (a, b) = by, jnp.split(x, 2, axis=-1)
+    return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1).astype(x.dtype)
+
+
+def frequencies(head_dim: int, theta: float, scaling: RopeScaling) -> np.ndarray:
+    pairs = np.arange(head_dim // 2)
+    plain = theta ** (-2 * pairs / head_dim)
+    circles = scaling.original_positions / (2 * math.pi)
+    fast, slow = scaling.fast_turns, scaling.slow_turns
+    stretched = np.full(len(pairs), float(scaling.type == "linear"))
+    if scaling.type == "llama3":  # a ramp over the turns in the original context
+        stretched = (fast - plain * circles) / max(fast - slow, 1e-9)
+    elif scaling.type == "yarn":  # a ramp over the pairs between the same ends (arXiv 2309.00071)
+        low, high = (head_dim / 2 * math.log(circles / turns, theta) for turns in (fast, slow))
+        if scaling.truncate:
+            low, high = math.floor(low), math.ceil(high)
+        low, high = max(low, 0), min(high, head_dim - 1)
+        stretched = (pairs - low) / (high - low or 1e-3)
+    return (plain * (1 + stretched.clip(0, 1) * (1 / scaling.factor - 1))).astype(np.float32)

@@ -1,0 +1,135 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from model_support import write_chats
+from support import corpus_of
+
+from slicewise import InputError
+from slicewise.data import store
+from slicewise.data.corpus import make_datasets
+from slicewise.report.training import example_facts
+
+END = "¶"  # stands for the end-of-text token
+CHAT = {"field": "messages", "chat_template": "simple"}
+TURNS = "{% for m in messages %}[{{ m.role }}]BODY{{ eos_token }}\n{% endfor %}"
+TURNS += "{{ '[assistant]' if add_generation_prompt }}"
+
+
+def examples_of(source, seq_len=128, **keys):
+    """For each segment, its text, and its counted targets."""
+    data = corpus_of(source, seq_len=seq_len, **keys).eval_set(seq_len)
+    batch, found = data.batch(range(data.rows)), []
+
+    def text(ids):
+        return "".join(END if token == 256 else chr(token) for token in ids)
+
+    for tokens, targets, segments, positions, counted in zip(*batch, strict=True):
+        for own in (segments == segment for segment in sorted(set(segments) - {0})):
+            assert positions[own].tolist() == list(range(own.sum()))
+            found.append((text(tokens[own]).rstrip(END + "\n"), text(targets[own & counted])))
+    return sorted(found), data.rows
+
+
+def with_template(body):
+    Path("own.jinja").write_text(TURNS.replace("BODY", body))
+    return {"field": "messages", "chat_template": "own.jinja"}
+
+
+def test_packed_chats_are_one_segment_each_and_only_the_assistant_counts(monkeypatch):
+    monkeypatch.setattr(store, "SHARD_TOKENS", 37)
+    write_chats("a.jsonl", [("a", "b", "c", "d"), ("e", "f", "unanswered")])
+    assert examples_of("a.jsonl", **with_template("{{ m.content }}")) == (
+        [
+            (f"[user]a{END}\n[assistant]b{END}\n[user]c{END}\n[assistant]d", f"b{END}d{END}"),
+            (f"[user]e{END}\n[assistant]f", f"f{END}"),
+        ],
+        1,
+    )
+
+
+def test_a_turn_that_the_template_rewrites_later_is_learnt_as_it_is_sampled():
+    write_chats("a.jsonl", [("a", "b", "c", "d")])
+    body = "{{ '<think>' if loop.last and m.role == 'assistant' }}{{ m.content }}"
+    found, _ = examples_of("a.jsonl", **with_template(body))
+    assert [targets for _, targets in found] == [f"<think>b{END}", f"<think>d{END}"]
+    assert f"[assistant]b{END}" in found[1][0]
+
+
+def test_a_template_can_mark_the_assistants_text_itself():
+    write_chats("a.jsonl", [("a", "b", "c", "d")])
+    body = "{% if m.role == 'user' %}?{% else %}!{% generation %}{{ m.content }}{% endgeneration %}"
+    assert examples_of("a.jsonl", **with_template(body + "{% endif %}"))[0][0][1] == "bd"
+
+
+def test_prompts_and_completions_go_through_the_template_if_there_is_one():
+    Path("a.jsonl").write_text(json.dumps({"prompt": "2+2=", "completion": "4"}))
+    assert examples_of("a.jsonl", prompt_field="prompt")[0] == [("2+2=4", f"4{END}")]
+    found, _ = examples_of("a.jsonl", prompt_field="prompt", chat_template="simple")
+    assert found == [("User:\n2+2=\n\nAssistant:\n4", f"4{END}")]
+    earlier = [{"role": "User", "content": "a"}, {"role": "assistant", "content": "b"}]
+    answer = [{"role": "assistant", "content": [{"type": "text", "text": "c"}], "name": None}]
+    pq.write_table(pa.Table.from_pylist([{"prompt": earlier, "completion": answer}]), "a.parquet")
+    assert (
+        examples_of("a.parquet", prompt_field="prompt", chat_template="simple")[0][0][1]
+        == f"c{END}"
+    )
+
+
+def test_a_long_chat_loses_no_target_and_is_reported():
+    answer = "".join(chr(65 + n) for n in range(50))
+    write_chats("a.jsonl", [("q" * 70, answer)])
+    found, _ = examples_of("a.jsonl", seq_len=16, **CHAT)
+    assert sorted("".join(targets for _, targets in found)) == [*answer, END]
+    assert len(found) == 4  # no piece is all prompt
+    facts = example_facts([corpus_of("a.jsonl", seq_len=16, **CHAT)], 16)
+    assert "1 are longer than data.seq_len=16" in facts["Examples"]
+
+
+def test_rows_are_nearly_full_and_an_epoch_has_each_chat_once():
+    lengths = np.random.default_rng(0).integers(1, 60, 500)
+    write_chats("a.jsonl", [("q", "a" * length) for length in lengths])
+    train, held = make_datasets([corpus_of("a.jsonl", **CHAT)], 128, seed=0)
+    rows = train.spans[0].rows(128)
+    for epoch in (0, 1):
+        batch = train.batch(range(epoch * rows, (epoch + 1) * rows))
+        assert batch.counted.sum() + held.batch(range(held.rows)).counted.sum() == sum(lengths + 1)
+        assert (batch.segments > 0).mean() > 0.95
+
+
+USER = {"role": "user", "content": "a"}
+GOOD = [USER, {"role": "assistant", "content": "b"}]
+
+
+@pytest.mark.parametrize(
+    ("messages", "keys", "message"),
+    [
+        (GOOD, {}, "for chats, set data.field=messages"),
+        (GOOD, {"field": "messages"}, "set data.chat_template=simple"),
+        (GOOD, CHAT | {"chat_template": "absent.jinja"}, "simple, none or a Jinja file"),
+        ([{"from": "human", "value": "a"}], CHAT, "line 2: a message needs role and content"),
+        ([USER, {"role": "gpt", "content": "b"}], CHAT, "line 2: the role 'gpt'"),
+        ([USER], CHAT, "line 2: the assistant has no turn"),
+        ("text", CHAT, "line 2: a chat should be a list"),
+    ],
+)
+def test_bad_chats_are_named_with_their_line(messages, keys, message):
+    Path("a.jsonl").write_text("\n".join(json.dumps({"messages": m}) for m in (GOOD, messages)))
+    with pytest.raises(InputError, match=message):
+        corpus_of("a.jsonl", **keys)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "{{ m.__class__.__mro__[1].__subclasses__() }}",
+        "{{ messages.clear() }}",
+        "{% include 'a.jsonl' %}",
+    ],
+)
+def test_a_template_runs_in_a_sandbox(body):
+    with pytest.raises(InputError, match="the chat template refused"):
+        corpus_of(write_chats("a.jsonl", [("a", "b")]), **with_template(body))
