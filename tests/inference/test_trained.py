@@ -123,7 +123,9 @@ def test_prompts_of_other_lengths_and_other_settings_compile_nothing_new():
     model.generate("a", max_tokens=3, top_k=3)
     before = sampling._read._cache_size(), sampling._pick._cache_size()
     for length in (2, 17, 64, 65, 150):
-        model.generate("a" * length, max_tokens=1 + length // 4, top_p=0.5, temperature=length, seed=1)
+        model.generate(
+            "a" * length, max_tokens=1 + length // 4, top_p=0.5, temperature=length, seed=1
+        )
     assert (sampling._read._cache_size(), sampling._pick._cache_size()) == before
 
 

@@ -5,6 +5,7 @@ import pytest
 from support import assert_close, mesh_of
 
 from slicewise.ops.matmul import matmul, reference_matmul
+from slicewise.ops.matvec import head_matvec, matvec
 
 
 def outputs_and_gradients(function, x, weights):
@@ -34,3 +35,12 @@ def test_bfloat16_operands_give_the_weights_a_gradient_of_float32_accuracy(opera
     assert outputs[0].dtype == dx.dtype == jnp.bfloat16
     d_output = np.asarray(jnp.cos(outputs[0]), np.float64)
     assert_close(d_weights[0], np.einsum("bsi,bso->io", x.astype(np.float64), d_output))
+
+
+@pytest.mark.parametrize("width", [7, 40, 1024])
+def test_the_decoding_products_match_numpy_from_the_bits_of_bfloat16(width):
+    normal = np.random.default_rng(0).standard_normal
+    x, weight = normal((3, 1, width), np.float32), normal((width, 5)).astype(jnp.bfloat16)
+    expected, bits = x @ weight.astype(np.float64), weight.view(np.uint16)
+    assert_close(jax.jit(matvec)(x, bits), expected)
+    assert_close(jax.jit(head_matvec)(x, bits.T), expected)

@@ -4,12 +4,15 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
 from slicewise.parallel.sharding import on_cpu
 
-_MOST_ROWS = 2
-_STREAMS = 16
+_MOST_ROWS = 16
+_LANES = 8
+_PIECES = 96  # each is its own code
+_LEAST = np.finfo(np.float32).min
 
 
 def cast(weight: Array, dtype: Any) -> Array:
@@ -26,13 +29,25 @@ def is_matvec(x: Float[Array, "batch seq width"]) -> bool:
 
 
 def matvec(x: Float[Array, "batch 1 in"], weight: Float[Array, "in out"]) -> Array:
-    size = -(-len(weight) // _STREAMS)
-    if len(weight) % _STREAMS:
+    """One loop takes the layer from its stack, widens it and multiplies, so it is read once.
+
+    A library's product would need the layer copied out first. The loop adds a few rows, which
+    vectorizes, and leaves a small array to be summed.
+    """
+    if len(weight) % _LANES:
         return x @ cast(weight, x.dtype)
-    parts = [slice(start, start + size) for start in range(0, len(weight), size)]
-    sums = sum(x[:, 0, part, None] * cast(weight[part], jnp.float32) for part in parts)
-    return jax.lax.optimization_barrier(sums).sum(1, keepdims=True).astype(x.dtype)
+    rows = cast(weight, jnp.float32).reshape(_LANES, -1, 1, weight.shape[1])
+    terms = x[:, 0].T.astype(jnp.float32).reshape(_LANES, -1, len(x), 1) * rows
+    # The bound changes no sum. It keeps XLA from handing this one to a library too.
+    sums = jax.lax.reduce(terms, np.float32(0), lambda a, b: jax.lax.max(a + b, _LEAST), (0,))
+    return jax.lax.optimization_barrier(sums).sum(0)[:, None].astype(x.dtype)
 
 
 def head_matvec(x: Float[Array, "batch 1 width"], head: Float[Array, "vocab width"]) -> Array:
-    return (x[:, :, None].astype(jnp.float32) * cast(head, jnp.float32)).sum(-1)
+    """The same for a table, whose sums run along its rows."""
+    width, x = head.shape[1], x[:, 0].astype(jnp.float32)
+    fitting = (n for n in range(_LANES, width, _LANES) if width % n == 0 and width <= n * _PIECES)
+    size = next(fitting, width)
+    pieces = (slice(start, start + size) for start in range(0, width, size))
+    sums = sum(x[:, piece] * cast(head[:, None, piece], jnp.float32) for piece in pieces)
+    return jax.lax.optimization_barrier(sums).sum(-1).T[:, None]
