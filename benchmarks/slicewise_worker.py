@@ -29,7 +29,7 @@ def main() -> None:
         TrainSet([span], Mixture([1]), config.data.seq_len, 0).batch, program.batch
     )
     with jax.set_mesh(program.mesh):
-        step, state = program.compile(), jax.block_until_ready(program.initial_state(None))
+        step, state = program.compile(), jax.block_until_ready(program.memory.initial_state(None))
         name = f"Slicewise, jax {jax.__version__}, {program.compute.dtype}"
         print(json.dumps({"name": name, "parameters": parameter_count(config.model)}))
         for index, _ in enumerate(sys.stdin):

@@ -112,7 +112,7 @@ def placed(mesh, array, *axes):
 def on_mesh(mesh, model, weights, batch):
     table = parameter_table(model)
     weights = {path: placed(mesh, weights[path], *table[path].axes) for path in table}
-    return weights, jax.tree.map(lambda x: placed(mesh, x, "batch", None), batch)
+    return weights, jax.tree.map(lambda x: placed(mesh, x, "examples", None), batch)
 
 
 def assert_close(actual, expected, tolerance=1e-5):

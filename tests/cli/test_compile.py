@@ -1,7 +1,9 @@
+import subprocess
+import sys
 from importlib.util import find_spec
 
 import pytest
-from support import command_json
+from support import ROOT, command_json
 from typer.testing import CliRunner
 
 from slicewise.cli.app import app
@@ -68,3 +70,40 @@ def test_a_step_that_does_not_fit_says_what_to_change():
     assert not result["fits"]
     assert result["hbm_gib"] > 16
     assert "compute.remat=full" in " ".join(result["advice"])
+
+
+@needs_compiler
+def test_offload_moves_activations_and_the_optimizer_to_the_host():
+    keys = [*SMALL, "model.layers=16", "data.seq_len=1024", "--on", "v6e-4"]
+    offload = ["compute.remat=qkv_offloaded", "compute.offload_optimizer=true"]
+    kept, moved = (
+        command_json("compile", *keys, *more) for more in (["compute.remat=qkv"], offload)
+    )
+    saved = 16 * 4 * (16 * 1024 * 256 * 2) / 2**30  # each layer's input, query, key and value
+    assert kept["host_gib"] == 0 and moved["host_gib"] > saved
+    assert moved["hbm_gib"] < kept["hbm_gib"] - 0.7 * saved
+    assert moved["state_gib"] == pytest.approx(kept["state_gib"] / 3, rel=0.01)
+
+
+@needs_compiler
+def test_experts_context_and_an_interleaved_pipeline_compile_together():
+    keys = "model.layers=4 model.experts=4 mesh.ici.expert=2 mesh.ici.context=2 model.window=100 "
+    keys += "mesh.dcn.pipeline=2 compute.interleave=2 --on v5e-4 --slices 2"
+    result = command_json("compile", *SMALL, *keys.split())
+    dcn = {one["kind"] for one in result["collectives"] if one["network"] == "dcn"}
+    assert result["fits"] and "collective-permute" in dcn
+
+
+@needs_compiler
+def test_dilocos_inner_step_sends_only_a_few_numbers_across_dcn():
+    result = command_json("compile", *SMALL, "diloco.sync_every=20", "--on", "v6e-4", "--slices", 2)
+    dcn = [one for one in result["collectives"] if one["network"] == "dcn"]
+    assert 0 < sum(one["bytes"] * one["times_per_step"] for one in dcn) < 100
+
+
+@needs_compiler
+def test_the_expert_layer_does_little_more_than_its_active_flops():
+    script = ROOT / "benchmarks/expert_speed.py"
+    done = subprocess.run([sys.executable, script, "--tpu-flops"], capture_output=True, text=True)
+    ratios = [float(line.split()[-1]) for line in done.stdout.splitlines()]
+    assert len(ratios) == 2 and all(0.99 < ratio <= 1.2 for ratio in ratios), done.stderr

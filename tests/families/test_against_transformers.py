@@ -32,6 +32,7 @@ ODD_YARN = YARN | {"beta_fast": 4, "beta_slow": 0.5, "truncate": False}
 ODD_YARN |= {"mscale": 2.0, "mscale_all_dim": 0.5}
 MIXED = ["full_attention", "sliding_attention", "full_attention"]
 GEMMA = {"query_pre_attn_scalar": 7, "sliding_window": 9, "final_logit_softcapping": 2.0}
+MOE = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 14}
 # As written to config.json, and so in the schema of transformers 4 unless it says otherwise.
 CASES = {
     "llama": {"rope_theta": 500_000.0, "rope_scaling": LLAMA3, "attention_bias": True},
@@ -71,6 +72,10 @@ CASES = {
         },
     },
     "olmo2": {"attention_bias": True},
+    "mixtral": {"num_local_experts": 5, "num_experts_per_tok": 3, "sliding_window": 9},
+    "qwen3_moe": MOE | {"num_hidden_layers": 7, "decoder_sparse_step": 2, "mlp_only_layers": [5]},
+    "qwen3_moe normed": MOE
+    | {"norm_topk_prob": True, "use_sliding_window": True, "sliding_window": 9},
     "gpt2": {},
     "gpt2 odd": {
         "n_inner": 44,
@@ -145,7 +150,9 @@ def test_a_field_that_is_left_out_has_transformers_default(kind):
     assert read_model({"model_type": kind}) == read_model(whole)
 
 
-@pytest.mark.parametrize(("case", "devices"), [("gemma3_text", 4), ("gpt2 odd", 1)])
+@pytest.mark.parametrize(
+    ("case", "devices"), [("gemma3_text", 4), ("gpt2 odd", 1), ("qwen3_moe", 2)]
+)
 def test_greedy_tokens_match_past_the_window(case, devices):
     prompt = "a prompt longer than the window"
     expected = theirs(save_random(case)).generate(

@@ -71,8 +71,7 @@ def test_two_hosts_match_one_device_and_resume_on_one_and_on_eight(keys):
     "layout",
     [
         "optim.accumulate=2",
-        "mesh.ici.tensor=2",
-        "mesh.dcn.fsdp=2 mesh.ici.data=2",
+        "mesh.dcn.pipeline=2",
         "mesh.dcn.fsdp=2 mesh.ici.tensor=2 optim.accumulate=4",
     ],
 )
@@ -84,7 +83,7 @@ def test_each_layout_on_two_hosts_matches_one_device(keys, layout):
 
 @pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("mpirun"), reason="Open MPI is not installed")
-@pytest.mark.parametrize("layout", ["mesh.ici.fsdp=2", "mesh.ici.tensor=2 optim.accumulate=2"])
+@pytest.mark.parametrize("layout", ["mesh.ici.tensor=2"])
 def test_the_same_line_under_mpirun_matches_one_device(keys, layout):
     Path("val.txt").write_text("one row")
     train(*keys, "run.dir=one")

@@ -31,7 +31,8 @@ def fast(model, batch=BATCH, parts=1, dtype="float32", remat="matmuls", **degree
     mesh = mesh_of(**degrees)
     with jax.set_mesh(mesh):
         weights, batch = on_mesh(mesh, model, random_weights(model), batch)
-        return jax.device_get(jax.jit(step)(weights, {}, batch))
+        means, gradients = jax.device_get(jax.jit(step)(weights, {}, batch))
+    return means.nats, gradients
 
 
 @cache

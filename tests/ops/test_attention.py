@@ -49,6 +49,16 @@ def test_a_window_and_a_softcap_match_the_reference_forward_and_backward(kernel)
     assert_close(out_and_gradients(kernel, *given), out_and_gradients("reference", *given))
 
 
+@pytest.mark.parametrize(("kernel", "window"), [("blocked", 70), ("splash", 70), ("splash", 0)])
+def test_stripes_over_devices_match_the_whole_sequence_forward_and_backward(kernel, window):
+    def striped(x):
+        return np.moveaxis(x.reshape(2, -1, 2, *x.shape[2:]), 2, 0).reshape(4, -1, *x.shape[2:])
+
+    given, scoring = inputs(600, 2, 1, size=64), Scoring(window)
+    expected = jax.tree.map(striped, out_and_gradients("reference", *given, scoring))
+    assert_close(out_and_gradients(kernel, *map(striped, given), scoring, context=2), expected)
+
+
 def test_blocked_attention_in_bfloat16_is_close_to_float32():
     given = inputs(300, 4, 2, jax.numpy.bfloat16)
     exact = [x.astype(np.float32) if x.dtype != np.int32 else x for x in given]

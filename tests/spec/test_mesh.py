@@ -11,16 +11,17 @@ from slicewise.spec.mesh import mesh_shape
 
 
 def shape(devices, slices, *keys):
-    return mesh_shape(load_config(None, keys), devices, slices)
+    found = mesh_shape(load_config(None, keys), devices, slices)
+    return {axis: degree for axis, degree in found.items() if degree > 1}
 
 
 def test_the_default_is_fsdp_in_a_slice_and_data_parallel_across():
-    assert shape(8, 2) == {"dcn_data": 2, "dcn_fsdp": 1, "data": 1, "fsdp": 4, "tensor": 1}
+    assert shape(8, 2) == {"dcn_data": 2, "fsdp": 4}
 
 
 def test_another_axis_can_take_what_is_left():
     found = shape(8, 2, "mesh.ici.data=-1", "mesh.ici.tensor=2", "mesh.dcn.fsdp=-1")
-    assert found == {"dcn_data": 1, "dcn_fsdp": 2, "data": 2, "fsdp": 1, "tensor": 2}
+    assert found == {"dcn_fsdp": 2, "data": 2, "tensor": 2}
 
 
 @pytest.mark.parametrize(
@@ -30,6 +31,14 @@ def test_another_axis_can_take_what_is_left():
         (["optim.accumulate=3"], "optim.accumulate=3 microbatches; use 24"),
         (["mesh.ici.tensor=8"], "does not divide model.heads=4; use mesh.ici.tensor=4"),
         (["mesh.ici.data=-1", "mesh.ici.fsdp=-1"], "only one axis can be -1"),
+        (["mesh.ici.expert=2"], "the model has none"),
+        (["mesh.ici.expert=4", "model.experts=6"], "use mesh.ici.expert=2"),
+        (["mesh.ici.context=8", "data.seq_len=20"], "use mesh.ici.context=4"),
+        (["mesh.ici.pipeline=8"], "model.layers=4 does not divide over 8 pipeline stages"),
+        (["mesh.ici.pipeline=2", "compute.microbatches=3"], "use data.batch_size=24"),
+        (["mesh.ici.pipeline=2", "compute.microbatches=1", "compute.interleave=2"], "use 2"),
+        (["mesh.ici.pipeline=2", "model.experts=4", "model.dense_layers=0"], "must be alike"),
+        (["diloco.sync_every=2", "compute.offload_optimizer=true"], "does not work with diloco"),
     ],
 )
 def test_a_mesh_that_does_not_fit_is_refused(keys, message):

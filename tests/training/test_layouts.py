@@ -1,27 +1,44 @@
 import pytest
-from support import column, train, write_corpus
+from support import assert_close, column, saved_weights, train, write_corpus
 
 pytestmark = pytest.mark.slow
 
 LAYOUTS = [
     "mesh.ici.fsdp=8",
-    "mesh.ici.data=8",
+    "mesh.ici.data=8 optim.accumulate=2",
     "mesh.ici.tensor=8",
     "mesh.dcn.data=8",
-    "mesh.dcn.fsdp=8",
+    "mesh.dcn.fsdp=8 optim.accumulate=2",
     "mesh.ici.data=2 mesh.ici.fsdp=2 mesh.ici.tensor=2",
-    "mesh.slices=2 mesh.ici.tensor=2",
+    "mesh.slices=2 mesh.ici.tensor=2 optim.accumulate=2",
     "mesh.dcn.data=2 mesh.dcn.fsdp=2 mesh.ici.fsdp=2",
-    "mesh.dcn.fsdp=2 mesh.ici.data=2 mesh.ici.tensor=2",
+    "mesh.dcn.fsdp=2 mesh.ici.data=2 mesh.ici.tensor=2 optim.accumulate=2",
+    "mesh.ici.pipeline=2 mesh.ici.context=2 mesh.ici.tensor=2 compute.remat=qkv_offloaded",
 ]
 
 
-@pytest.mark.parametrize("accumulate", [1, 2])
-@pytest.mark.parametrize("layout", LAYOUTS)
-def test_five_steps_on_eight_devices_match_one_device(layout, accumulate):
+@pytest.fixture
+def keys():
     keys = [f"data.train={write_corpus()}", "data.batch_size=16", "run.steps=5", "model.heads=8"]
-    keys += ["optim.name=sgd", "optim.lr=0.1", "optim.clip_norm=0"]
+    return [*keys, "optim.name=sgd", "optim.lr=0.1", "optim.clip_norm=0"]
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_five_steps_on_eight_devices_match_one_device(keys, layout):
     train(*keys, "run.dir=one")
-    train(*keys, *layout.split(), f"optim.accumulate={accumulate}", "run.dir=many", devices=8)
+    train(*keys, *layout.split(), "run.dir=many", devices=8)
     for key in ("loss", "grad_norm", "eval_loss"):
         assert column("many", key) == pytest.approx(column("one", key), abs=1e-4)
+
+
+def test_a_checkpoint_of_experts_does_not_depend_on_the_stages(keys):
+    keys += ["model.layers=4", "model.experts=4", "optim.momentum=0.9", "optim.schedule=constant"]
+    train(*keys, "run.dir=one")
+    laps = ["mesh.ici.pipeline=2", "compute.interleave=2", "mesh.ici.expert=2"]
+    train(*keys, "run.dir=many", "run.steps=2")
+    train(*keys, "run.dir=many", "run.steps=4", *laps, devices=4)
+    train(*keys, "run.dir=many")
+    for key in ("loss", "grad_norm", "balance_loss", "router_z_loss", "expert_load_max"):
+        assert column("many", key) == pytest.approx(column("one", key), abs=1e-4)
+    assert min(column("one", "expert_load_max")) > 1 > max(column("one", "expert_load_min"))
+    assert_close(saved_weights("many"), saved_weights("one"))

@@ -30,9 +30,9 @@ def compile_step(
         from slicewise.parallel.topology import absent_devices, prepare_compiler
         from slicewise.report.compiled import show_compiled
         from slicewise.report.terminal import counted
-        from slicewise.report.training import model_facts
+        from slicewise.report.training import mesh_facts, model_facts
         from slicewise.spec.cluster import parse_slice
-        from slicewise.spec.mesh import describe_mesh, mesh_shape
+        from slicewise.spec.mesh import mesh_shape
 
         if slices is not None and slices < 1:
             raise InputError(f"--slices {slices} should be 1 or more")
@@ -51,7 +51,8 @@ def compile_step(
         cluster = f"{count} x {on}, {counted(target.chips * count, 'chip')}"
         output.facts(
             model_facts(config)
-            | {"Cluster": f"{cluster}, {program.describe_compute()}", "Mesh": describe_mesh(shape)}
+            | {"Cluster": f"{cluster}, {program.describe_compute()}"}
+            | mesh_facts(config, shape)
         )
         with output.waiting("Compiling"):
             result = compile_ahead(program, target)

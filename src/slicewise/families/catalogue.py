@@ -3,7 +3,18 @@
 from collections.abc import Iterator
 from typing import Any
 
-from slicewise.families import gemma2, gemma3, gpt2, llama, mistral, olmo2, qwen2, qwen3
+from slicewise.families import (
+    gemma2,
+    gemma3,
+    gpt2,
+    llama,
+    mistral,
+    mixtral,
+    olmo2,
+    qwen2,
+    qwen3,
+    qwen3_moe,
+)
 from slicewise.families.family import Family, Json
 from slicewise.families.rope import write_scaling
 from slicewise.spec.config import ModelConfig
@@ -15,7 +26,14 @@ BUILT_IN = {
     family.model_type: family
     for family in (
         *(llama.LLAMA, mistral.MISTRAL, mistral.MINISTRAL, qwen2.QWEN2, qwen3.QWEN3),
-        *(gemma2.GEMMA2, gemma3.GEMMA3, olmo2.OLMO2, gpt2.GPT2),
+        *(
+            gemma2.GEMMA2,
+            gemma3.GEMMA3,
+            olmo2.OLMO2,
+            gpt2.GPT2,
+            mixtral.MIXTRAL,
+            qwen3_moe.QWEN3_MOE,
+        ),
     )
 }
 # Fields that change the arithmetic in any family, with the one value that is supported.
@@ -29,7 +47,8 @@ _ONLY = {
     "clip_qkv": None,
     "per_layer_config": None,
 }
-_NOT_ARITHMETIC = {"preset", "load", "init_std", "z_loss", "bias"}
+_NOT_ARITHMETIC = {"preset", "load", "init_std", "bias", "z_loss", "balance_loss", "router_z_loss"}
+_EXPERTS = {"experts", "experts_per_token", "expert_width", "normalize_gates"}
 
 
 def read_model(config: Json) -> tuple[Family, ModelConfig]:
@@ -84,7 +103,10 @@ def _candidates(first: Any) -> Iterator[Family]:
 
 def _arithmetic(model: ModelConfig) -> Json:
     """The keys that decide the logits, each in one spelling."""
-    keys = model.model_dump(exclude=_NOT_ARITHMETIC)
+    sparse = model.sparse_layers
+    unused = {"mlp_width"} if len(sparse) == model.layers else set() if sparse else _EXPERTS
+    keys = model.model_dump(exclude=_NOT_ARITHMETIC | unused | {"experts_every"})
+    keys["dense_layers"] = [layer for layer in range(model.layers) if layer not in sparse]
     keys = {key: value for key, value in keys.items() if "rope" not in key}
     keys["attention_scale"] = float(f"{model.attention_scale or model.head_dim**-0.5:.10g}")
     keys["window"] = max(model.windows)

@@ -92,6 +92,17 @@ def attention_biases(config: Json) -> Json:
     return dict.fromkeys(("qkv_bias", "out_bias"), config["attention_bias"])
 
 
+def read_routing(config: Json) -> Json:
+    """Their balance loss is k when the load is even, and ours is 1."""
+    k, weight = config["num_experts_per_tok"], config["router_aux_loss_coef"]
+    return {"experts_per_token": k, "balance_loss": weight * k, "router_z_loss": 0}
+
+
+def write_routing(model: ModelConfig) -> Json:
+    k = model.experts_per_token
+    return {"num_experts_per_tok": k, "router_aux_loss_coef": model.balance_loss / k}
+
+
 def read_windows(config: Json, window: int | None, usual: Sequence[bool]) -> Json:
     """`usual` says which layers are local where the config has no `layer_types`."""
     letters = ["L" if local else "G" for local in usual]

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from itertools import product
 from typing import Any, NamedTuple
 
 from slicewise.spec.config import ModelConfig
@@ -15,7 +16,7 @@ class Tensor(NamedTuple):
 
     name: str
     paths: tuple[str, ...]
-    layer: int | None
+    place: tuple[int, ...]  # in our stack: none, a layer, or a layer and an expert
     transposed: bool
     shape: tuple[int, ...]  # theirs
 
@@ -26,7 +27,8 @@ class Family:
     architecture: str
     read: Callable[[Json], Json]  # from config.json, with the defaults, to keys of `model`
     write: Callable[[ModelConfig], Json]  # and back; it may leave out what it can't express
-    # Their modules, with {} for the layer, to our parameters. Several are joined on the last axis.
+    # Their modules, with {} for the layer and the expert, to our parameters.
+    # Several of ours are joined on the last axis.
     modules: Mapping[str, str | tuple[str, ...]]
     defaults: Mapping[str, Any] = field(default_factory=dict)  # as in transformers' config class
     transposed: bool = True  # whether matrices are stored [out, in], as `torch.nn.Linear` does
@@ -36,16 +38,16 @@ class Family:
         table, tensors = parameter_table(model), []
         for module, names in self.modules.items():
             for kind, suffix in (("weight", ""), ("bias", "_bias")):
-                stacked = "{}" in module
+                depth = module.count("{}")
                 own = (names,) if isinstance(names, str) else names
-                paths = tuple("layers." * stacked + name + suffix for name in own)
+                paths = tuple("layers." * bool(depth) + name + suffix for name in own)
                 if not set(paths) <= table.keys():
                     continue
                 first = table[paths[0]]
-                shape = (*first.shape[stacked:-1], sum(table[path].shape[-1] for path in paths))
-                flip = self.transposed and first.role == "matrix"
+                shape = (*first.shape[depth:-1], sum(table[path].shape[-1] for path in paths))
+                flip = self.transposed and first.role in ("matrix", "expert", "router")
                 shape = shape[::-1] if flip else shape
-                for layer in range(model.layers) if stacked else [None]:
-                    name = f"{module.format(layer)}.{kind}"
-                    tensors.append(Tensor(name, paths, layer, flip, shape))
+                for place in product(*map(range, first.shape[:depth])):
+                    name = module.format(*(first.layers[n] for n in place[:1]), *place[1:])
+                    tensors.append(Tensor(f"{name}.{kind}", paths, place, flip, shape))
         return tensors

@@ -1,5 +1,6 @@
 """A LoRA run's adapters as PEFT stores them."""
 
+import re
 from collections.abc import Mapping
 
 import numpy as np
@@ -17,10 +18,10 @@ def peft_adapter(
     for tensor in family.tensors(model):
         if not (adapted := [path for path in tensor.paths if f"{path}_lora_a" in adapters]):
             continue
-        a = np.concatenate([adapters[f"{path}_lora_a"][tensor.layer] for path in adapted], axis=1)
+        a = np.concatenate([adapters[f"{path}_lora_a"][tensor.place] for path in adapted], axis=1)
         blocks = [
             [
-                adapters[f"{path}_lora_b"][tensor.layer]
+                adapters[f"{path}_lora_b"][tensor.place]
                 if path == other
                 else np.zeros((lora.rank, table[other].shape[-1]), a.dtype)
                 for other in tensor.paths
@@ -30,7 +31,7 @@ def peft_adapter(
         module = tensor.name.removesuffix(".weight")
         tensors[f"base_model.model.{module}.lora_A.weight"] = a.T.copy()
         tensors[f"base_model.model.{module}.lora_B.weight"] = np.block(blocks).T.copy()
-        ranks[module.partition(f".{tensor.layer}.")[2]] = a.shape[1]
+        ranks[re.split(r"\.\d+\.", module)[-1]] = a.shape[1]
     wider = {module: rank for module, rank in ranks.items() if rank != lora.rank}
     config = {
         "peft_type": "LORA",

@@ -76,9 +76,11 @@ class Pretrained:
     def remarks(self) -> list[str]:
         """What a run that starts from it leaves out."""
         config = self.origin["config"]
-        rates = [f"{k}={v}" for k, v in config.items() if v and re.search("pdrop|_dropout$", k)]
+        rates = [
+            f"{k}={v}" for k, v in config.items() if v and re.search("pdrop|_dropout$|jitter", k)
+        ]
         rates = [rate for rate in rates if not rate.startswith("summary")]
-        dropout = [f"dropout ({', '.join(rates)}) is not applied"] * bool(rates)
+        dropout = [f"training adds no dropout or noise ({', '.join(rates)})"] * bool(rates)
         return dropout + ["the vision tower is left out"] * self.text_only
 
 

@@ -16,7 +16,13 @@ def bytes_per_step(weights: Weights, model: ModelConfig, lengths: list[int], ite
     looked_up = {"positions"} | (set() if model.tie_embeddings else {"embedding"})
     slots = sum(min(window or length, length) for window in model.windows for length in lengths)
     cached = 2 * slots * model.kv_heads * model.head_dim * itemsize
-    return cached + sum(array.nbytes for path, array in weights.items() if path not in looked_up)
+    # Each row may choose other experts.
+    share = min(len(lengths) * model.experts_per_token / (model.experts or 1), 1)
+    return cached + sum(
+        round(array.nbytes * (share if ".expert_" in path else 1))
+        for path, array in weights.items()
+        if path not in looked_up
+    )
 
 
 def peak_bandwidth(mesh: Mesh) -> float | None:

@@ -56,4 +56,4 @@ def _sums(
     weights: Weights, batch: Batch[Array], model: ModelConfig, compute: ComputeConfig
 ) -> tuple[Array, Array]:
     with precision(compute.dtype):
-        return summed_loss(weights, batch, model, compute)[1], batch.counted.sum()
+        return summed_loss(weights, batch, model, compute)[1].nats, batch.counted.sum()

@@ -74,9 +74,7 @@ def _tensors(
         for paths, group in groupby(tensors, key=lambda tensor: tensor.paths):
             weights = jax.device_get(read_weights(source, mesh, read_as, only=paths))
             for tensor in group:
-                parts = [
-                    weights[p] if tensor.layer is None else weights[p][tensor.layer] for p in paths
-                ]
+                parts = [weights[p][tensor.place] for p in paths]
                 joined = np.concatenate(parts, axis=-1) if parts[1:] else parts[0]
                 yield (
                     tensor.name,

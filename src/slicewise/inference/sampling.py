@@ -85,8 +85,9 @@ def _read(
     """Add tokens to the cache, and score the one after them."""
     tokens, length = shard(tokens, "batch", None), tokens.shape[1]
     positions = jnp.maximum(cache.filled + jnp.arange(length) - cache.first[:, None], 0)
+    ones = jnp.ones_like(tokens)
     with precision(compute.dtype):
-        hidden, read = decoder(weights, tokens, positions, tokens, model, compute, cache)
+        hidden, read, _ = decoder(weights, tokens, positions, ones, ones, model, compute, cache)
         scores = logits(weights, hidden[:, -1:], model)[:, 0]
     assert read is not None
     return shard(scores, None, None), read._replace(filled=cache.filled + length)

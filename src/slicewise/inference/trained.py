@@ -173,5 +173,6 @@ def _logits(
     positions = jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape)
     tokens, positions = shard(tokens, "batch", None), shard(positions, "batch", None)
     with precision(compute.dtype):
-        hidden, _ = decoder(weights, tokens, positions, jnp.ones_like(tokens), model, compute)
+        ones = jnp.ones_like(tokens)
+        hidden = decoder(weights, tokens, positions, ones, ones, model, compute).x
         return logits(weights, hidden, model)

@@ -8,6 +8,10 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from slicewise.model.layer import Hidden, Layer
+from slicewise.model.router import route
+from slicewise.ops.experts import Linear, through_experts
+from slicewise.parallel.sharding import shard
+from slicewise.spec.config import ModelConfig
 from slicewise.spec.registry import find
 
 Block = Callable[[Hidden, Layer], Hidden]
@@ -34,16 +38,35 @@ def attention(x: Hidden, layer: Layer) -> Hidden:
 
 
 def mlp(x: Hidden, layer: Layer) -> Hidden:
-    activation = ACTIVATIONS[layer.model.activation]
-    if layer.model.gated_mlp:
-        gate, up = layer.linear(x, "gate", "up")
+    return _feed_forward(layer.model, x, layer.linear)
+
+
+def experts(x: Hidden, layer: Layer) -> Hidden:
+    """An MLP for each expert, of which a token uses a few, and one that all tokens share."""
+    model, whole = layer.model, shard(x, "batch", None, None)
+    chosen, gates, routed = route(
+        whole, layer.weights["router"], layer.rows.counted, layer.index, model
+    )
+    layer.routing = jax.tree.map(jnp.add, layer.routing, routed)
+    names = ("gate", "up", "down")[not model.gated_mlp :]
+    weights = {name: layer.weights[f"expert_{name}"] for name in names}
+    y = through_experts(partial(_feed_forward, model), weights, whole, chosen, gates)
+    if model.shared_experts:
+        y += _feed_forward(model, x, lambda x, *own: layer.linear(x, *(f"shared_{n}" for n in own)))
+    return y
+
+
+def _feed_forward(model: ModelConfig, x: Array, linear: Linear) -> Array:
+    activation = ACTIVATIONS[model.activation]
+    if model.gated_mlp:
+        gate, up = linear(x, "gate", "up")
         inner = activation(gate) * up
     else:
-        inner = activation(*layer.linear(x, "up"))
-    return layer.linear(inner, "down")[0]
+        inner = activation(*linear(x, "up"))
+    return linear(inner, "down")[0]
 
 
-_BLOCKS: dict[str, Block] = {"attention": attention, "mlp": mlp}
+_BLOCKS: dict[str, Block] = {"attention": attention, "mlp": mlp, "experts": experts}
 
 
 def block(name: str) -> Block:

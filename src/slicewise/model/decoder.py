@@ -1,24 +1,28 @@
 """The decoder: one forward pass, for training and for decoding."""
 
+from typing import NamedTuple
+
 import jax
-import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from slicewise.data.batch import Batch
 from slicewise.model.blocks import block
 from slicewise.model.cache import Cache
-from slicewise.model.layer import Hidden, Ids, Layer, Weights, norm
+from slicewise.model.layer import Hidden, Ids, Layer, Rows, Weights, norm
 from slicewise.model.rope import rotation
+from slicewise.model.router import Routing, no_routing
+from slicewise.model.stack import Carry, run_layers
 from slicewise.ops import loss
 from slicewise.ops.embedding import look_up
+from slicewise.parallel.context import striped
 from slicewise.spec.config import ComputeConfig, ModelConfig
 
-# What each `compute.remat` policy keeps of a layer for the backward pass, besides its input.
-# The default, `matmuls`, redoes only elementwise work, which is as cheap as storing its results.
-_QKV = ("query", "key", "value")
-KEPT = {"attention": (*_QKV, "attended", "attention_out"), "qkv": _QKV, "full": ()}
 
-Carry = tuple[Hidden, Cache | None]
+class Sums(NamedTuple):
+    """Over the counted tokens."""
+
+    nats: Float[Array, ""]
+    routing: Routing | None
 
 
 def decoder(
@@ -26,6 +30,7 @@ def decoder(
     tokens: Ids,
     positions: Ids,
     segments: Ids,
+    counted: Ids,
     model: ModelConfig,
     compute: ComputeConfig,
     cache: Cache | None = None,
@@ -37,29 +42,21 @@ def decoder(
     if model.positions == "learned":
         x += look_up(weights["positions"], positions, compute.dtype)
     ropes = dict.fromkeys(map(model.rope, (False, True))) if model.positions == "rope" else ()
-    rotations = [rotation(positions, model.head_dim, *rope) for rope in ropes]
+    rows = Rows(
+        positions, segments, counted, [rotation(positions, model.head_dim, *r) for r in ropes]
+    )
 
-    def one_layer(carry: Carry, inputs: tuple[Array, Weights]) -> tuple[Carry, None]:
-        (x, cache), (index, own) = carry, inputs
-        layer = Layer(model, compute, own, index, positions, segments, rotations, cache)
-        for place, name in (("attention", model.attention_block), ("mlp", model.mlp_block)):
+    def one_layer(carry: Carry, rows: Rows, index: Array, own: Weights) -> Carry:
+        x, layer = carry.x, Layer(model, compute, own, index, rows, carry.cache, carry.routing)
+        mlp = "experts" if "router" in own else model.mlp_block
+        for place, name in (("attention", model.attention_block), ("mlp", mlp)):
             y = x if model.norm_placement == "post" else layer.norm(x, f"{place}_norm")
             y = block(name)(y, layer)
             x += y if model.norm_placement == "pre" else layer.norm(y, f"{place}_out_norm")
-        return (x, layer.cache), None
+        return Carry(x, layer.cache, layer.routing)
 
-    stacked = {
-        path.removeprefix("layers."): weight
-        for path, weight in weights.items()
-        if path.startswith("layers.")
-    }
-    body = one_layer
-    if compute.remat != "none":
-        kept = KEPT.get(compute.remat, (*stacked, "attended"))
-        policy = jax.checkpoint_policies.save_only_these_names(*kept)
-        body = jax.checkpoint(one_layer, policy=policy, prevent_cse=False)
-    (x, cache), _ = jax.lax.scan(body, (x, cache), (jnp.arange(model.layers), stacked))
-    return norm(x, weights, "final_norm", model), cache
+    last = run_layers(one_layer, Carry(x, cache, no_routing(model)), rows, weights, model, compute)
+    return last._replace(x=norm(last.x, weights, "final_norm", model))
 
 
 def logits(weights: Weights, hidden: Hidden, model: ModelConfig) -> Float[Array, "batch seq vocab"]:
@@ -68,11 +65,16 @@ def logits(weights: Weights, hidden: Hidden, model: ModelConfig) -> Float[Array,
 
 def summed_loss(
     weights: Weights, batch: Batch[Array], model: ModelConfig, compute: ComputeConfig
-) -> tuple[Array, Array]:
-    """The objective and the plain cross-entropy, each summed over the counted tokens."""
-    hidden, _ = decoder(weights, batch.tokens, batch.positions, batch.segments, model, compute)
+) -> tuple[Array, Sums]:
+    """The objective, summed over the counted tokens, and what is reported."""
+    tokens, targets, segments, positions, counted = jax.tree.map(striped, batch)
+    hidden, _, routing = decoder(weights, tokens, positions, segments, counted, model, compute)
     head, cap = _head(weights, model), model.logit_softcap
-    return loss.cross_entropy(hidden, head, batch.targets, batch.counted, model.z_loss, cap)
+    objective, nats = loss.cross_entropy(hidden, head, targets, counted, model.z_loss, cap)
+    if routing:
+        penalty = model.balance_loss * routing.balance + model.router_z_loss * routing.z
+        objective += penalty / len(model.sparse_layers)
+    return objective, Sums(nats, routing)
 
 
 def _head(weights: Weights, model: ModelConfig) -> Array:

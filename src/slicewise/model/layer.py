@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,8 +11,10 @@ from jaxtyping import Array, Float, Int
 
 from slicewise.model.cache import Cache
 from slicewise.model.rope import Rotation, rotate
+from slicewise.model.router import Routing
 from slicewise.ops.attention import Scoring, attention
 from slicewise.ops.matmul import matmul
+from slicewise.parallel.context import stripe_count
 from slicewise.parallel.sharding import shard
 from slicewise.spec.config import ComputeConfig, ModelConfig
 
@@ -19,6 +22,15 @@ Weights = dict[str, Array]
 Hidden = Float[Array, "batch seq width"]
 Heads = Float[Array, "batch seq heads head_dim"]
 Ids = Int[Array, "batch seq"]
+
+
+class Rows(NamedTuple):
+    """What goes with each token through all layers."""
+
+    positions: Ids
+    segments: Ids
+    counted: Ids
+    rotations: list[Rotation]  # none, one, or those of global and of local layers
 
 
 @dataclass
@@ -29,10 +41,13 @@ class Layer:
     compute: ComputeConfig
     weights: Weights  # by their names in the table
     index: Int[Array, ""]
-    positions: Ids
-    segments: Ids
-    rotations: list[Rotation]  # none, one, or those of global and of local layers
+    rows: Rows
     cache: Cache | None
+    routing: Routing | None
+
+    @property
+    def positions(self) -> Ids:
+        return self.rows.positions
 
     def linear(self, x: Array, *names: str) -> list[Array]:
         """Project `x` by each named matrix, with its adapter and its bias if it has them."""
@@ -49,9 +64,9 @@ class Layer:
         return norm(x, self.weights, name, self.model)
 
     def rotate(self, x: Heads) -> Heads:
-        if len(self.rotations) < 2:
-            return rotate(x, self.rotations[0]) if self.rotations else x
-        return rotate(x, jax.tree.map(partial(jnp.where, self._local), *self.rotations[::-1]))
+        if len(rotations := self.rows.rotations) < 2:
+            return rotate(x, rotations[0]) if rotations else x
+        return rotate(x, jax.tree.map(partial(jnp.where, self._local), *rotations[::-1]))
 
     def attend(self, q: Heads, k: Heads, v: Heads) -> Heads:
         """A token sees those before it in its segment, or in the cache, as far as the window."""
@@ -69,8 +84,9 @@ class Layer:
             )
             return out
         # However deep the model, it has two kinds of layer, and each is compiled once.
-        attend = partial(attention, q, k, v, self.segments, self.compute.attention)
-        windows = sorted({window * (window < q.shape[1]) for window in model.windows})
+        attend = partial(attention, q, k, v, self.rows.segments, self.compute.attention)
+        length = q.shape[1] * stripe_count()
+        windows = sorted({window * (window < length) for window in model.windows})
         kinds = [partial(attend, Scoring(window, model.attention_softcap)) for window in windows]
         return jax.lax.cond(self._local, *kinds[::-1]) if kinds[1:] else kinds[0]()
 

@@ -16,9 +16,11 @@ Described = dict[str, jax.ShapeDtypeStruct]
 
 
 def describe_weights(table: Table, mesh: Mesh, dtype: Any = jnp.float32) -> Described:
-    """Norms and biases are small, and always in float32."""
+    """Norms, biases and routers are small, and always in float32."""
     return {
-        path: described(mesh, one.axes, one.shape, dtype if one.decays else jnp.float32)
+        path: described(
+            mesh, one.axes, one.shape, dtype if one.decays and one.role != "router" else jnp.float32
+        )
         for path, one in table.items()
     }
 

@@ -1,18 +1,19 @@
 """Causal attention within packed documents, with grouped heads."""
 
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Bool, Float, Int
 
+from slicewise.parallel.context import stripe_count, whole_keys
 from slicewise.parallel.sharding import layout_of, per_device
 
 Queries = Float[Array, "batch seq heads head_dim"]
 Keys = Float[Array, "batch keys kv_heads head_dim"]
-Segments = Int[Array, "batch seq"]
+Segments = Int[Array, "batch keys"]
 
 _MASKED = -1e30
 _SMALLEST_BLOCK = 128
@@ -22,10 +23,18 @@ _MOST_BLOCKS = 8  # each block is its own code, so this bounds the compile time
 class Scoring(NamedTuple):
     window: int = 0  # a token sees so many, itself included; 0 for all before it
     softcap: float = 0.0
+    stride: int = 1  # there is a query for so many keys, at the last one's place
+
+    def places(self, queries: Any) -> Any:
+        return (queries + 1) * self.stride - 1
 
     def visible(self, distance: Array) -> Array:
         """`distance` is a query's place less a key's."""
         return (distance >= 0) & (distance < self.window) if self.window else distance >= 0
+
+
+def query_segments(segments: Segments, scoring: Scoring) -> Int[Array, "batch seq"]:
+    return segments.reshape(len(segments), -1, scoring.stride)[:, :, -1]
 
 
 def softcap(x: Array, cap: float) -> Array:
@@ -39,17 +48,22 @@ def attention(
     local = reference_attention if kernel == "reference" else blocked_attention
     if kernel == "splash":
         from slicewise.ops.splash import splash_attention as local  # Pallas is slow to import
-    scored = partial(local, scoring=scoring)
+    stride = stripe_count()
+
+    def scored(q: Queries, k: Keys, v: Keys, segments: Segments) -> Queries:
+        if stride > 1:
+            k, v, segments = whole_keys(k, v, segments, stride)
+        return local(q, k, v, segments, scoring._replace(stride=stride))
+
     return per_device(scored, layout_of(q), every_axis=kernel == "splash")(q, k, v, segments)
 
 
 def reference_attention(
     q: Queries, k: Keys, v: Keys, segments: Segments, scoring: Scoring
 ) -> Queries:
-    places = jnp.arange(q.shape[1])
-    visible = scoring.visible(places[:, None] - places) & (
-        segments[:, :, None] == segments[:, None]
-    )
+    places = scoring.places(jnp.arange(q.shape[1]))
+    visible = scoring.visible(places[:, None] - jnp.arange(k.shape[1]))
+    visible &= query_segments(segments, scoring)[:, :, None] == segments[:, None]
     return masked_attention(q, k.swapaxes(1, 2), v.swapaxes(1, 2), visible, scoring.softcap)
 
 
@@ -81,20 +95,22 @@ def blocked_attention(
 
     def heads_first(x: Array) -> Array:
         # The queries that share a key head become extra rows of one product.
-        x = x.reshape(batch, seq, k.shape[2], -1, head_dim).transpose(0, 2, 1, 3, 4)
+        x = x.reshape(*x.shape[:2], k.shape[2], -1, head_dim).transpose(0, 2, 1, 3, 4)
         return x.reshape(batch, k.shape[2], -1, head_dim)
 
     out = _blocked(heads_first(q), heads_first(k), heads_first(v), segments, scoring)
     return out.reshape(batch, -1, seq, group, head_dim).transpose(0, 2, 1, 3, 4).reshape(q.shape)
 
 
-def _blocks(q: Array, k: Array, window: int) -> list[tuple[slice, slice]]:
+def _blocks(q: Array, k: Array, scoring: Scoring) -> list[tuple[slice, slice]]:
     """For each block, its rows of `q` and the keys that they can see."""
-    seq, group = k.shape[2], q.shape[2] // k.shape[2]
-    size = max(_SMALLEST_BLOCK, -(-seq // _MOST_BLOCKS))
+    stride, length = scoring.stride, k.shape[2]
+    seq, group = length // stride, q.shape[2] * stride // length
+    size = max(_SMALLEST_BLOCK // stride, -(-seq // _MOST_BLOCKS))
     edges = [(start, min(start + size, seq)) for start in range(0, seq, size)]
+    reach = scoring.window or length
     return [
-        (slice(start * group, stop * group), slice(max(start - (window or seq), 0), stop))
+        (slice(start * group, stop * group), slice(max(start * stride - reach, 0), stop * stride))
         for start, stop in edges
     ]
 
@@ -107,9 +123,9 @@ def _scores(
     q: Array, k: Array, segments: Segments, rows: slice, keys: slice, scoring: Scoring
 ) -> tuple[Array, Array]:
     """Masked, and not."""
-    group = q.shape[2] // k.shape[2]
-    places = jnp.arange(rows.start, rows.stop) // group
-    owners = jnp.repeat(segments[:, rows.start // group : rows.stop // group], group, axis=1)
+    group, own = q.shape[2] * scoring.stride // k.shape[2], query_segments(segments, scoring)
+    places = scoring.places(jnp.arange(rows.start, rows.stop) // group)
+    owners = jnp.repeat(own[:, rows.start // group : rows.stop // group], group, axis=1)
     near = scoring.visible(places[:, None] - jnp.arange(keys.start, keys.stop))
     visible = near & (owners[:, :, None] == segments[:, None, keys])
     scores = _einsum("bhqd,bhkd->bhqk", q[:, :, rows], k[:, :, keys]) * q.shape[-1] ** -0.5
@@ -126,7 +142,7 @@ def _blocked_forward(
     q: Array, k: Array, v: Array, segments: Segments, scoring: Scoring
 ) -> tuple[Array, tuple[Array, ...]]:
     outs, log_sums = [], []
-    for rows, keys in _blocks(q, k, scoring.window):
+    for rows, keys in _blocks(q, k, scoring):
         scores, _ = _scores(q, k, segments, rows, keys, scoring)
         top = scores.max(-1, keepdims=True)
         weights = jnp.exp(scores - top)
@@ -144,7 +160,7 @@ def _blocked_backward(
     q, k, v, segments, out, log_sum = saved
     expected = (d_out.astype(jnp.float32) * out).sum(-1, keepdims=True)
     dq, dk, dv = [], jnp.zeros(k.shape), jnp.zeros(v.shape)
-    for rows, keys in _blocks(q, k, scoring.window):
+    for rows, keys in _blocks(q, k, scoring):
         masked, scores = _scores(q, k, segments, rows, keys, scoring)
         weights = jnp.exp(masked - log_sum[:, :, rows])
         d_weights = _einsum("bhqd,bhkd->bhqk", d_out[:, :, rows], v[:, :, keys])

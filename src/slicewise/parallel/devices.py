@@ -50,9 +50,10 @@ def choose_compute(compute: ComputeConfig, device: Device) -> ComputeConfig:
         "dtype": "bfloat16" if _has_bfloat16(device) else "float32",
         "attention": "splash" if device.platform == "tpu" else "blocked",
     }
-    return compute.model_copy(
-        update={key: value for key, value in chosen.items() if getattr(compute, key) == "auto"}
-    )
+    changes: dict[str, Any] = {k: v for k, v in chosen.items() if getattr(compute, k) == "auto"}
+    if device.platform == "cpu":  # whose memory is the host's
+        changes |= {"remat": compute.remat.removesuffix("_offloaded"), "offload_optimizer": False}
+    return compute.model_copy(update=changes)
 
 
 def device_memory(device: Device) -> int | None:

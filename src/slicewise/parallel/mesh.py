@@ -64,7 +64,7 @@ def inference_mesh(model: ModelConfig, devices: Sequence[Device]) -> Mesh:
 
 
 def describe_batch(mesh: Mesh, rows: int, seq_len: int) -> Batch[jax.ShapeDtypeStruct]:
-    ids, mask = (described(mesh, ("batch", None), (rows, seq_len), t) for t in (np.int32, bool))
+    ids, mask = (described(mesh, ("examples", None), (rows, seq_len), t) for t in (np.int32, bool))
     return Batch(ids, ids, ids, ids, mask)
 
 

@@ -76,6 +76,11 @@ def precision(dtype: str) -> AbstractContextManager[Any]:
     return jax.default_matmul_precision("highest") if dtype == "float32" else nullcontext()
 
 
+def on_tpu() -> bool:
+    device = jax.sharding.get_abstract_mesh().abstract_device
+    return device is not None and device.device_kind.startswith("TPU")
+
+
 def on_cpu() -> bool:
     """Whether the program being traced is for a CPU, which the host's own back end can't tell."""
     device = jax.sharding.get_abstract_mesh().abstract_device

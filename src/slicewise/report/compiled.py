@@ -14,6 +14,8 @@ def show_compiled(result: Mapping[str, Any], terminal: Terminal) -> None:
         f"{capacity}, with {state} of weights and optimizer state",
         style="bold",
     )
+    if result["host_gib"]:
+        terminal.say(f"It also keeps {result['host_gib']:,.2f} GiB in its host's memory")
     for advice in result["advice"]:
         terminal.say(f"  Try {advice}")
     if result["collectives"]:

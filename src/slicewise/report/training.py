@@ -10,16 +10,23 @@ from slicewise.data.examples import Examples
 from slicewise.data.synthetic import Synthetic
 from slicewise.report.terminal import Terminal, amount, counted
 from slicewise.spec.config import Config
-from slicewise.spec.parameters import adapter_table, parameter_count
+from slicewise.spec.mesh import bubble, describe_mesh, microbatches, stages
+from slicewise.spec.parameters import active_parameters, adapter_table, parameter_count
 
 
 def model_facts(config: Config) -> dict[str, str]:
     model, optim = config.model, config.optim
     adapters = sum(one.size for one in adapter_table(model, config.lora).values())
     lora = f"rank {config.lora.rank}, {adapters:,} parameters; the rest are frozen"
+    experts = (
+        f"{model.experts_per_token} of {model.experts} in "
+        f"{counted(len(model.sparse_layers), 'layer')}, "
+        f"{active_parameters(model):,} parameters a token"
+    )
     return {
         "Model": f"{parameter_count(model):,} parameters: {counted(model.layers, 'layer')}, "
         f"width {model.width}, {counted(model.heads, 'head')}, vocabulary {model.vocab_size:,}",
+        **({"Experts": experts} if model.sparse_layers else {}),
         **({"From": model.load} if model.load else {}),
         **({"LoRA": lora} if adapters else {}),
         "Steps": f"{config.steps:,} of {config.data.batch_size:,} x {config.data.seq_len:,} "
@@ -27,6 +34,20 @@ def model_facts(config: Config) -> dict[str, str]:
         "Optimizer": f"{optim.name}, rate {optim.lr:g}, "
         f"{counted(optim.warmup_steps, 'warm-up step')}, {optim.schedule} schedule",
     }
+
+
+def mesh_facts(config: Config, shape: Mapping[str, int]) -> dict[str, str]:
+    facts, count = {"Mesh": describe_mesh(shape)}, stages(shape)
+    if count > 1:
+        parts, laps = microbatches(config, shape), config.compute.interleave
+        facts["Pipeline"] = (
+            f"{count} stages, {parts} microbatch{'es' * (parts > 1)}, {counted(laps, 'lap')}: "
+            f"a bubble of {bubble(count, parts, laps):.1%}"
+        )
+    if every := config.diloco.sync_every:
+        slices = counted(shape["dcn_data"], "slice")
+        facts["DiLoCo"] = f"{slices}, with an outer step every {counted(every, 'step')}"
+    return facts
 
 
 def data_facts(

@@ -40,6 +40,8 @@ def check_config(folder: RunFolder, config: Config) -> list[str]:
     refused = [text for key, text in changed.items() if _FIXED.fullmatch(key)]
     if new["optim.name"] == "sgd" and bool(old["optim.momentum"]) != bool(new["optim.momentum"]):
         refused.append(changed["optim.momentum"])
+    if bool(old["diloco.sync_every"]) != bool(new["diloco.sync_every"]):
+        refused.append(changed["diloco.sync_every"])
     _refuse(folder, refused)
     return list(changed.values())
 
@@ -58,6 +60,13 @@ def check_data(folder: RunFolder, config: Config, fingerprints: dict[str, Any]) 
             _refuse(folder, [f"the contents of data.{key}={new} have changed"])
 
 
+def check_slices(folder: RunFolder, config: Config, slices: int) -> None:
+    """DiLoCo keeps a model and an optimizer for each slice."""
+    if config.diloco.sync_every and folder.has_steps:
+        before = folder.info()["hardware"]["slices"]
+        _refuse(folder, [f"DiLoCo on {slices} slice(s) (was {before})"] * (before != slices))
+
+
 def check_base(folder: RunFolder, config: Config, fingerprint: str | None) -> None:
     if folder.has_steps and folder.info()["base"]["fingerprint"] != fingerprint:
         before = folder.config().model.load
@@ -66,7 +75,7 @@ def check_base(folder: RunFolder, config: Config, fingerprint: str | None) -> No
 
 def default_folder(config: Config) -> str:
     """Named after the experiment, so the same command resumes and another one starts afresh."""
-    keys = flatten(config.model_dump(include={"model", "data", "optim", "lora"}))
+    keys = flatten(config.model_dump(include={"model", "data", "optim", "lora", "diloco"}))
     del keys["optim.warmup_steps"], keys["optim.accumulate"], keys["data.cache"]
     digest = hashlib.sha256(repr((sorted(keys.items()), config.run.seed)).encode()).hexdigest()
     source = config.data.train

@@ -121,6 +121,11 @@ def yarn_magnitude(factor: float, weight: float = 1.0) -> float:
     return 1 + 0.1 * weight * math.log(max(factor, 1))
 
 
+def _listed(value: Any) -> Any:
+    """`[a, b]` or `a,b`, as typed on a command line."""
+    return re.findall(r"[^\s,\[\]]+", str(value)) if isinstance(value, str | int) else value
+
+
 def _pattern(value: str) -> str:
     if not value or set(value.upper()) - {"L", "G"}:
         raise ValueError("must be letters for local and global layers, such as LLG")
@@ -137,6 +142,15 @@ class ModelConfig(Section):
     head_dim: Count = Field(default_factory=lambda model: model["width"] // model["heads"])
     gated_mlp: bool = True
     mlp_width: Count = Field(default_factory=_default_mlp_width)
+    experts: Whole = 0
+    experts_per_token: Count = Field(default_factory=lambda model: min(model["experts"] or 2, 2))
+    expert_width: Count = Field(default_factory=lambda model: model["mlp_width"])
+    shared_experts: Whole = 0
+    experts_every: Count = 1
+    dense_layers: Annotated[tuple[Whole, ...], BeforeValidator(_listed)] = ()
+    normalize_gates: bool = True
+    balance_loss: NonNegative = 0.01
+    router_z_loss: NonNegative = 0.001
     activation: Annotated[Literal["silu", "gelu", "gelu_tanh", "relu", "relu2"], AnyCase] = "silu"
     norm: Annotated[Literal["rmsnorm", "rmsnorm1p", "layernorm"], AnyCase] = "rmsnorm"
     norm_placement: Annotated[Literal["pre", "post", "both"], AnyCase] = "pre"
@@ -177,6 +191,13 @@ class ModelConfig(Section):
         letters = islice(cycle(self.window_pattern), self.layers)
         return tuple(self.window * (letter == "L") for letter in letters)
 
+    @property
+    def sparse_layers(self) -> tuple[int, ...]:
+        chosen = range(
+            self.experts_every - 1, self.layers if self.experts else 0, self.experts_every
+        )
+        return tuple(layer for layer in chosen if layer not in self.dense_layers)
+
     def rope(self, local: bool) -> tuple[float, RopeScaling]:
         if local and self.local_rope_theta:
             return self.local_rope_theta, self.local_rope_scaling
@@ -206,6 +227,13 @@ class ModelConfig(Section):
             )
         if self.positions == "rope" and self.head_dim % 2:
             raise ValueError(f"RoPE rotates pairs, so model.head_dim={self.head_dim} must be even")
+        if self.experts and self.experts_per_token > self.experts:
+            raise ValueError(
+                f"model.experts_per_token={self.experts_per_token} is more than "
+                f"model.experts={self.experts}; lower it"
+            )
+        if self.shared_experts and not self.experts:
+            raise ValueError("model.shared_experts stand beside routed ones; set model.experts")
         if self.local_rope_scaling.type != "none" and not self.local_rope_theta:
             raise ValueError("model.local_rope_scaling needs model.local_rope_theta")
         return self
@@ -245,12 +273,10 @@ class OptimConfig(Section):
 
 
 def _targets(value: Any) -> Any:
-    """`[query, value]` or `query,value`. PEFT's names for them are understood too."""
-    if isinstance(value, str):
-        value = re.findall(r"\w+", value)
+    """PEFT's names for them are understood too."""
     short = {"q": "query", "k": "key", "v": "value", "o": "attention_out"}
-    names = (str(name).lower().removesuffix("_proj") for name in value or ())
-    return tuple(sorted({short.get(name, name) for name in names} - {"all", "linear"}))
+    names = (str(name).lower().removesuffix("_proj") for name in _listed(value) or ())
+    return tuple(sorted({short.get(name, name) for name in names} - {"all", "all-linear"}))
 
 
 class LoraConfig(Section):
@@ -277,12 +303,16 @@ class Degrees(Section):
 class IciConfig(Degrees):
     data: Degree = 1
     fsdp: Degree = -1
+    pipeline: Degree = 1
+    expert: Degree = 1
+    context: Degree = 1
     tensor: Degree = 1
 
 
 class DcnConfig(Degrees):
     data: Degree = -1
     fsdp: Degree = 1
+    pipeline: Degree = 1
 
 
 class MeshConfig(Section):
@@ -291,10 +321,25 @@ class MeshConfig(Section):
     dcn: DcnConfig = DcnConfig()
 
 
+_Remat = Literal["matmuls", "attention", "qkv", "full"]
+_OffloadedRemat = Literal[
+    "matmuls_offloaded", "attention_offloaded", "qkv_offloaded", "full_offloaded"
+]
+
+
 class ComputeConfig(Section):
     dtype: Annotated[Literal["auto", "bfloat16", "float32"], AnyCase] = "auto"
-    remat: Annotated[Literal["none", "matmuls", "attention", "qkv", "full"], AnyCase] = "matmuls"
+    remat: Annotated[Literal["none", _Remat, _OffloadedRemat], AnyCase] = "matmuls"
+    offload_optimizer: bool = False
+    microbatches: Count | None = None
+    interleave: Count = 1
     attention: Annotated[Literal["auto", "blocked", "splash", "reference"], AnyCase] = "auto"
+
+
+class DilocoConfig(Section):
+    sync_every: Whole = 0
+    lr: Positive = 0.7
+    momentum: Decay = 0.9
 
 
 class EvalConfig(Section):
@@ -316,6 +361,7 @@ class Config(Section):
     lora: LoraConfig = LoraConfig()
     mesh: MeshConfig = MeshConfig()
     compute: ComputeConfig = ComputeConfig()
+    diloco: DilocoConfig = DilocoConfig()
     eval: EvalConfig = EvalConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
 

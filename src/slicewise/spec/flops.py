@@ -1,7 +1,7 @@
 """Model FLOPs: the arithmetic that a token needs, with no recomputation counted."""
 
 from slicewise.spec.config import LoraConfig, ModelConfig
-from slicewise.spec.parameters import adapter_table, parameter_table
+from slicewise.spec.parameters import active_parameters, adapter_table
 
 
 def flops_per_token(
@@ -9,13 +9,13 @@ def flops_per_token(
 ) -> int:
     """6N + attention, forward and backward (PaLM, arXiv 2204.02311, appendix B).
 
-    N has the output head, tied or not, and no embedding lookup. `causal` counts only what the
-    mask leaves of attention, as MaxText and Megatron do; PaLM counts all of it. A frozen matrix
-    needs no gradient of its own, and so 4 FLOPs for each parameter.
+    N has the active experts and the output head, tied or not, and no embedding lookup. `causal`
+    counts only what the mask leaves of attention, as MaxText and Megatron do; PaLM counts all of
+    it. A frozen matrix needs no gradient of its own, and so 4 FLOPs for each parameter.
     """
-    table = parameter_table(model)
-    matrices = sum(parameter.size for parameter in table.values() if parameter.role == "matrix")
-    matrices += table["embedding"].size
+    matrices = (
+        active_parameters(model, "matrix", "expert", "router") + model.vocab_size * model.width
+    )
     windows = [min(window or seq_len, seq_len) for window in model.windows]
     keys = sum(w - w * w / (2 * seq_len) if causal else seq_len for w in windows)
     attention = round(12 * model.heads * model.head_dim * keys)

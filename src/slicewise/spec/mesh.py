@@ -21,11 +21,43 @@ def mesh_shape(config: Config, devices: int, slices: int) -> dict[str, int]:
     shape = {axis: degrees[axis] for axis in MESH_AXES}
     _check_tensor(config.model, shape["tensor"], devices // slices)
     _check_batch(config.data.batch_size, config.optim.accumulate, batch_shards(shape))
+    _check_splits(config, shape)
+    microbatches(config, shape)
     return shape
 
 
+def stages(shape: Mapping[str, int]) -> int:
+    return math.prod(shape[axis] for axis in RULES["layers"])
+
+
+def microbatches(config: Config, shape: Mapping[str, int]) -> int:
+    """Of a pipeline. By default the most that the batch allows, up to four for each stage."""
+    count, laps, wanted = stages(shape), config.compute.interleave, config.compute.microbatches
+    if count == 1:
+        return 1
+    unit = batch_shards(shape) * config.optim.accumulate
+    possible = [n for n in _divisors(config.data.batch_size // unit) if laps == 1 or n % count == 0]
+    if wanted in possible or (possible and not wanted):
+        return wanted or max(n for n in possible if n <= 4 * count)
+    if laps > 1 and wanted and wanted % count:
+        raise InputError(
+            f"compute.interleave={laps} needs compute.microbatches={wanted} to be a multiple of "
+            f"the {count} stages; use {wanted + -wanted % count}"
+        )
+    size, step = config.data.batch_size, unit * (wanted or count)
+    raise InputError(
+        f"data.batch_size={size} does not divide into {wanted or count} microbatches on each "
+        f"device; use data.batch_size={size + -size % step}"
+    )
+
+
+def bubble(count: int, microbatches: int, laps: int) -> float:
+    """The share of the time in which a stage waits."""
+    return (count - 1) / (microbatches * laps + count - 1)
+
+
 def batch_shards(shape: Mapping[str, int]) -> int:
-    return math.prod(shape[axis] for axis in RULES["batch"])
+    return math.prod(shape[axis] for axis in RULES["examples"])
 
 
 def describe_mesh(shape: Mapping[str, int]) -> str:
@@ -62,11 +94,15 @@ def _fill(section: Degrees, network: str, total: int, model: ModelConfig) -> dic
 
 
 def splittable(model: ModelConfig) -> int:
-    return math.gcd(model.kv_heads, model.mlp_width, model.width)
+    return math.gcd(*(getattr(model, key) for key in _split_keys(model)))
+
+
+def _split_keys(model: ModelConfig) -> list[str]:
+    return ["heads", "kv_heads", "mlp_width", "width"] + ["expert_width"] * bool(model.experts)
 
 
 def _check_tensor(model: ModelConfig, tensor: int, slice_devices: int) -> None:
-    for key in ("heads", "kv_heads", "mlp_width", "width"):
+    for key in _split_keys(model):
         if getattr(model, key) % tensor:
             fitting = math.gcd(tensor, splittable(model))
             raise InputError(
@@ -74,6 +110,47 @@ def _check_tensor(model: ModelConfig, tensor: int, slice_devices: int) -> None:
                 f"use mesh.ici.tensor={fitting} mesh.ici.fsdp={slice_devices // fitting} "
                 "mesh.ici.data=1"
             )
+
+
+def _check_splits(config: Config, shape: Mapping[str, int]) -> None:
+    model, count, laps = config.model, stages(shape), config.compute.interleave
+    if shape["expert"] > 1 and not model.sparse_layers:
+        raise InputError(
+            "mesh.ici.expert shards experts, and the model has none; use mesh.ici.fsdp"
+        )
+    sizes = {
+        "expert": ("model.experts", model.experts),
+        "context": ("data.seq_len", config.data.seq_len),
+    }
+    for axis, (key, size) in sizes.items():
+        if size % shape[axis]:
+            raise InputError(
+                f"mesh.ici.{axis}={shape[axis]} does not divide {key}={size}; "
+                f"use mesh.ici.{axis}={math.gcd(size, shape[axis])}"
+            )
+    if count > 1 and model.layers % (count * laps):
+        raise InputError(
+            f"model.layers={model.layers} does not divide over {count} pipeline stages"
+            + f" x compute.interleave={laps}" * (laps > 1)
+            + f"; their product must be one of {', '.join(map(str, _divisors(model.layers)))}"
+        )
+    if count > 1 and 0 < len(model.sparse_layers) < model.layers:
+        raise InputError(
+            "a pipeline's stages must be alike, and this model has dense layers among sparse ones; "
+            "use mesh.ici.expert and FSDP instead"
+        )
+    for axis in ("dcn_fsdp", "dcn_pipeline") if config.diloco.sync_every else ():
+        if shape[axis] > 1:
+            raise InputError(
+                f"diloco.sync_every gives each slice the whole model, and mesh.{_key(axis)} splits "
+                "it over slices; use mesh.dcn.data"
+            )
+    clashes = {
+        "diloco.sync_every": config.diloco.sync_every,
+        "compute.interleave": min(count, laps) > 1,
+    }
+    for key in filter(clashes.get, clashes) if config.compute.offload_optimizer else ():
+        raise InputError(f"compute.offload_optimizer does not work with {key}; unset one")
 
 
 def _check_batch(batch: int, accumulate: int, shards: int) -> None:

@@ -1,6 +1,7 @@
 """The parameter table: every weight's path, shape, logical axes, initializer and role."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -13,9 +14,10 @@ from slicewise.spec.registry import find
 class Parameter:
     shape: tuple[int, ...]
     axes: tuple[str | None, ...]  # logical; `spec.axes` lays them on the mesh
-    role: Literal["embedding", "matrix", "head", "scale", "bias"]
+    role: Literal["embedding", "matrix", "expert", "router", "head", "scale", "bias"]
     mean: float = 0.0  # the initializer is normal, or constant where `std` is 0
     std: float = 0.0
+    layers: Sequence[int] = ()  # those that have it, in the order of its stack
 
     @property
     def size(self) -> int:
@@ -37,9 +39,13 @@ def parameter_table(model: ModelConfig) -> Table:
     if model.positions == "learned":
         shape = (model.max_positions, width)
         table["positions"] = Parameter(shape, (None, "width"), "embedding", std=std)
-    for path, one in _layer(model).items():
-        stacked = replace(one, shape=(model.layers, *one.shape), axes=("layers", *one.axes))
-        table[f"layers.{path}"] = stacked
+    every, sparse = tuple(range(model.layers)), model.sparse_layers
+    kinds = {model.mlp_block: tuple(n for n in every if n not in sparse), "experts": sparse}
+    for mlp, layers in kinds.items():
+        for path, one in _layer(model, mlp).items() if layers else ():
+            own = every if f"layers.{path}" in table else layers
+            shape, axes = (len(own), *one.shape), ("layers", *one.axes)
+            table[f"layers.{path}"] = replace(one, shape=shape, axes=axes, layers=own)
     table |= _norm("final_norm", model)
     if not model.tie_embeddings:
         table["head"] = replace(vocabulary, role="head")
@@ -48,6 +54,15 @@ def parameter_table(model: ModelConfig) -> Table:
 
 def parameter_count(model: ModelConfig) -> int:
     return sum(parameter.size for parameter in parameter_table(model).values())
+
+
+def active_parameters(model: ModelConfig, *roles: str) -> int:
+    """Those that one token uses, of these roles or of all."""
+    return sum(
+        one.size // model.experts * model.experts_per_token if one.role == "expert" else one.size
+        for one in parameter_table(model).values()
+        if one.role in roles or not roles
+    )
 
 
 def adapter_table(model: ModelConfig, lora: LoraConfig) -> Table:
@@ -74,9 +89,9 @@ def trained_table(model: ModelConfig, lora: LoraConfig) -> Table:
     return adapter_table(model, lora) if lora.rank else parameter_table(model)
 
 
-def _layer(model: ModelConfig) -> Table:
+def _layer(model: ModelConfig, mlp: str) -> Table:
     table: Table = {}
-    for place, name in (("attention", model.attention_block), ("mlp", model.mlp_block)):
+    for place, name in (("attention", model.attention_block), ("mlp", mlp)):
         own = BLOCKS[name](model) if name in BLOCKS else find("block", name, BLOCKS)[0](model)
         if twice := table.keys() & own.keys():
             raise InputError(f"both of a layer's blocks have a parameter {min(twice)}; rename one")
@@ -112,7 +127,22 @@ def _mlp(model: ModelConfig) -> Table:
     }
 
 
-BLOCKS = {"attention": _attention, "mlp": _mlp}
+def _experts(model: ModelConfig) -> Table:
+    shape, std = (model.width, model.experts), model.init_std
+    table = {"router": Parameter(shape, ("width", None), "router", std=std)}
+    plain = model.model_copy(update={"mlp_width": model.expert_width, "mlp_bias": False})
+    for name, one in _mlp(plain).items():
+        axes = ("experts", *("expert_width" if axis == "width" else axis for axis in one.axes))
+        table[f"expert_{name}"] = Parameter(
+            (model.experts, *one.shape), axes, "expert", std=one.std
+        )
+    if model.shared_experts:  # side by side, they are one wider MLP
+        wide = plain.model_copy(update={"mlp_width": model.shared_experts * model.expert_width})
+        table |= {f"shared_{name}": one for name, one in _mlp(wide).items()}
+    return table
+
+
+BLOCKS = {"attention": _attention, "mlp": _mlp, "experts": _experts}
 
 
 def _residual_std(model: ModelConfig) -> float:

@@ -33,5 +33,15 @@ PRESETS: dict[str, dict[str, Any]] = {
     "llama2-7b": dict(layers=32, width=4096, heads=32, mlp_width=11_008, vocab_size=32_000),
     "llama3-8b": dict(_LLAMA3, layers=32, width=4096, heads=32, mlp_width=14_336),
     "llama3-70b": dict(_LLAMA3, layers=80, width=8192, heads=64, mlp_width=28_672),
+    "mixtral-8x7b": dict(
+        layers=32,
+        width=4096,
+        heads=32,
+        kv_heads=8,
+        mlp_width=14_336,
+        vocab_size=32_000,
+        rope_theta=1_000_000.0,
+        experts=8,
+    ),
     "llama3-405b": dict(_LLAMA3, layers=126, width=16_384, heads=128, mlp_width=53_248),
 }

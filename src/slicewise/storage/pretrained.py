@@ -50,10 +50,10 @@ def read_pretrained(
 
 def _fill(shard: np.ndarray, part: list[slice], tensor: Tensor, stored: Stored) -> None:
     target = shard.view(jnp.bfloat16) if shard.dtype == np.uint16 else shard
-    if tensor.layer is not None:
-        if not part[0].start <= tensor.layer < part[0].stop:
+    for index in tensor.place:
+        if not part[0].start <= index < part[0].stop:
             return
-        target, part = target[tensor.layer - part[0].start], part[1:]
+        target, part = target[index - part[0].start], part[1:]
     if tensor.transposed:
         target, part = target.T, part[::-1]
     bits = f"u{target.itemsize}"  # NumPy transposes its own types far faster than bf16

@@ -19,7 +19,7 @@ _OUT_OF_MEMORY = re.compile(r"(Used |temporaries \()([\d.]+)([KMGT])")
 def compile_ahead(program: Program, target: Slice) -> dict[str, Any]:
     started, capacity = time.perf_counter(), target.accelerator.memory
     needed, compiled = None, None
-    if program.state_bytes < capacity:  # otherwise the answer is known
+    if program.memory.bytes_on_device < capacity:  # otherwise the answer is known
         try:
             compiled = program.compile()
             needed = step_bytes(compiled)
@@ -28,17 +28,22 @@ def compile_ahead(program: Program, target: Slice) -> dict[str, Any]:
                 raise RunError(f"the TPU compiler refused the step: {str(error)[:2000]}") from error
             if used := _OUT_OF_MEMORY.search(str(error)):
                 needed = int(float(used[2]) * 1024 ** (1 + "KMGT".index(used[3])))
-                needed += 0 if used[1] == "Used " else program.state_bytes
+                needed += 0 if used[1] == "Used " else program.memory.bytes_on_device
     seconds = time.perf_counter() - started
-    fits = compiled is not None and step_bytes(compiled) <= capacity
+    fits = compiled is not None and (needed or 0) <= capacity
     collectives = find_collectives(compiled.as_text() or "") if compiled else []
+    memory: Any = compiled.memory_analysis() if compiled else None
+    on_host = (
+        memory.host_argument_size_in_bytes + memory.host_temp_size_in_bytes if memory else None
+    )
     return {
         "chips": target.chips * program.slices,
         "slices": program.slices,
         "parameters": parameter_count(program.config.model),
         "mesh": dict(program.mesh.shape),
         "hbm_gib": needed / 2**30 if needed else None,
-        "state_gib": program.state_bytes / 2**30,
+        "state_gib": program.memory.bytes_on_device / 2**30,
+        "host_gib": None if on_host is None else on_host / 2**30,
         "capacity_gib": capacity / 2**30,
         "fits": fits,
         "advice": [] if fits else _advice(program, capacity),
@@ -52,18 +57,27 @@ def _advice(program: Program, capacity: int) -> list[str]:
     config, shape, advice = program.config, program.mesh.shape, []
     if shape["data"] > 1:
         advice.append("mesh.ici.data=1 mesh.ici.fsdp=-1 shards the weights over the whole slice")
-    if program.state_bytes < capacity:
+    if program.memory.bytes_on_device < capacity:
         rows = config.data.batch_size // batch_shards(shape)
         more = [n for n in range(config.optim.accumulate + 1, rows + 1) if rows % n == 0]
         if more:
             advice.append(f"optim.accumulate={more[0]} holds fewer sequences at a time")
-        if config.compute.remat != "full":
+        if not config.compute.remat.startswith("full"):
             advice.append("compute.remat=full keeps only each layer's input")
+        if not config.compute.remat.endswith("offloaded"):
+            advice.append("compute.remat=full_offloaded keeps each layer's input on the host")
+        if not more and config.data.seq_len % (2 * shape["context"]) == 0:
+            advice.append(
+                f"mesh.ici.context={2 * shape['context']}, with twice the optim.accumulate, "
+                "splits each sequence"
+            )
         if not more and config.model.kv_heads % (2 * shape["tensor"]) == 0:
             advice.append(
                 f"mesh.ici.tensor={2 * shape['tensor']}, with twice the optim.accumulate, "
                 "splits each sequence's activations"
             )
-    if shape["dcn_data"] > 1:
+    if not config.compute.offload_optimizer and not config.diloco.sync_every:
+        advice.append("compute.offload_optimizer=true keeps the optimizer's state on the host")
+    if shape["dcn_data"] > 1 and not config.diloco.sync_every:
         advice.append("mesh.dcn.fsdp=-1 shards the weights over the slices too, through DCN")
     return [*advice, "a larger slice, or chips with more memory"]

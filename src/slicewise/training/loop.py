@@ -14,7 +14,6 @@ from slicewise.data.prefetch import prefetch
 from slicewise.families.source import Source
 from slicewise.inference.evaluation import evaluate
 from slicewise.model.layer import Weights
-from slicewise.model.weights import with_frozen
 from slicewise.parallel.mesh import batch_reader
 from slicewise.report.terminal import Terminal
 from slicewise.runs.folder import RunFolder
@@ -24,7 +23,6 @@ from slicewise.storage.checkpoints import Checkpoints
 from slicewise.training.log import StepLog
 from slicewise.training.program import Program, step_bytes
 from slicewise.training.signals import StopRequest
-from slicewise.training.step import State
 
 
 @dataclass(frozen=True)
@@ -40,9 +38,10 @@ class Trainer:
     def run(self, stop: StopRequest) -> Weights:
         """Train from the newest checkpoint to the last step, the target loss or a signal."""
         config, done = self.program.config, self.checkpoints.latest
-        take_step = self._compile()
-        frozen = self.program.read_frozen(self.base)
-        state, examples = self._restore() if done else (self.program.initial_state(self.base), 0)
+        take_step, outer_step = self._compile()
+        memory = self.program.memory
+        frozen = memory.read_frozen(self.base)
+        state, examples = self._restore() if done else (memory.initial_state(self.base), 0)
         size, steps = config.data.batch_size, range(done + 1, config.steps + 1)
         firsts = range(examples, examples + size * len(steps), size)
         batches = prefetch(batch_reader(self.train_set.batch, self.program.batch), firsts)
@@ -59,6 +58,8 @@ class Trainer:
             for step, batch in zip(steps, batches, strict=True):
                 lr = learning_rate(config.optim, step, config.steps)
                 state, figures = take_step(state, frozen, batch, np.float32(lr))
+                if outer_step and _due(step, config.diloco.sync_every):
+                    state = outer_step(state)
                 examples += size
                 log.add(step, lr, figures)
 
@@ -69,35 +70,31 @@ class Trainer:
                     continue
                 row = log.wait()
                 if evaluating:
-                    row["eval_loss"] = self._evaluate(
-                        with_frozen(state.weights, frozen, config.lora), step
-                    )
+                    row["eval_loss"] = self._evaluate(memory.model_weights(state, frozen), step)
                 log.write(row)
                 if saving or self.reached_target(row):
                     metrics.sync()
                     with self._timed("save", step=step):
-                        self.checkpoints.save(step, state.weights, state.optimizer, examples)
+                        self.checkpoints.save(step, *memory.to_stored(state), examples)
                 if stopping or self.reached_target(row):
                     break
-        return with_frozen(state.weights, frozen, config.lora)
+        return memory.model_weights(state, frozen)
 
     def reached_target(self, row: Row) -> bool:
         target, loss = self.program.config.eval.target_loss, row.get("eval_loss")
         return target is not None and loss is not None and loss <= target
 
-    def _compile(self) -> jax.stages.Compiled:
+    def _compile(self) -> tuple[jax.stages.Compiled, jax.stages.Compiled | None]:
         with self._timed("compile"), self.terminal.waiting("Compiling"):
-            compiled = self.program.compile()
+            compiled, outer = self.program.compile(), self.program.compile_outer()
         remedy = "set compute.remat=full, raise optim.accumulate or use more devices"
         self.program.check_fits(step_bytes(compiled), "a step needs", remedy)
-        return compiled
+        return compiled, outer
 
-    def _restore(self) -> tuple[State, int]:
+    def _restore(self) -> tuple[Any, int]:
         with self._timed("restore", step=self.checkpoints.latest):
-            saved = self.checkpoints.restore(
-                self.checkpoints.latest, **self.program.state._asdict()
-            )
-        return State(saved["weights"], saved["optimizer"]), saved["data"]["examples"]
+            saved = self.checkpoints.restore(self.checkpoints.latest, **self.program.memory.stored)
+        return self.program.memory.from_stored(saved), saved["data"]["examples"]
 
     def _evaluate(self, weights: Weights, step: int) -> float:
         program, config = self.program, self.program.config

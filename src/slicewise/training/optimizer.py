@@ -17,7 +17,9 @@ def make_optimizer(optim: OptimConfig, table: Table) -> optax.GradientTransforma
     elif optim.name == "sgd":
         direction = optax.trace(optim.momentum) if optim.momentum else optax.identity()
     elif optim.name == "muon":
-        labels = {path: "muon" if p.role == "matrix" else "adam" for path, p in table.items()}
+        labels = {
+            path: "muon" if p.role in ("matrix", "expert") else "adam" for path, p in table.items()
+        }
         direction = optax.partition({"muon": _muon(optim.momentum), "adam": adam}, labels)
     else:
         direction = find("optimizer", optim.name, OPTIMIZERS)(optim, table)
@@ -28,11 +30,11 @@ def make_optimizer(optim: OptimConfig, table: Table) -> optax.GradientTransforma
 def _muon(momentum: float) -> optax.GradientTransformation:
     """Orthogonalizes each layer's matrix, then scales it to the size of a typical AdamW update,
     so that one learning rate and one weight decay serve both (arXiv 2502.16982)."""
-    stacked = optax.contrib.MuonDimensionNumbers(reduction_axis=1, output_axis=2)
+    stacked = optax.contrib.MuonDimensionNumbers(reduction_axis=-2, output_axis=-1)
     return optax.chain(
         optax.contrib.scale_by_muon(
             beta=momentum,
             weight_dimension_numbers=lambda tree: jax.tree.map(lambda _: stacked, tree),
         ),
-        optax.stateless_with_tree_map(lambda u, _: u * 0.2 * math.sqrt(max(u.shape[1:]))),
+        optax.stateless_with_tree_map(lambda u, _: u * 0.2 * math.sqrt(max(u.shape[-2:]))),
     )

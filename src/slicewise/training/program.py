@@ -11,10 +11,6 @@ import numpy as np
 from jax.sharding import Mesh
 
 from slicewise.data.batch import Batch
-from slicewise.families.source import Source
-from slicewise.inference.loading import read_weights
-from slicewise.model.layer import Weights
-from slicewise.model.weights import Described, describe_weights, initial_weights
 from slicewise.parallel.devices import Device, choose_compute, device_memory
 from slicewise.parallel.flags import compiler_options
 from slicewise.parallel.mesh import count_slices, describe_batch, make_mesh
@@ -23,9 +19,10 @@ from slicewise.spec.config import ComputeConfig, Config
 from slicewise.spec.errors import InputError
 from slicewise.spec.flops import flops_per_token
 from slicewise.spec.hardware import Accelerator, find_device_kind
-from slicewise.spec.mesh import mesh_shape
-from slicewise.spec.parameters import Table, parameter_table, trained_table
-from slicewise.training.step import State, describe_state, initial_state, train_step
+from slicewise.spec.mesh import mesh_shape, microbatches
+from slicewise.training import diloco
+from slicewise.training.memory import Memory
+from slicewise.training.step import train_step
 
 
 @dataclass(frozen=True)
@@ -44,7 +41,7 @@ class Program:
 
     @property
     def slices(self) -> int:
-        return self.mesh.shape["dcn_data"] * self.mesh.shape["dcn_fsdp"]
+        return math.prod(n for axis, n in self.mesh.shape.items() if axis.startswith("dcn_"))
 
     @property
     def chips(self) -> int:
@@ -57,25 +54,16 @@ class Program:
 
     @cached_property
     def compute(self) -> ComputeConfig:
-        return choose_compute(self.config.compute, self.device)
+        parts = {"microbatches": microbatches(self.config, self.mesh.shape)}
+        return choose_compute(self.config.compute, self.device).model_copy(update=parts)
 
     @cached_property
-    def state(self) -> State:
-        return describe_state(self.table, self.config.optim, self.mesh)
-
-    @cached_property
-    def table(self) -> Table:
-        return trained_table(self.config.model, self.config.lora)
-
-    @cached_property
-    def frozen(self) -> Described:
-        table = parameter_table(self.config.model) if self.config.lora.rank else {}
-        return describe_weights(table, self.mesh, self._frozen_dtype)
-
-    @property
-    def _frozen_dtype(self) -> Any:
-        """A CPU gains nothing by narrow weights, which it would widen for every step."""
-        return np.float32 if self.device.platform == "cpu" else jax.numpy.dtype(self.compute.dtype)
+    def memory(self) -> Memory:
+        # A CPU gains nothing by narrow frozen weights, which it would widen for every step.
+        frozen = "float32" if self.device.platform == "cpu" else self.compute.dtype
+        return Memory(
+            self.config, self.mesh, jax.numpy.dtype(frozen), self.compute.offload_optimizer
+        )
 
     @cached_property
     def batch(self) -> Batch[jax.ShapeDtypeStruct]:
@@ -100,38 +88,26 @@ class Program:
         )
         return {"mfu": against(self.compute.dtype), "emfu": against("bfloat16")}
 
-    def initial_state(self, base: Source | None) -> State:
-        """Each device makes or reads its own shards, so no host ever holds the whole model."""
-        start = partial(initial_state, table=self.table, optim=self.config.optim)
-        if base and not self.config.lora.rank:
-            started = jax.jit(start, donate_argnums=0, out_shardings=self._shardings)
-            return started(read_weights(base, self.mesh))
-        fresh = jax.jit(
-            lambda seed: start(initial_weights(self.table, seed)), out_shardings=self._shardings
-        )
-        return fresh(np.uint32(self.config.run.seed))
-
-    def read_frozen(self, base: Source | None) -> Weights:
-        return read_weights(base, self.mesh, self._frozen_dtype) if base and self.frozen else {}
-
     def compile(self) -> jax.stages.Compiled:
-        """`(state, frozen, batch, lr) -> (state, metrics)`, which updates the state in place."""
+        """`(state, frozen, batch, lr) -> (state, figures)`, which updates the state in place."""
         sections = {name: getattr(self.config, name) for name in ("model", "lora", "optim")}
-        step = partial(train_step, **sections, compute=self.compute)
-        jitted = jax.jit(step, donate_argnums=0, out_shardings=(self._shardings, None))
-        lr = described(self.mesh, (), (), np.float32)
+        step: Any = partial(train_step, **sections, compute=self.compute)
+        if self.config.diloco.sync_every:
+            step = partial(diloco.inner_step, step)
+        lr, memory = described(self.mesh, (), (), np.float32), self.memory
+        return self._compile(step, (memory.shardings, None), memory.frozen, self.batch, lr)
+
+    def compile_outer(self) -> jax.stages.Compiled | None:
+        """DiLoCo's `state -> state`."""
+        step = partial(diloco.outer_step, diloco=self.config.diloco)
+        return self._compile(step, self.memory.shardings) if self.config.diloco.sync_every else None
+
+    def _compile(self, step: Any, out: Any, *arguments: Any) -> jax.stages.Compiled:
+        jitted = jax.jit(step, donate_argnums=0, out_shardings=out)
         chip = self.accelerator.name if self.accelerator else ""
         options: Any = compiler_options(self.device.platform, chip)
         with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
-            return jitted.lower(self.state, self.frozen, self.batch, lr).compile(options)
-
-    @property
-    def state_bytes(self) -> int:
-        """On each device."""
-        return sum(
-            math.prod(leaf.sharding.shard_shape(leaf.shape)) * leaf.dtype.itemsize
-            for leaf in jax.tree.leaves((self.state, self.frozen))
-        )
+            return jitted.lower(self.memory.state, *arguments).compile(options)
 
     def check_fits(self, needed: int, what: str, remedy: str) -> None:
         """Refuse what would otherwise end in an allocation failure, or in the machine swapping."""
@@ -142,10 +118,6 @@ class Program:
                 f"{what} {needed / 2**30:,.1f} GiB, and a device has {memory / 2**30:,.1f}; "
                 + remedy
             )
-
-    @property
-    def _shardings(self) -> Any:
-        return jax.tree.map(lambda leaf: leaf.sharding, self.state)
 
 
 def step_bytes(compiled: jax.stages.Compiled) -> int:

@@ -19,6 +19,7 @@ from slicewise.runs.metrics import recent_rows
 from slicewise.runs.mllog import write_mllog
 from slicewise.spec.config import Config
 from slicewise.spec.errors import Interrupted, RunError
+from slicewise.spec.mesh import stages
 from slicewise.spec.parameters import parameter_count
 from slicewise.training.log import summarize
 from slicewise.training.loop import Trainer
@@ -101,6 +102,8 @@ def _show_sample(weights: Weights, setup: Setup) -> None:
     """Continue the first few tokens of the evaluation data."""
     trainer, tokenizer, program = setup.trainer, setup.tokenizer, setup.trainer.program
     small = parameter_count(program.config.model) <= _LARGEST_SAMPLED
+    if program.mesh.shape["context"] > 1 or stages(program.mesh.shape) > 1:
+        return  # these layouts are for whole sequences, and many of them
     if program.config.data.train == "synthetic" or not small or jax.process_count() > 1:
         return
     if not isinstance(span := trainer.eval_set.spans[0], Span):

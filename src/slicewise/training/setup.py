@@ -29,7 +29,6 @@ from slicewise.runs import resume
 from slicewise.runs.folder import RunFolder
 from slicewise.spec.config import Config
 from slicewise.spec.errors import InputError
-from slicewise.spec.mesh import describe_mesh
 from slicewise.spec.parameters import parameter_count
 from slicewise.storage.checkpoints import Checkpoints
 from slicewise.training.loop import Trainer
@@ -70,8 +69,12 @@ def set_up(config: Config, devices: int | None, terminal: Terminal) -> Iterator[
             folder.check_usable()
         changes = resume.check_config(folder, saved) if leads else []
         program = Program.on(config, found)
+        if leads:
+            resume.check_slices(folder, config, program.slices)
         remedy = "use more devices, or a smaller model"
-        program.check_fits(program.state_bytes, "the weights and the optimizer need", remedy)
+        program.check_fits(
+            program.memory.bytes_on_device, "the weights and the optimizer need", remedy
+        )
 
     with together():
         base, origin = _open_base(config, folder)
@@ -174,7 +177,5 @@ def _device_facts(program: Program) -> dict[str, str]:
     where = counted(program.mesh.size, f"{program.device.device_kind} device")
     if jax.process_count() > 1 or program.slices > 1:
         where += f" on {counted(jax.process_count(), 'host')} in {counted(program.slices, 'slice')}"
-    return {
-        "Devices": f"{where}, {program.describe_compute()}",
-        "Mesh": describe_mesh(program.mesh.shape),
-    }
+    devices = {"Devices": f"{where}, {program.describe_compute()}"}
+    return devices | report.mesh_facts(program.config, program.mesh.shape)

@@ -1,22 +1,22 @@
 """One training step, as a pure function of the state, a batch and a learning rate."""
 
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 from jax import Array
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from slicewise.data.batch import Batch
 from slicewise.model.layer import Weights
-from slicewise.model.weights import describe_weights
-from slicewise.parallel.sharding import layout_of
+from slicewise.model.router import Routing
+from slicewise.parallel.sharding import degrees, layout_of
 from slicewise.spec.config import ComputeConfig, LoraConfig, ModelConfig, OptimConfig
 from slicewise.spec.parameters import Table, trained_table
 from slicewise.training.gradients import loss_and_gradients
 from slicewise.training.optimizer import make_optimizer
+
+Figures = dict[str, Array]
 
 
 class State(NamedTuple):
@@ -28,18 +28,6 @@ def initial_state(weights: Weights, table: Table, optim: OptimConfig) -> State:
     return State(weights, make_optimizer(optim, table).init(weights))
 
 
-def describe_state(table: Table, optim: OptimConfig, mesh: Mesh) -> State:
-    """The state's shapes and shardings, with no array made: what is compiled for and restored."""
-
-    def placed(leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
-        spec = leaf.sharding.spec if leaf.sharding else PartitionSpec()
-        return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=NamedSharding(mesh, spec))
-
-    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-        make = partial(initial_state, table=table, optim=optim)
-        return jax.tree.map(placed, jax.eval_shape(make, describe_weights(table, mesh)))
-
-
 def train_step(
     state: State,
     frozen: Weights,
@@ -49,20 +37,42 @@ def train_step(
     lora: LoraConfig,
     optim: OptimConfig,
     compute: ComputeConfig,
-) -> tuple[State, dict[str, Array]]:
+) -> tuple[State, Figures]:
     """With LoRA, the state's weights are the adapters, and `frozen` has the model's own."""
-    loss, gradients = loss_and_gradients(
+    means, gradients = loss_and_gradients(
         state.weights, frozen, batch, model, lora, compute, optim.accumulate
     )
     grad_norm = optax.tree.norm(gradients)
     if optim.clip_norm:
         shrink = optim.clip_norm / jnp.maximum(grad_norm, optim.clip_norm)
         gradients = optax.tree.scale(shrink, gradients)
+    if compute.offload_optimizer:
+        state = state._replace(optimizer=jax.device_put(state.optimizer, jax.memory.Space.Device))
     # Optax knows nothing of shardings, so the compiler lays out what lies inside the update.
     update = jax.sharding.auto_axes(
         make_optimizer(optim, trained_table(model, lora)).update,
+        axes=tuple(degrees()),
         out_sharding=jax.tree.map(layout_of, tuple(state)),
     )
     direction, optimizer = update(gradients, state.optimizer, state.weights)
     weights = optax.tree.add_scale(state.weights, -lr, direction)
-    return State(weights, optimizer), {"loss": loss, "grad_norm": grad_norm}
+    figures = {"loss": means.nats, "grad_norm": grad_norm}
+    if means.routing:
+        figures |= _routing_figures(means.routing, model)
+    return State(weights, optimizer), figures
+
+
+def _routing_figures(routing: Routing, model: ModelConfig) -> Figures:
+    """Loads are against an even share, over all experts of all layers."""
+    layers = model.sparse_layers
+    load = (
+        jnp.stack([routing.load[layer] for layer in layers])
+        * model.experts
+        / model.experts_per_token
+    )
+    return {
+        "balance_loss": routing.balance / len(layers),
+        "router_z_loss": routing.z / len(layers),
+        "expert_load_max": load.max(),
+        "expert_load_min": load.min(),
+    }

@@ -1,0 +1,124 @@
+"""Grouped matmuls: each run of rows meets its own matrix, so work follows the rows alone.
+
+`jax.lax.ragged_dot` compiles to a product of every row with every matrix.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from slicewise.parallel.sharding import on_cpu, on_tpu
+
+Rows = Float[Array, "rows _features"]
+Matrices = Float[Array, "groups in out"]
+Sizes = Int[Array, "groups"]
+
+# Most rows go in large tiles, which are efficient, and the rest in small ones, which waste little.
+TILES = {"cpu": (512, 128), "accelerator": (4096, 512)}
+
+
+def reference_grouped_matmul(x: Rows, matrices: Matrices, sizes: Sizes) -> Rows:
+    group = jnp.searchsorted(jnp.cumsum(sizes), jnp.arange(len(x)), side="right")
+    return jnp.einsum("rg,ri,gio->ro", jax.nn.one_hot(group, len(sizes)), x, matrices)
+
+
+def grouped_matmul(x: Rows, matrices: Matrices, sizes: Sizes) -> Rows:
+    """The first `sizes[0]` rows by the first matrix, and so on. Rows past the last group give 0."""
+    return (megablox if on_tpu() else _tiled)(x, matrices, sizes)
+
+
+def megablox(x: Rows, matrices: Matrices, sizes: Sizes) -> Rows:
+    """JAX's kernel for TPUs. On a CPU it is interpreted, which lets it be tested."""
+    from jax.experimental.pallas.ops.tpu.megablox import gmm  # Pallas is slow to import
+
+    rows, side = min(512, len(x) + -len(x) % 128), 2048 // x.dtype.itemsize
+
+    def tiling(_: int, inputs: int, outputs: int) -> tuple[int, int, int]:
+        return rows, min(inputs, side), min(outputs, side)
+
+    # The kernel leaves the rows past the last group unwritten, in both passes.
+    padded = jnp.pad(_within(x, sizes.sum()), ((0, -len(x) % rows), (0, 0)))
+    out = gmm(padded, matrices, sizes, x.dtype, tiling, None, None, False, on_cpu())
+    return _within(out[: len(x)], sizes.sum())
+
+
+@jax.custom_vjp
+def _tiled(x: Rows, matrices: Matrices, sizes: Sizes) -> Rows:
+    return _products("ri,io->ro", x, matrices, sizes, matrices.shape[2])
+
+
+def _tiled_backward(saved: tuple[Rows, Matrices, Sizes], d_out: Rows) -> tuple[Any, ...]:
+    x, matrices, sizes = saved
+    dx = _products("ro,io->ri", d_out, matrices, sizes, matrices.shape[1])
+    x, d_out = _padded(x), _padded(d_out)
+
+    def add(start: Array, count: int, end: Array, total: Array) -> Array:
+        own = _within(_rows(x, start, count), end - start)
+        return total + _einsum("ri,ro->io", own, _rows(d_out, start, count))
+
+    def group(bounds: tuple[Array, Array]) -> Array:
+        zero = jnp.zeros(matrices.shape[1:])
+        return _over_tiles(add, *bounds, zero, len(dx)).astype(matrices.dtype)
+
+    ends = jnp.cumsum(sizes)
+    return dx, jax.lax.map(group, (ends - sizes, ends)), None
+
+
+_tiled.defvjp(lambda *arrays: (_tiled(*arrays), arrays), _tiled_backward)
+
+
+def _products(formula: str, x: Rows, matrices: Matrices, sizes: Sizes, width: int) -> Rows:
+    padded, ends = _padded(x), jnp.cumsum(sizes)
+
+    def write(matrix: Array, start: Array, count: int, _: Array, out: Rows) -> Rows:
+        # A group's last tile runs into the next group, which then writes over it.
+        product = _einsum(formula, _rows(padded, start, count), matrix).astype(x.dtype)
+        return jax.lax.dynamic_update_slice_in_dim(out, product, start, 0)
+
+    def group(out: Rows, own: tuple[Array, Array, Array]) -> tuple[Rows, None]:
+        matrix, start, end = own
+        return _over_tiles(partial(write, matrix), start, end, out, len(x)), None
+
+    out, _ = jax.lax.scan(
+        group, jnp.zeros((len(padded), width), x.dtype), (matrices, ends - sizes, ends)
+    )
+    return _within(out[: len(x)], ends[-1])
+
+
+def _over_tiles(
+    step: Callable[..., Array], start: Array, end: Array, value: Array, most: int
+) -> Array:
+    def cover(size: int, least: int, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        return jax.lax.while_loop(
+            lambda now: end - now[0] > least,
+            lambda now: (now[0] + size, step(now[0], size, end, now[1])),
+            state,
+        )
+
+    large, small = _tiles()
+    state = cover(large, large - small, (start, value)) if most > large else (start, value)
+    return cover(min(small, most), 0, state)[1]
+
+
+def _tiles() -> tuple[int, int]:
+    return TILES["cpu" if on_cpu() else "accelerator"]
+
+
+def _padded(x: Rows) -> Rows:
+    return jnp.pad(x, ((0, min(_tiles()[1], len(x))), (0, 0)))
+
+
+def _rows(x: Rows, start: Array, count: int) -> Rows:
+    return jax.lax.dynamic_slice_in_dim(x, start, count)
+
+
+def _within(x: Rows, count: Array) -> Rows:
+    return jnp.where(jnp.arange(len(x))[:, None] < count, x, 0)
+
+
+def _einsum(formula: str, a: Array, b: Array) -> Array:
+    return jnp.einsum(formula, a, b, preferred_element_type=jnp.float32)

@@ -1,0 +1,87 @@
+"""Experts, context and pipelines give one device's loss and every gradient."""
+
+from functools import cache, partial
+
+import jax
+import numpy as np
+import pytest
+from support import assert_close, mesh_of, on_mesh, packed_batch, random_weights
+
+from slicewise.data.packing import pack
+from slicewise.parallel.pipeline import stage_order
+from slicewise.spec.config import ComputeConfig, LoraConfig, ModelConfig
+from slicewise.training.gradients import loss_and_gradients
+
+SMALL = {"layers": 4, "width": 16, "heads": 4, "kv_heads": 2, "mlp_width": 20, "vocab_size": 37}
+EXPERTS = {"experts": 8, "expert_width": 12, "balance_loss": 0.5, "router_z_loss": 0.1}
+MODELS = {
+    "dense": ModelConfig(**SMALL, window=5, window_pattern="LLG"),
+    "sparse": ModelConfig(**SMALL, **EXPERTS, shared_experts=1),
+}
+BATCH = packed_batch(16, 16, 37)
+
+
+def step(model, batch=BATCH, parts=1, laps=1, microbatches=None, remat="matmuls", **degrees):
+    compute = ComputeConfig(
+        dtype="float32",
+        attention="blocked",
+        remat=remat,
+        interleave=laps,
+        microbatches=microbatches,
+    )
+    stages = degrees.get("pipeline", 1) * degrees.get("dcn_pipeline", 1)
+
+    def ordered(weights, *counts):
+        return {p: stage_order(w, *counts) if p[:7] == "layers." else w for p, w in weights.items()}
+
+    run = partial(loss_and_gradients, model=model, lora=LoraConfig(), compute=compute, parts=parts)
+    mesh = mesh_of(**degrees)
+    with jax.set_mesh(mesh):
+        weights, batch = on_mesh(mesh, model, ordered(random_weights(model), stages, laps), batch)
+        means, gradients = jax.device_get(jax.jit(run)(weights, {}, batch))
+    return means, ordered(gradients, laps, stages)
+
+
+one_device = cache(step)
+slow = partial(pytest.param, marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize(
+    ("name", "layout"),
+    [
+        ("sparse", {"expert": 8}),
+        ("dense", {"context": 8}),
+        ("dense", {"pipeline": 2, "laps": 2, "microbatches": 4}),
+        slow("sparse", {"dcn_data": 2, "expert": 2, "tensor": 2, "parts": 2}),
+        slow("sparse", {"dcn_fsdp": 2, "fsdp": 2, "expert": 2, "remat": "none"}),
+        slow("dense", {"dcn_data": 2, "context": 2, "tensor": 2, "parts": 2}),
+        slow("dense", {"dcn_pipeline": 2, "pipeline": 2, "tensor": 2, "microbatches": 2}),
+        slow("dense", {"dcn_data": 2, "fsdp": 2, "pipeline": 2, "microbatches": 2, "parts": 2}),
+        slow(
+            "sparse",
+            {
+                "dcn_pipeline": 2,
+                "expert": 2,
+                "context": 2,
+                "laps": 2,
+                "microbatches": 4,
+                "remat": "full",
+            },
+        ),
+    ],
+    ids=str,
+)
+def test_the_layout_changes_no_loss_and_no_gradient(name, layout):
+    assert_close(step(MODELS[name], **layout), one_device(MODELS[name]))
+
+
+def test_accumulation_changes_neither_the_balance_loss_nor_the_routers_gradient():
+    assert_close(step(MODELS["sparse"], parts=4), one_device(MODELS["sparse"]))
+
+
+def test_padding_does_not_reach_the_routers_figures():
+    model = ModelConfig(**SMALL | {"layers": 1}, **EXPERTS)
+    window = (np.array([3, 9, 4, 7, 5]), np.zeros(5, bool))
+    short, long = (step(model, pack([window], length)) for length in (8, 16))
+    assert_close(short, long)
+    assert short[0].routing.load.sum() == pytest.approx(model.experts_per_token)

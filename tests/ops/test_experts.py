@@ -1,0 +1,76 @@
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from support import assert_close, mesh_of, placed
+
+from slicewise.model.router import route
+from slicewise.ops import grouped
+from slicewise.ops.experts import through_experts
+from slicewise.spec.config import ModelConfig
+
+normal = partial(np.random.default_rng(0).standard_normal, dtype=np.float32)
+
+
+def with_gradients(function, *arrays):
+    def run(*arrays):
+        out, backward = jax.vjp(function, *arrays)
+        return out, backward(jnp.cos(out))
+
+    return jax.device_get(jax.jit(run)(*arrays))
+
+
+@pytest.mark.parametrize("kernel", [grouped.grouped_matmul, grouped.megablox])
+def test_grouped_matmuls_match_the_reference_forward_and_backward(kernel, monkeypatch):
+    monkeypatch.setitem(grouped.TILES, "cpu", (32, 8))
+    given, sizes = (normal((200, 12)), normal((5, 12, 20))), np.int32([0, 97, 1, 0, 61])
+    expected = with_gradients(partial(grouped.reference_grouped_matmul, sizes=sizes), *given)
+    assert_close(with_gradients(partial(kernel, sizes=sizes), *given), expected)
+
+
+@pytest.mark.parametrize(("crowded", "degrees"), [(False, {}), (True, {"expert": 4})])
+def test_the_expert_layer_matches_a_loop_over_experts_even_if_one_gets_every_token(
+    crowded, degrees
+):
+    chosen = np.argsort(normal((4, 150, 4)) - 99 * crowded * (np.arange(4) == 2))[..., :2].astype(
+        np.int32
+    )
+    x, gates, up, down = (
+        normal((4, 150, 8)),
+        normal((4, 150, 2)),
+        normal((4, 8, 6)),
+        normal((4, 6, 8)),
+    )
+
+    def loop(x, gates, up, down):
+        outputs = [jnp.tanh(x @ up[expert]) @ down[expert] for expert in range(4)]
+        return sum(
+            (gates * (chosen == n)).sum(-1, keepdims=True) * y for n, y in enumerate(outputs)
+        )
+
+    def fast(x, gates, up, down):
+        def mlp(x, linear):
+            return linear(jnp.tanh(*linear(x, "up")), "down")[0]
+
+        choices = jax.sharding.reshard(chosen, jax.typeof(gates).sharding.spec)
+        return through_experts(mlp, {"up": up, "down": down}, x, choices, gates)
+
+    expected, mesh = with_gradients(loop, x, gates, up, down), mesh_of(**degrees)
+    arrays = [placed(mesh, y, "batch", None, None) for y in (x, gates)]
+    arrays += [placed(mesh, y, "experts", None, None) for y in (up, down)]
+    with jax.set_mesh(mesh):
+        assert_close(with_gradients(fast, *arrays), expected)
+
+
+def test_the_routers_losses_follow_their_papers():
+    x, router, counted = normal((1, 9, 6)), normal((6, 4)), np.arange(9)[None] < 7
+    with jax.set_mesh(mesh_of()):
+        *_, sums = route(jnp.array(x), router, counted, 1, ModelConfig(layers=2, experts=4))
+    scores = (x @ router)[counted]
+    chances = np.exp(scores) / np.exp(scores).sum(-1, keepdims=True)
+    load = np.bincount(np.argsort(-scores)[:, :2].ravel(), minlength=4)
+    assert sums.load.tolist() == [[0] * 4, load.tolist()]
+    assert sums.balance / 7 == pytest.approx(4 * (load / 14) @ chances.mean(0), rel=1e-5)
+    assert sums.z == pytest.approx(np.sum(np.log(np.exp(scores).sum(-1)) ** 2), rel=1e-5)
