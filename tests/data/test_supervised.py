@@ -133,3 +133,9 @@ def test_bad_chats_are_named_with_their_line(messages, keys, message):
 def test_a_template_runs_in_a_sandbox(body):
     with pytest.raises(InputError, match="the chat template refused"):
         corpus_of(write_chats("a.jsonl", [("a", "b")]), **with_template(body))
+
+
+def test_the_order_of_packed_examples_is_the_stored_formats():
+    write_chats("a.jsonl", [("q", "a" * length) for length in (30, 5, 18, 60, 9, 1, 2)])
+    train, _ = make_datasets([corpus_of("a.jsonl", seq_len=64, **CHAT)], 64, seed=0)
+    assert train.batch(range(6)).counted.sum(1).tolist() == [31, 61, 12, 25, 25, 31]

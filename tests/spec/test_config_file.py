@@ -134,4 +134,5 @@ def test_a_config_cannot_run_code():
 
 def test_the_manual_lists_every_key():
     manual = (ROOT / "docs" / "config.md").read_text()
-    assert [key for key in KEYS if f"`{key}`" not in manual] == []
+    names = [key.rpartition("rope_scaling.")[2] for key in KEYS]  # one table serves both RoPEs
+    assert [name for name in names if f"`{name}`" not in manual] == []

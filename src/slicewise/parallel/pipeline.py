@@ -36,19 +36,20 @@ def pipelined(
     def run_stage(inputs: Array, rows: Any, layers: Any, *schedule: Array) -> tuple[Array, Any]:
         chunks = jax.tree.map(lambda y: y.reshape(laps, -1, *y.shape[1:]), layers)
 
-        @wrap
         def work(x: Array, microbatch: Array, lap: Array) -> tuple[Array, Any]:
             own = layers if laps == 1 else jax.tree.map(lambda y: y[lap], chunks)
             return stage(x, jax.tree.map(lambda y: y[microbatch], rows), own)
 
         def tick(received: Array, now: tuple[Array, ...]) -> tuple[Array, Any]:
             microbatch, lap, busy, entering = now
-            out, sums = work(jnp.where(entering, inputs[microbatch], received), microbatch, lap)
+            out, sums = wrap(work)(
+                jnp.where(entering, inputs[microbatch], received), microbatch, lap
+            )
             ring = [(n, (n + 1) % stages) for n in range(stages)]
             return jax.lax.ppermute(out, axes, ring), (out, jax.tree.map(lambda y: y * busy, sums))
 
         _, (outs, sums) = jax.lax.scan(
-            tick, jnp.zeros_like(inputs[0]), [y[0] for y in schedule[:4]]
+            tick, jnp.zeros_like(inputs[0]), tuple(y[0] for y in schedule[:4])
         )
         # Each microbatch's result is what the last stage gave on its last lap.
         ends = np.flatnonzero(busy_at[-1] & (lap_at[-1] == laps - 1)).tolist()
@@ -68,7 +69,7 @@ def pipelined(
         place == stages - 1,
     )
     layers, *tables = jax.tree.map(
-        lambda y: shard(y, "layers", *[None] * (y.ndim - 1)) if isinstance(y, np.ndarray) else y,
+        lambda y: y if isinstance(y, Array) else shard(y, "layers", *[None] * (y.ndim - 1)),
         (layers, *schedule),
     )
     results, sums = jax.shard_map(

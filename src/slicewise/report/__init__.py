@@ -1,1 +1,1 @@
-"""What a user sees in the terminal."""
+"""What a user sees: in the terminal, on a page or in a spreadsheet."""

@@ -44,8 +44,8 @@ def parameter_table(model: ModelConfig) -> Table:
     for mlp, layers in kinds.items():
         for path, one in _layer(model, mlp).items() if layers else ():
             own = every if f"layers.{path}" in table else layers
-            shape, axes = (len(own), *one.shape), ("layers", *one.axes)
-            table[f"layers.{path}"] = replace(one, shape=shape, axes=axes, layers=own)
+            stacked = replace(one, shape=(len(own), *one.shape), axes=("layers", *one.axes))
+            table[f"layers.{path}"] = replace(stacked, layers=own)
     table |= _norm("final_norm", model)
     if not model.tie_embeddings:
         table["head"] = replace(vocabulary, role="head")
