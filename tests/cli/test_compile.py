@@ -74,12 +74,12 @@ def test_a_step_that_does_not_fit_says_what_to_change():
 
 @needs_compiler
 def test_offload_moves_activations_and_the_optimizer_to_the_host():
-    keys = [*SMALL, "model.layers=16", "data.seq_len=1024", "--on", "v6e-4"]
+    keys = [*SMALL, "model.layers=96", "data.batch_size=16", "--on", "v6e-4"]
     offload = ["compute.remat=qkv_offloaded", "compute.offload_optimizer=true"]
     kept, moved = (
         command_json("compile", *keys, *more) for more in (["compute.remat=qkv"], offload)
     )
-    saved = 16 * 4 * (16 * 1024 * 256 * 2) / 2**30  # each layer's input, query, key and value
+    saved = 96 * 4 * (4 * 256 * 256 * 2) / 2**30  # each layer's input, query, key and value
     assert kept["host_gib"] == 0 and moved["host_gib"] > saved
     assert moved["hbm_gib"] < kept["hbm_gib"] - 0.7 * saved
     assert moved["state_gib"] == pytest.approx(kept["state_gib"] / 3, rel=0.01)
