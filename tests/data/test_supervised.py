@@ -139,3 +139,47 @@ def test_the_order_of_packed_examples_is_the_stored_formats():
     write_chats("a.jsonl", [("q", "a" * length) for length in (30, 5, 18, 60, 9, 1, 2)])
     train, _ = make_datasets([corpus_of("a.jsonl", seq_len=64, **CHAT)], 64, seed=0)
     assert train.batch(range(6)).counted.sum(1).tolist() == [31, 61, 12, 25, 25, 31]
+
+
+def test_a_prompt_that_the_template_changes_once_it_is_answered_is_kept_and_not_trained_on():
+    mistral = (
+        "{% for m in messages[1:] %}{% if m.role == 'user' %}"
+        "[INST] {{ messages[0].content if loop.last }}{{ m.content }}[/INST]"
+        "{% else %} {{ m.content + eos_token }}{% endif %}{% endfor %}"
+    )
+    Path("own.jinja").write_text(mistral)
+    write_row(messages=[{"role": "system", "content": "Rules."}, *GOOD, *GOOD])
+    assert examples_of("a.jsonl", **CHAT | {"chat_template": "own.jinja"})[0] == [
+        ("[INST] Rules.a[/INST] b", f" b{END}"),
+        (f"[INST] a[/INST] b{END}[INST] Rules.a[/INST] b", f" b{END}"),
+    ]
+
+
+def write_row(**row):
+    Path("a.jsonl").write_text(json.dumps(row))
+
+
+def test_an_opening_answer_counts_without_its_header_and_one_of_weight_0_does_not():
+    write_row(messages=[GOOD[1] | {"content": "s"}, USER, GOOD[1] | {"weight": 0}, *GOOD])
+    assert examples_of("a.jsonl", **CHAT)[0][0][1] == f"s{END}b{END}"
+
+
+def test_tools_read_the_same_as_objects_as_json_text_and_from_parquet():
+    def row(key, form):
+        call = {"role": "assistant", "tool_calls": [{"function": {"arguments": form({key: 1})}}]}
+        return {"messages": [USER | {"tool_calls": []}, call], "tools": form([{key: 2}])}
+
+    keys = with_template("{{ (m.tool_calls[0].function if 'tool_calls' in m else tools)|tojson }}")
+    pq.write_table(pa.Table.from_pylist([row(key, lambda x: x) for key in "xy"]), "a.parquet")
+    Path("a.jsonl").write_text("\n".join(json.dumps(row(key, json.dumps)) for key in "xy"))
+    found, _ = examples_of("a.jsonl", **keys)
+    assert found == examples_of("a.parquet", **keys)[0]
+    assert found[0][0] == f'[user][{{"x": 2}}]{END}\n[assistant]{{"arguments": {{"x": 1}}}}'
+    with pytest.raises(InputError, match="line 1: the chat template would drop tool_calls"):
+        corpus_of("a.jsonl", **CHAT)
+
+
+def test_a_completion_that_is_a_number_is_named():
+    write_row(prompt="1-1=", completion=0)
+    with pytest.raises(InputError, match="line 1: 'completion' is 0; make it text"):
+        corpus_of("a.jsonl", prompt_field="prompt")

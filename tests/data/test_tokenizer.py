@@ -8,6 +8,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, 
 
 from slicewise import InputError, load
 from slicewise.data import readers
+from slicewise.data.chat import turn_end, with_template
 from slicewise.data.corpus import with_vocabulary
 from slicewise.data.tokenizer import load_tokenizer
 from slicewise.spec.config_file import load_config
@@ -59,6 +60,32 @@ def test_sentencepiece_gives_its_own_tokens_and_so_does_its_export(keys):
     for text in (TEXT, " the  ﬁx ZZ\tdog "):
         assert exported.model.encode(text).ids == model.encode(text, add_bos=True)
     assert exported.decode(expected) == model.decode(expected)
+
+    size, end = model.vocab_size(), {"content": "<|im_end|>", "special": True}
+    settings = {"added_tokens_decoder": {size: end}, "eos_token": end, "add_bos_token": False}
+    Path("tokenizer_config.json").write_text(json.dumps(settings))
+    chat = load_tokenizer("sp.model")
+    assert (chat.size, chat.start, chat.end) == (size + 1, [], [size])
+    assert chat.encode([TEXT + "<|im_end|>"]) == [[*expected[1:-1], size]]
+
+
+def test_a_prompt_and_its_completion_get_the_tokens_that_sampling_gives_them():
+    tokenizer = trained_bpe("metaspace")
+    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first")
+    tokenizer.save("tokenizer.json")
+    Path("a.jsonl").write_text(json.dumps({"prompt": "the", "completion": " dog"}))
+    found = documents_of("a.jsonl", tokenizer="tokenizer.json", prompt_field="prompt")
+    assert found == [[*tokenizer.encode("the dog").ids, 1]]
+
+
+def test_a_template_brings_its_own_end_of_turn_and_replaces_the_one_in_the_settings():
+    trained_bpe()
+    template = "{% for m in messages %}{{ m.content }}<stop>\n{% endfor %}"
+    Path("tokenizer_config.json").write_text(json.dumps({"chat_template": template}))
+    assert (load_tokenizer(".").end, turn_end(load_tokenizer("."))) == ([1], [2])
+    plain = with_template(load_tokenizer("."), "none").portable
+    assert "chat_template" not in plain.settings and turn_end(plain) == []
+    assert plain.special_tokens == {"bos_token": "<s>", "eos_token": "</s>"}
 
 
 def test_the_bytes_tokenizer_exports_with_a_token_for_each_byte():

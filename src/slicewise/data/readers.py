@@ -187,7 +187,14 @@ def _parquet(file: BinaryIO, path: Path, fields: list[str]) -> Iterator[Row]:
         256, columns=fields + ["tools"] * ("tools" in names), use_threads=False
     )
     for number, row in enumerate((row for rows in batches for row in rows.to_pylist()), 1):
-        yield Row(f"{path}, row {number}", row)
+        yield Row(f"{path}, row {number}", {name: _present(one) for name, one in row.items()})
+
+
+def _present(value: Any) -> Any:
+    """Parquet gives each object the keys of all the others in its column, as nulls."""
+    if isinstance(value, dict):
+        return {key: _present(part) for key, part in value.items() if part is not None}
+    return [_present(part) for part in value] if isinstance(value, list) else value
 
 
 def _require(where: str, fields: list[str], present: Collection[str]) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from slicewise.data.chat import Rendered, Template, as_messages
+from slicewise.data.chat import Rendered, Template, as_messages, as_tools
 from slicewise.data.readers import Row, read_rows
 from slicewise.data.store import Tokens
 from slicewise.data.tokenizer import Tokenizer
@@ -44,11 +44,13 @@ class Supervised:
         for example, one in zip(examples, encoded, strict=True):
             # A token that joins the prompt's last space to the answer's first word is the answer's.
             ends = np.array(one.offsets).reshape(-1, 2)[:, 1]
+            ends = np.concatenate([np.zeros(len(example.start), int), ends])
             masks.append(
                 np.any([(ends > low) & (ends <= high) for low, high in example.answers], 0)
             )
         starts = np.cumsum([0] + [len(mask) for mask in masks[:-1]])
-        ids = np.concatenate([np.array(one.ids, np.uint32) for one in encoded])
+        pairs = zip(examples, encoded, strict=True)
+        ids = np.concatenate([np.array([*one.start, *own.ids], np.uint32) for one, own in pairs])
         return Tokens(ids, starts, sum(len(text.encode()) for text in texts), np.concatenate(masks))
 
     @cached_property
@@ -58,10 +60,13 @@ class Supervised:
     def _examples(self, row: Row) -> list[Rendered]:
         prompt_field, answer = self._data.prompt_field, row.values[self._data.field]
         prompt: Any = row.values[prompt_field] if prompt_field else []
-        if not answer:
+        if answer in (None, "", []):
             return []
-        if isinstance(prompt, str) and isinstance(answer, str):
-            if not self._tokenizer.chat_template:
+        for name, value in ((prompt_field, prompt), (self._data.field, answer)):
+            if prompt_field and not isinstance(value, str | list):
+                raise InputError(f"{name!r} is {value!r:.40}; make it text or a list of messages")
+        if isinstance(prompt, str):
+            if isinstance(answer, str) and not self._tokenizer.chat_template:
                 return [self._joined(prompt, answer)]
             prompt = [{"role": "user", "content": prompt}]
         if prompt_field and isinstance(answer, str):
@@ -70,13 +75,13 @@ class Supervised:
         messages = before + as_messages(answer)
         if odd := [one["role"] for one in messages if one["role"] not in _ROLES]:
             raise InputError(f"the role {odd[0]!r} should be one of {', '.join(_ROLES)}")
-        examples = self._template.examples(messages, row.values.get("tools"), len(before))
+        examples = self._template.examples(messages, as_tools(row.values.get("tools")), len(before))
         if not examples:
             raise InputError("the assistant has no turn, so there is nothing to train on")
         return examples
 
     def _joined(self, prompt: str, answer: str) -> Rendered:
+        """As text, the first token would change how some tokenizers read the word after it."""
         name: Any = self._tokenizer.model.id_to_token
-        before = "".join(map(name, self._tokenizer.start)) + prompt
-        text = before + answer + "".join(map(name, self._tokenizer.end))
-        return Rendered(text, [(len(before), len(text))])
+        text = prompt + answer + "".join(map(name, self._tokenizer.end))
+        return Rendered(text, [(len(prompt), len(text))], self._tokenizer.start)

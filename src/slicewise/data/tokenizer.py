@@ -54,7 +54,10 @@ class Tokenizer(ABC):
         """The same tokens in the form that transformers loads, and that chats need."""
         model, settings = self._as_json()
         files = {name: self.files[name] for name in (TEMPLATE,) if name in self.files}
-        files[SETTINGS] = json.dumps(self.settings | settings, indent=2).encode()
+        # Some servers read only the settings, where a replaced template must not live on.
+        dropped = {"auto_map", *["chat_template"] * (TEMPLATE in files)}
+        kept = {k: v for k, v in (self.settings | settings).items() if k not in dropped}
+        files[SETTINGS] = json.dumps(kept, indent=2).encode()
         return HuggingFace(files | {MODELS[0]: model.encode()})
 
     @property
@@ -106,6 +109,10 @@ class HuggingFace(Tokenizer):
         # A saved tokenizer can carry both, and would then drop text or add tokens in silence.
         model.no_truncation()
         model.no_padding()
+        added = self.settings.get("added_tokens_decoder", {})
+        for number, token in sorted((int(number), token) for number, token in added.items()):
+            if model.id_to_token(number) is None:  # transformers adds these too
+                model.add_tokens([tokenizers.AddedToken(**token)])
         self.size = max(model.get_vocab().values()) + 1
         probe = model.encode("a")
         self.start = probe.ids[: [*probe.special_tokens_mask, 0].index(0)]
@@ -120,7 +127,8 @@ class HuggingFace(Tokenizer):
         return str(self.model.decode(ids))
 
     def _as_json(self) -> tuple[str, dict[str, Any]]:
-        ends = {"eos_token": self.model.id_to_token(self.end[0])} if self.end else {}
+        ids = {"bos_token": self.start, "eos_token": self.end}
+        ends = {name: self.model.id_to_token(own[0]) for name, own in ids.items() if own}
         return self.files[MODELS[0]].decode("utf-8-sig"), portable.GENERIC | ends | self.settings
 
 
@@ -132,7 +140,8 @@ class SentencePiece(Tokenizer):
         self._model = model = sentencepiece.SentencePieceProcessor()
         model.LoadFromSerializedProto(files[MODELS[1]])
         self.size = model.vocab_size()
-        self.start = [model.bos_id()] if model.bos_id() >= 0 else []
+        starts = model.bos_id() >= 0 and self.settings.get("add_bos_token", True)
+        self.start = [model.bos_id()] if starts else []
         self.end = [model.eos_id()] if model.eos_id() >= 0 else []
 
     def encode(self, texts: list[str]) -> list[list[int]]:
@@ -142,7 +151,8 @@ class SentencePiece(Tokenizer):
         return str(self._model.decode(ids))
 
     def _as_json(self) -> tuple[str, dict[str, Any]]:
-        return portable.from_sentencepiece(self.files[MODELS[1]], self.start, self.end)
+        model, settings = portable.from_sentencepiece(self.files[MODELS[1]], self.start, self.end)
+        return model, settings | self.special_tokens
 
 
 def load_tokenizer(name: str) -> Tokenizer:
@@ -171,7 +181,10 @@ def load_tokenizer(name: str) -> Tokenizer:
             return Bytes(files)
         if model.suffix.lower() == ".json":
             return HuggingFace(files | {MODELS[0]: model.read_bytes()})
-        return SentencePiece(files | {MODELS[1]: model.read_bytes()})
+        pieces = SentencePiece(files | {MODELS[1]: model.read_bytes()})
+        # Only the portable form can hold tokens that the settings add, as a chat model's do.
+        added = map(int, pieces.settings.get("added_tokens_decoder", ()))
+        return pieces.portable if max(added, default=0) >= pieces.size else pieces
     except Exception as error:  # `tokenizers` raises plain Exception
         raise InputError(
             f"data.tokenizer={name} is not a tokenizer.json or a SentencePiece model, "
