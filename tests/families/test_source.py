@@ -13,6 +13,7 @@ from support import finish, mesh_of, start_command
 
 from slicewise import InputError, load
 from slicewise.families import tensor_files
+from slicewise.families.catalogue import read_model
 from slicewise.families.catalogue import write_model as express
 from slicewise.families.resolve import resolve_config
 from slicewise.families.source import open_source
@@ -107,6 +108,22 @@ def test_what_is_not_supported_is_refused_by_name(config, message):
         open_source(write_model(**config))
 
 
+def test_gpt2_takes_the_usual_names_of_its_fields_too():
+    assert read_model({"model_type": "gpt2", "num_attention_heads": 6})[1].heads == 6
+
+
+def test_an_export_says_where_transformers_would_take_another_tokenizer():
+    tensors = llama_tensors()
+    for name in [
+        name
+        for name in tensors
+        if name.endswith(("q_proj.weight", "k_proj.weight", "v_proj.weight"))
+    ]:
+        tensors[name.replace("weight", "bias")] = tensors[name][:, 0].copy()
+    (note,) = export(write_model(tensors=tensors, model_type="qwen2"), "out")["notes"]
+    assert "PreTrainedTokenizerFast" in note
+
+
 def test_pickles_and_damaged_files_are_refused():
     file = Path(write_model(), "model.safetensors")
     file.write_bytes(file.read_bytes()[:-9])
@@ -143,6 +160,10 @@ def test_a_loaded_models_config_beats_the_defaults_and_its_shape_is_fixed():
     )
     assert (config.model.kv_heads, config.model.rope_theta, config.data.seq_len) == (2, 77, 64)
     assert config.model.rope_scaling.attention_factor == pytest.approx(1.1386, abs=1e-4)
+    assert config.model.rope_scaling.original_positions == 64
+    write_model("long", rope_scaling={"type": "yarn", "factor": 2})
+    longer = resolve_config(None, ["model.load=long", "model.rope_scaling.factor=4"])
+    assert longer.model.rope_scaling == config.model.rope_scaling
     for key in ("model.layers=3", "model.tie_embeddings=True"):
         with pytest.raises(InputError, match=f"{key} does not fit the weights of base"):
             resolve_config(None, [base, key])

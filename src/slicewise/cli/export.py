@@ -33,4 +33,6 @@ def export(
             f"a PEFT adapter for {result['family']}" if adapter else f"a {result['family']} model"
         )
         output.say(f"Wrote {kind}, in {result['dtype']}, to {folder}")
+        for note in result["notes"]:
+            output.say(note, "yellow")
         output.result(result)

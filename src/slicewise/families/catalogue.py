@@ -1,6 +1,6 @@
 """All families: the one that a config.json belongs to, and one that can express a model."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from slicewise.families import (
@@ -81,11 +81,10 @@ def write_model(model: ModelConfig, origin: Json) -> tuple[Family, Json]:
         named = {"model_type": family.model_type, "architectures": [family.architecture]}
         try:
             config = kept | named | family.write(model)
-            wanted, got = _arithmetic(model), _arithmetic(read_model(config)[1])
+            lost = differences(model, read_model(config)[1], but=())
         except InputError as error:
             misses.append((2, f"{family.model_type}, does not fit: {error}"))
             continue
-        lost = [f"model.{key}={value}" for key, value in wanted.items() if got.get(key) != value]
         if not lost:
             return family, config
         misses.append((len(lost), f"{family.model_type}, can't express {', '.join(lost)}"))
@@ -94,6 +93,14 @@ def write_model(model: ModelConfig, origin: Json) -> tuple[Family, Json]:
         f"no Hugging Face family has this architecture. The nearest, {nearest}. "
         "Use the run folder itself, or register a family"
     )
+
+
+def differences(
+    model: ModelConfig, other: ModelConfig, but: Collection[str] = ("max_positions",)
+) -> list[str]:
+    """The settings of `model` that give other logits than `other`'s."""
+    ours, theirs = _arithmetic(model), _arithmetic(other)
+    return [f"model.{k}={v}" for k, v in ours.items() if k not in but and theirs.get(k) != v]
 
 
 def _candidates(first: Any) -> Iterator[Family]:

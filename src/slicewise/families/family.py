@@ -32,6 +32,7 @@ class Family:
     modules: Mapping[str, str | tuple[str, ...]]
     defaults: Mapping[str, Any] = field(default_factory=dict)  # as in transformers' config class
     transposed: bool = True  # whether matrices are stored [out, in], as `torch.nn.Linear` does
+    tokenizer_class: str | None = None  # one that AutoTokenizer takes whatever the folder names
 
     def tensors(self, model: ModelConfig) -> list[Tensor]:
         """For the parameters that this model has."""

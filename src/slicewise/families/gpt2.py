@@ -15,6 +15,12 @@ _FIELDS = {  # with their defaults
     "tie_embeddings": ("tie_word_embeddings", True),
     "scale_attention_by_depth": ("scale_attn_by_inverse_layer_idx", False),
 }
+_ALIASES = {
+    "num_hidden_layers": "n_layer",
+    "hidden_size": "n_embd",
+    "num_attention_heads": "n_head",
+    "max_position_embeddings": "n_positions",
+}
 _MODULES: dict[str, str | tuple[str, ...]] = {
     "transformer.wte": "embedding",
     "transformer.wpe": "positions",
@@ -30,6 +36,7 @@ _MODULES: dict[str, str | tuple[str, ...]] = {
 
 
 def _read(config: Json) -> Json:
+    config = config | {own: config[usual] for usual, own in _ALIASES.items() if usual in config}
     return {ours: config[theirs] for ours, (theirs, _) in _FIELDS.items()} | {
         "activation": read_activation(config, "activation_function"),
         "attention_scale": None if config["scale_attn_weights"] else 1.0,

@@ -34,4 +34,12 @@ def _read(config: Json) -> Json:
     return common.read_shape(config) | read_windows(config) | {"qkv_bias": True}
 
 
-QWEN2 = Family("qwen2", "Qwen2ForCausalLM", _read, write, common.MODULES, DEFAULTS)
+QWEN2 = Family(
+    "qwen2",
+    "Qwen2ForCausalLM",
+    _read,
+    write,
+    common.MODULES,
+    DEFAULTS,
+    tokenizer_class="Qwen2Tokenizer",
+)

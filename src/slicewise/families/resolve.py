@@ -49,9 +49,14 @@ def _on_base(keys: dict[str, Any], base: Source) -> Config:
     if base.model.positions == "rope":
         own["model.max_positions"] = base.context
     own |= {"data.seq_len": min(base.context, _TUNING_LENGTH), **_TUNING}
-    for section in ("model.rope_scaling.", "model.local_rope_scaling."):
-        if section + "type" in keys:  # another kind of scaling has other defaults
+    for name in ("rope_scaling", "local_rope_scaling"):
+        section, scaling = f"model.{name}.", getattr(base.model, name)
+        if str(keys.get(section + "type", scaling.type)).lower() != scaling.type:
+            # Another kind of scaling has other defaults, and stretches what the base has learnt.
             own = {key: value for key, value in own.items() if not key.startswith(section)}
+            own[section + "original_positions"] = base.context
+        elif section + "factor" in keys:
+            del own[section + "attention_factor"]  # which follows from the factor
     config = make_config(own | {"data.tokenizer": base.tokenizer or "bytes"} | keys)
     _check_shapes(config, base)
     return config

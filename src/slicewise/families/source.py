@@ -135,7 +135,7 @@ def open_source(name: str | os.PathLike[str]) -> Source:
     if os.path.isfile(folder):
         raise InputError(f"{name} is a file; {_KINDS}")
     if not os.path.isdir(folder):
-        # A bare word or a path under a folder that exists is more likely a slip than an id.
+        # A path under a folder that exists is more likely a slip than an id.
         if not is_hub_id(name) or ("/" in name and os.path.isdir(folder.parent)):
             raise InputError(f"{name} does not exist; {_KINDS}")
         folder = download(name, _SMALL_FILES + tokenizers.FILES)
@@ -146,7 +146,8 @@ def open_source(name: str | os.PathLike[str]) -> Source:
         raise InputError(f"{name} has no run.json and no config.json; {_KINDS}")
     config, generation = (_json(folder / file, name) for file in _SMALL_FILES[:2])
     if text_only := config.get("model_type") == "gemma3":
-        outer = {k: config[k] for k in ("eos_token_id", "quantization_config") if k in config}
+        shared = ("eos_token_id", "quantization_config", "tie_word_embeddings")
+        outer = {key: config[key] for key in shared if key in config}
         config = outer | (config.get("text_config") or {}) | {"model_type": "gemma3_text"}
     try:
         family, model = read_model(config)

@@ -4,7 +4,7 @@ import json
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -14,9 +14,10 @@ import jax.numpy as jnp
 import numpy as np
 from safetensors import SafetensorError
 
+from slicewise.data.chat import turn_end
 from slicewise.data.prepare import Progress
 from slicewise.data.tokenizer import TEMPLATE, Tokenizer, load_tokenizer
-from slicewise.families.catalogue import write_model
+from slicewise.families.catalogue import differences, write_model
 from slicewise.families.family import Family, Json
 from slicewise.families.peft import peft_adapter
 from slicewise.families.source import Pretrained, Source, Trained, open_source, stop_tokens
@@ -60,7 +61,33 @@ def export(
                 (folder / file).write_bytes(text)
         written = sorted(file.name for file in folder.iterdir())
     about = {"family": family.model_type, "dtype": dtype, "parameters": parameter_count(model)}
+    about["notes"] = _adapter_notes(source) if adapter else _tokenizer_notes(family, tokenizer)
     return {"dir": os.path.abspath(os.path.expanduser(target)), **about, "files": written}
+
+
+def _tokenizer_notes(family: Family, tokenizer: Tokenizer | None) -> list[str]:
+    if not tokenizer:
+        return ["The model has no tokenizer, so none was written"]
+    loads_as = str(tokenizer.settings.get("tokenizer_class"))
+    if family.tokenizer_class and not loads_as.startswith(family.tokenizer_class):
+        return [
+            f"AutoTokenizer takes {family.tokenizer_class} for any {family.model_type} model, "
+            "which may split text otherwise; load this one with PreTrainedTokenizerFast"
+        ]
+    return []
+
+
+def _adapter_notes(run: Source) -> list[str]:
+    """PEFT puts the adapter on its base as transformers loads that."""
+    with suppress(InputError):  # an adapter can be written without its base
+        base = open_source(str(run.model.load))
+        notes = []
+        if isinstance(base, Trained) or base.text_only:
+            notes.append(f"PEFT needs the base as this writes it: slicewise export {base.name} DIR")
+        if changed := differences(run.model, base.model):
+            notes.append(f"An adapter can't hold {', '.join(changed)}; a merged export does")
+        return notes
+    return []
 
 
 def _tensors(
@@ -93,7 +120,9 @@ def _narrowed(name: str, array: np.ndarray, dtype: str) -> np.ndarray:
 
 def _settings(source: Source, config: Json, tokenizer: Tokenizer | None) -> dict[str, Json]:
     """Token ids are always written, or transformers would take its family's usual ones."""
-    ends = list(dict.fromkeys([*stop_tokens(source), *(tokenizer.end if tokenizer else ())]))
+    ends = [*stop_tokens(source), *(tokenizer.end if tokenizer else ())]
+    ends += turn_end(tokenizer) if tokenizer and isinstance(source, Trained) else []
+    ends = list(dict.fromkeys(ends))
     starts = tokenizer.start if tokenizer else []
     own = {"bos_token_id": next(iter(starts), None), "pad_token_id": None}
     own["eos_token_id"] = ends if ends[1:] else next(iter(ends), None)  # type: ignore[assignment]

@@ -15,7 +15,7 @@ import numpy as np
 from jax.sharding import Mesh
 from numpy.typing import ArrayLike
 
-from slicewise.data.chat import Message, Template, as_messages
+from slicewise.data.chat import Message, Template, as_messages, turn_end
 from slicewise.data.tokenizer import Tokenizer, load_tokenizer
 from slicewise.families.source import Source, open_source, stop_tokens
 from slicewise.inference.bandwidth import bytes_per_step, peak_bandwidth
@@ -79,7 +79,7 @@ class Model:
             raise InputError("the model has no tokenizer; put a tokenizer.json in its folder")
         alone = isinstance(prompt, str) or any(isinstance(one, dict) for one in prompt)
         prompts: Any = [prompt] if alone else prompt
-        stops = [stop] if isinstance(stop, str) else [text for text in stop if text]
+        stops = [text for text in ([stop] if isinstance(stop, str) else stop) if text]
         rows = [self._start(self.tokenizer, one, stops) for one in prompts]
         size = min(self.tokenizer.size, self.shape.vocab_size)
         choice = Choice(float(temperature), min(top_k or size, size), float(top_p), np.uint32(seed))
@@ -106,17 +106,19 @@ class Model:
         return results[0] if alone else results
 
     def _start(self, tokenizer: Tokenizer, prompt: Prompt, stops: list[str]) -> Continuation:
+        ends = [*tokenizer.end, *self.end_tokens]
         if isinstance(prompt, str):
             given, newline = tokenizer.encode([prompt.encode(errors="replace").decode(), "\n"])
             ids = [*tokenizer.start, *map(int, given)] or [*map(int, newline)] or [0]
         else:
             text = Template(tokenizer, datetime.now()).prompt(as_messages(prompt))
             ids = tokenizer.portable.encode([text.encode(errors="replace").decode()])[0]
+            ends += turn_end(tokenizer)
         self._check_ids(np.array(ids))
         # A special token decodes to no text, so as a stop it is known by its id.
         special = [one[0] for one in tokenizer.encode(stops) if len(one) == 1]
         special = [int(token) for token in special if not tokenizer.decode([token])]
-        return Continuation(tokenizer, ids, {*tokenizer.end, *self.end_tokens, *special}, stops)
+        return Continuation(tokenizer, ids, {*ends, *special}, stops)
 
     def _check_ids(self, ids: np.ndarray) -> None:
         size = self.shape.vocab_size
