@@ -5,7 +5,7 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
-from model_support import llama_tensors, write_chats, write_model
+from model_support import export, llama_tensors, write_chats, write_model
 from support import assert_close, column, rows_of, saved_weights, write_corpus
 from typer.testing import CliRunner
 
@@ -62,10 +62,28 @@ def test_lora_saves_only_adapters_resumes_exactly_and_needs_its_own_base():
     said = command("generate", "whole", "--chat", "--max-tokens", "3", input="1?\n\n2?\n")
     assert said.count("\n") >= 2
 
+    Path("own.jinja").write_text("{% for m in messages %}{{ m.content + eos_token }}{% endfor %}")
+    with pytest.raises(slicewise.InputError, match=r"own\.jinja \(was simple\)"):
+        tune("data.chat_template=own.jinja", config="parts/config.yaml")
+    write_model(rope_theta=77)
+    assert "can't hold model.rope_theta" in export("whole", "out", "--adapter")["notes"][0]
+
     write_model(tensors=llama_tensors(seed=1))
     for use in (lambda: slicewise.load("whole"), lambda: tune(*keys, "run.dir=whole")):
         with pytest.raises(slicewise.InputError, match="has other weights"):
             use()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ([], "for chats, set --field=messages"),
+        (["--field=messages"], "set --chat-template=simple"),
+        (["--chat-template=absent"], "--chat-template=absent should be"),
+    ],
+)
+def test_eval_names_its_own_options(options, message):
+    assert message in CliRunner().invoke(app, ["eval", "base", "--data=a.jsonl", *options]).stderr
 
 
 @pytest.mark.slow

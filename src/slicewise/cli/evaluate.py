@@ -1,5 +1,8 @@
 """`slicewise eval`."""
 
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Annotated
 
 import typer
@@ -20,6 +23,9 @@ def evaluate(
     prompt_field: Annotated[
         str | None, typer.Option(help="A field that comes first, and is not scored.")
     ] = None,
+    chat_template: Annotated[
+        str | None, typer.Option(help="simple, none or a Jinja file. By default, the model's.")
+    ] = None,
     seq_len: Annotated[
         int | None, typer.Option(help="By default the run's, or the model's up to 2,048.")
     ] = None,
@@ -33,7 +39,7 @@ def evaluate(
     Example:
       slicewise eval runs/first --data validation.txt
     """
-    with command(as_json) as output:
+    with command(as_json) as output, _keys_as_options():
         from slicewise.data.corpus import open_corpora, tokenizer_for
         from slicewise.families.source import Trained, open_source
         from slicewise.report.training import example_facts
@@ -47,6 +53,7 @@ def evaluate(
             fields = set() if field or prompt_field else {"field", "prompt_field"}
             keys = source.config.data.model_dump(include={"seq_len", "cache", *fields})
         given = {"field": field, "prompt_field": prompt_field, "seq_len": seq_len}
+        given["chat_template"] = chat_template
         keys |= {key: value for key, value in given.items() if value is not None}
         sections = {
             "model": source.model.model_dump(),
@@ -77,3 +84,14 @@ def evaluate(
         bits = f", {result['bits_per_byte']:.4f} bits per byte" if result["bits_per_byte"] else ""
         output.say(f"Loss {result['loss']:.4f} over {result['tokens']:,} tokens{bits}")
         output.result(result)
+
+
+@contextmanager
+def _keys_as_options() -> Iterator[None]:
+    """Errors about data name config keys, which this command takes as options."""
+    try:
+        yield
+    except InputError as error:
+        keys = r"(?<!\S)data\.(field|prompt_field|chat_template|seq_len)\b"
+        message = re.sub(keys, lambda key: "--" + key[1].replace("_", "-"), str(error))
+        raise InputError(message) from None

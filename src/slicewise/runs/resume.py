@@ -52,12 +52,10 @@ def check_data(folder: RunFolder, config: Config, fingerprints: dict[str, Any]) 
     saved, before = folder.info()["data_fingerprint"], folder.config().data
     for key, fingerprint in fingerprints.items():
         if saved[key] != fingerprint:
-            old, new = getattr(before, key), getattr(config.data, key)
-            if old != new:
-                _refuse(folder, [f"data.{key}={new} (was {old})"])
-            if before.field != config.data.field:
-                _refuse(folder, [f"data.field={config.data.field} (was {before.field})"])
-            _refuse(folder, [f"the contents of data.{key}={new} have changed"])
+            for cause in (key, "field", "prompt_field", "chat_template"):
+                old, new = getattr(before, cause), getattr(config.data, cause)
+                _refuse(folder, [f"data.{cause}={new} (was {old})"] * (old != new))
+            _refuse(folder, [f"the contents of data.{key}={getattr(before, key)} have changed"])
 
 
 def check_slices(folder: RunFolder, config: Config, slices: int) -> None:
@@ -69,8 +67,9 @@ def check_slices(folder: RunFolder, config: Config, slices: int) -> None:
 
 def check_base(folder: RunFolder, config: Config, fingerprint: str | None) -> None:
     if folder.has_steps and folder.info()["base"]["fingerprint"] != fingerprint:
-        before = folder.config().model.load
-        _refuse(folder, [f"model.load={config.model.load} has other weights than {before} had"])
+        old, new = folder.config().model.load, config.model.load
+        why = f"has other weights than {old} had" if old and new else f"(was {old})"
+        _refuse(folder, [f"model.load={new} {why}"])
 
 
 def default_folder(config: Config) -> str:

@@ -4,7 +4,7 @@ import os
 import platform
 import uuid
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from importlib.metadata import version
 from typing import Any
@@ -19,7 +19,7 @@ from slicewise.data.corpus import (
     with_vocabulary,
 )
 from slicewise.data.sources import absolute
-from slicewise.data.tokenizer import Tokenizer
+from slicewise.data.tokenizer import Tokenizer, load_tokenizer
 from slicewise.families.source import Source, Trained, open_source
 from slicewise.parallel.devices import start_devices
 from slicewise.parallel.hosts import require_agreement, together
@@ -110,8 +110,8 @@ def set_up(config: Config, devices: int | None, terminal: Terminal) -> Iterator[
         checkpoints = Checkpoints(folder.checkpoints, config.checkpoint.keep)
         require_agreement({"the newest checkpoint": checkpoints.latest})
         facts = report.model_facts(config) | _device_facts(program)
-        if base and base.remarks:
-            facts["From"] += f"; {'; '.join(base.remarks)}"
+        for remark in _remarks(base, config, tokenizer) if base else ():
+            facts["From"] += f"; {remark}"
         facts |= report.data_facts(config, corpora, train_set, eval_set)
         trainer = Trainer(program, base, train_set, eval_set, folder, checkpoints, terminal)
         yield Setup(trainer, tokenizer, saved, info, changes, facts)
@@ -135,6 +135,15 @@ def _open_base(config: Config, folder: RunFolder) -> tuple[Source | None, dict[s
         return None, before
     moved_on = isinstance(base, Trained) and folder.latest_step and not config.lora.rank
     return (None, before) if before and moved_on else (base, own)
+
+
+def _remarks(base: Source, config: Config, tokenizer: Tokenizer) -> Iterator[str]:
+    yield from base.remarks
+    # A config written for another model can bring its tokenizer along unnoticed.
+    own, given = base.tokenizer, config.data.tokenizer
+    with suppress(InputError):  # its own may be damaged, and replaced for that reason
+        if own and own != given and load_tokenizer(own).size != tokenizer.size:
+            yield f"data.tokenizer={given} is not this model's own"
 
 
 def _with_absolute_paths(config: Config) -> Config:
