@@ -20,7 +20,7 @@ test-slow: $(VENV)/.installed-dev
 
 test-tpu:
 	$(MAKE) VENV=$(TPU_VENV) $(TPU_VENV)/.installed-dev $(TPU_VENV)/.installed-tpu
-	$(TPU_VENV)/bin/pytest -q -m tpu $(ARGS)
+	$(TPU_VENV)/bin/pytest -q -n 2 -m tpu $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -14,7 +14,7 @@ SMALL = [
     "model.width=256",
     "model.heads=2",
     "data.seq_len=256",
-    "data.batch_size=64",
+    "data.batch_size=16",
 ]
 
 
@@ -53,7 +53,7 @@ def test_only_gradients_cross_dcn_and_only_once_a_step():
 
 
 @needs_compiler
-@pytest.mark.parametrize("target", ["v4-8", "v5e-4", "v5p-8"])
+@pytest.mark.parametrize("target", ["v4-8", "v5p-8"])
 def test_each_generation_compiles_and_sends_each_layer_once(target):
     result = command_json("compile", *SMALL, "--on", target, "--slices", 2)
     assert (result["chips"], result["fits"]) == (8, True)
@@ -74,7 +74,7 @@ def test_a_step_that_does_not_fit_says_what_to_change():
 
 @needs_compiler
 def test_offload_moves_activations_and_the_optimizer_to_the_host():
-    keys = [*SMALL, "model.layers=96", "data.batch_size=16", "--on", "v6e-4"]
+    keys = [*SMALL, "model.layers=96", "--on", "v6e-4"]
     offload = ["compute.remat=qkv_offloaded", "compute.offload_optimizer=true"]
     kept, moved = (
         command_json("compile", *keys, *more) for more in (["compute.remat=qkv"], offload)

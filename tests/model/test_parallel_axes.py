@@ -21,9 +21,18 @@ MODELS = {
 BATCH = packed_batch(16, 16, 37)
 
 
-def step(model, batch=BATCH, parts=1, laps=1, microbatches=None, remat="matmuls", **degrees):
+def step(
+    model,
+    batch=BATCH,
+    parts=1,
+    laps=1,
+    microbatches=None,
+    remat="matmuls",
+    dtype="float32",
+    **degrees,
+):
     compute = ComputeConfig(
-        dtype="float32",
+        dtype=dtype,
         attention="blocked",
         remat=remat,
         interleave=laps,
@@ -73,6 +82,13 @@ slow = partial(pytest.param, marks=pytest.mark.slow)
 )
 def test_the_layout_changes_no_loss_and_no_gradient(name, layout):
     assert_close(step(MODELS[name], **layout), one_device(MODELS[name]))
+
+
+@pytest.mark.slow
+def test_bfloat16_works_with_experts_context_and_a_pipeline_together():
+    model = ModelConfig(**SMALL, **EXPERTS | {"experts": 2})  # both are chosen, however it rounds
+    layout = {"pipeline": 2, "expert": 2, "context": 2, "microbatches": 2}
+    assert_close(step(model, dtype="bfloat16", **layout), step(model), 5e-2)
 
 
 def test_accumulation_changes_neither_the_balance_loss_nor_the_routers_gradient():

@@ -136,3 +136,9 @@ def test_the_manual_lists_every_key():
     manual = (ROOT / "docs" / "config.md").read_text()
     names = [key.rpartition("rope_scaling.")[2] for key in KEYS]  # one table serves both RoPEs
     assert [name for name in names if f"`{name}`" not in manual] == []
+
+
+def test_another_model_to_load_replaces_a_resolved_shape_and_not_a_users_own_keys():
+    own = {"model": {"load": "a", "rope_theta": 5}}
+    assert load_config(own, ["model.load=b"]).model.rope_theta == 5
+    assert load_config(load_config(own).model_dump(), ["model.load=b"]).model.rope_theta == 10_000

@@ -11,7 +11,15 @@ from jaxtyping import Array, Float, Int
 
 from slicewise.ops.grouped import grouped_matmul
 from slicewise.ops.matvec import cast
-from slicewise.parallel.sharding import gather_over, layout_of, names, on_tpu, per_device, shard
+from slicewise.parallel.sharding import (
+    gather_over,
+    layout_of,
+    names,
+    on_tpu,
+    per_device,
+    shard,
+    summable,
+)
 from slicewise.spec.axes import RULES
 
 Linear = Callable[..., list[Array]]  # as `Layer.linear`
@@ -52,7 +60,8 @@ def _whole(weight: Array, layout: PartitionSpec) -> Array:
     """Undo FSDP here, where the gradient's way back is a reduce-scatter."""
     for dimension, entry in enumerate(layout):
         if axes := tuple(axis for axis in names(entry) if axis in RULES["expert_width"]):
-            weight = jax.lax.all_gather(weight, axes, axis=dimension, tiled=True)
+            whole = jax.lax.all_gather(summable(weight), axes, axis=dimension, tiled=True)
+            weight = whole.astype(weight.dtype)
     return weight
 
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, Int, Shaped
 
-from slicewise.parallel.sharding import degrees, layout_of, names, per_device, shard
+from slicewise.parallel.sharding import degrees, layout_of, names, per_device, shard, summable
 
 
 def stripe_count() -> int:
@@ -37,7 +37,8 @@ def whole_keys(
     shift = count - 1 - jax.lax.axis_index("context")
 
     def whole(x: Array) -> Array:
-        in_order = jax.lax.all_gather(x, "context", axis=2).reshape(len(x), -1, *x.shape[2:])
+        in_order = jax.lax.all_gather(summable(x), "context", axis=2).astype(x.dtype)
+        in_order = in_order.reshape(len(x), -1, *x.shape[2:])
         ahead = jnp.pad(in_order, [(0, 0), (count - 1, 0)] + [(0, 0)] * (x.ndim - 2))
         return jax.lax.dynamic_slice_in_dim(ahead, count - 1 - shift, in_order.shape[1], axis=1)
 

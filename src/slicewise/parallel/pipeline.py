@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 from jax.sharding import PartitionSpec, reshard
 
-from slicewise.parallel.sharding import degrees, gather_over, layout_of, shard
+from slicewise.parallel.sharding import degrees, gather_over, layout_of, shard, summable
 from slicewise.spec.axes import RULES
 
 # From activations, their rows' other arrays and some layers, to activations and sums to add up.
@@ -34,6 +34,7 @@ def pipelined(
     microbatch_at, lap_at, busy_at = _schedule(stages, microbatches, laps)
 
     def run_stage(inputs: Array, rows: Any, layers: Any, *schedule: Array) -> tuple[Array, Any]:
+        inputs = inputs.astype(x.dtype)
         chunks = jax.tree.map(lambda y: y.reshape(laps, -1, *y.shape[1:]), layers)
 
         def work(x: Array, microbatch: Array, lap: Array) -> tuple[Array, Any]:
@@ -78,7 +79,7 @@ def pipelined(
         out_specs=by_stage,
         axis_names=set(axes),
         check_vma=False,
-    )(*jax.tree.map(split, (x, rows)), layers, *tables)
+    )(*jax.tree.map(split, (summable(x), rows)), layers, *tables)
     out = jax.lax.reduce_sum(results, (0,)).swapaxes(0, 1).reshape(x.shape)
     return reshard(out, layout_of(x)), jax.tree.map(lambda y: y.sum(0), sums)
 

@@ -43,6 +43,12 @@ def shard(array: Array, *axes: str | None) -> Array:
     return jax.sharding.reshard(array, layout(axes, array.shape))
 
 
+def summable(array: Array) -> Array:
+    """For an array whose gradient `shard_map` will add up over devices, as it does for one that is
+    copied or gathered. In bf16, that sum crashes XLA's CPU compiler."""
+    return array.astype("float32") if on_cpu() and array.dtype == "bfloat16" else array
+
+
 def per_device(
     kernel: Callable[..., Any], out_specs: Any, every_axis: bool = False
 ) -> Callable[..., Any]:
@@ -54,10 +60,14 @@ def per_device(
     axes = {name for name, size in degrees().items() if size > 1 or every_axis}
 
     def mapped(*arrays: Array) -> Any:
+        def local(*parts: Array) -> Any:
+            return kernel(*(x.astype(like.dtype) for x, like in zip(parts, arrays, strict=True)))
+
         in_specs = tuple(layout_of(array) for array in arrays)
+        split = [axes <= {name for entry in spec for name in names(entry)} for spec in in_specs]
         return jax.shard_map(
-            kernel, in_specs=in_specs, out_specs=out_specs, axis_names=axes, check_vma=False
-        )(*arrays)
+            local, in_specs=in_specs, out_specs=out_specs, axis_names=axes, check_vma=False
+        )(*(x if whole else summable(x) for x, whole in zip(arrays, split, strict=True)))
 
     return mapped if axes else kernel
 

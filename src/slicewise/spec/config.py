@@ -232,6 +232,8 @@ class ModelConfig(Section):
                 f"model.experts_per_token={self.experts_per_token} is more than "
                 f"model.experts={self.experts}; lower it"
             )
+        if "experts" in (self.attention_block, self.mlp_block):
+            raise ValueError("experts are not chosen as a block; set model.experts")
         if self.shared_experts and not self.experts:
             raise ValueError("model.shared_experts stand beside routed ones; set model.experts")
         if self.local_rope_scaling.type != "none" and not self.local_rope_theta:

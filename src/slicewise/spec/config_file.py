@@ -29,7 +29,6 @@ KEYS = tuple(_keys(Config))
 _SECTIONS = {key[: dot.start()] for key in KEYS for dot in re.finditer(r"\.", key)}
 RECIPES = {path.stem: path for path in sorted(Path(__file__).parents[1].glob("recipes/*.yaml"))}
 _SOURCES = ("data.train", "data.eval")
-_SHAPES = ("model.preset", "model.load")
 
 
 def load_config(source: ConfigSource = None, overrides: Overrides = ()) -> Config:
@@ -47,7 +46,9 @@ def given_keys(source: ConfigSource, overrides: Overrides) -> dict[str, Any]:
     changes = flatten(overrides) if isinstance(overrides, Mapping) else _parse(overrides)
     if any(changes.get(key) is not None for key in ("run.steps", "run.tokens")):
         keys |= {"run.steps": None, "run.tokens": None}
-    if any(key in keys and changes.get(key) not in (None, keys[key]) for key in _SHAPES):
+    resolved = all(key in keys for key in KEYS if key.startswith("model."))
+    shapes = ["model.preset", *["model.load"] * resolved]
+    if any(key in keys and changes.get(key) not in (None, keys[key]) for key in shapes):
         # A resolved config spells its whole shape out, which would hide the new model's.
         if keys.get("data.tokenizer") == keys.get("model.load"):
             keys.pop("data.tokenizer", None)
