@@ -59,8 +59,8 @@ def test_two_rounds_and_a_half_follow_the_paper():
         mean = {path: (slices[0][path] + slices[1][path]) / 2 for path in shared}
         if step % 2:
             change = {path: shared[path] - mean[path] for path in shared}
-            momentum = {path: 0.9 * momentum[path] + change[path] for path in shared}
-            shared = {p: shared[p] - 0.7 * (change[p] + 0.9 * momentum[p]) for p in shared}
+            momentum = {path: 0.5 * momentum[path] + change[path] for path in shared}
+            shared = {p: shared[p] - 0.8 * (change[p] + 0.5 * momentum[p]) for p in shared}
             slices = [shared, shared]
     assert_close(saved_weights("run"), mean)
 

@@ -1,4 +1,4 @@
-# GPT-3 175B as a pipeline, a stage in each slice. It fits on 4 x v5p-128.
+# GPT-3 175B as a pipeline, a stage in each slice. It fits on 4 x v6e-256.
 run:
   steps: 81450
 model:
@@ -6,7 +6,7 @@ model:
 data:
   train: synthetic  # set your own, with its tokenizer
   seq_len: 2048
-  batch_size: 1024
+  batch_size: 2048
 optim:
   lr: 2e-5
 mesh:

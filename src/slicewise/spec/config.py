@@ -340,8 +340,8 @@ class ComputeConfig(Section):
 
 class DilocoConfig(Section):
     sync_every: Whole = 0
-    lr: Positive = 0.7
-    momentum: Decay = 0.9
+    lr: Positive = 0.8
+    momentum: Decay = 0.5
 
 
 class EvalConfig(Section):
