@@ -98,7 +98,7 @@ def test_experts_context_and_an_interleaved_pipeline_compile_together():
 def test_dilocos_inner_step_sends_only_a_few_numbers_across_dcn():
     result = command_json("compile", *SMALL, "diloco.sync_every=20", "--on", "v6e-4", "--slices", 2)
     dcn = [one for one in result["collectives"] if one["network"] == "dcn"]
-    assert 0 < sum(one["bytes"] * one["times_per_step"] for one in dcn) < 100
+    assert 0 < sum(one["bytes"] * one["times_per_step"] for one in dcn) <= 512  # one padded tile
 
 
 @needs_compiler

@@ -51,8 +51,10 @@ def inner_step(
         axis_names={_SLICES},
         check_vma=False,
     )(rounds.slices, frozen, batch, lr)
-    shares = tokens / jnp.maximum(tokens.sum(), 1)
-    return rounds._replace(slices=slices), {key: (x * shares).sum() for key, x in figures.items()}
+    # Means over all slices' tokens, in one exchange.
+    *sums, total = (jnp.stack([*figures.values(), jnp.ones_like(tokens)]) * tokens).sum(1)
+    means = {key: x / jnp.maximum(total, 1) for key, x in zip(figures, sums, strict=True)}
+    return rounds._replace(slices=slices), means
 
 
 def outer_step(rounds: Rounds, diloco: DilocoConfig) -> Rounds:
