@@ -69,6 +69,7 @@ def test_a_runs_mllog_is_scored_as_its_folder_is(runs):
         assert logged == pytest.approx(recorded, rel=rounding)  # the log has whole milliseconds
 
 
+@pytest.mark.slow
 def test_mlcommons_parser_reads_a_runs_mllog(runs):
     parser = pytest.importorskip("mlperf_logging.compliance_checker.mlp_parser")
     lines, failed = parser.parse_file(runs / "one/mllog.txt", ruleset="5.1.0")

@@ -33,7 +33,11 @@ def test_each_recipe_loads_by_name_with_its_size():
     sizes = {name: round(parameter_count(load_config(name).model) / 1e9, 1) for name in RECIPES}
     assert sizes == {
         "gpt3-175b": 174.8,
+        "gpt3-175b-pipelined": 174.8,
         "llama3-70b": 70.6,
+        "llama3-70b-offloaded": 70.6,
+        "llama3-8b-128k": 8.0,
+        "mixtral-8x7b": 46.7,
         "llama3-8b": 8.0,
         "multislice-32b": 32.5,
     }

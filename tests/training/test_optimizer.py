@@ -14,20 +14,26 @@ LR = 0.01
 def steps(count, *keys, **degrees):
     """For each step: the weights before, the gradients, the weights after, and the metrics."""
     program = Program(load_config(None, [*TINY, "model.bias=true", *keys]), mesh_of(**degrees))
-    gradients_of = jax.jit(loss_and_gradients, static_argnums=(2, 3, 4))
+    gradients_of = jax.jit(loss_and_gradients, static_argnums=(3, 4, 5, 6))
     found = []
     with jax.set_mesh(program.mesh):
-        state, step = program.initial_state(), program.compile()
+        state, step = program.memory.initial_state(None), program.compile()
         batch = batch_reader(lambda _: packed_batch(8, 16, 257), program.batch)(0)
         for _ in range(count):
             _, gradients = gradients_of(
-                state.weights, batch, program.config.model, program.compute, 1
+                state.weights,
+                {},
+                batch,
+                program.config.model,
+                program.config.lora,
+                program.compute,
+                1,
             )
             before, donated = (
                 jax.tree.map(lambda x: np.array(x + 0), state.weights),
                 state.weights["head"],
             )
-            state, metrics = step(state, batch, np.float32(LR))
+            state, metrics = step(state, {}, batch, np.float32(LR))
             assert donated.is_deleted()
             after = jax.tree.map(lambda x: np.array(x + 0), state.weights)
             found.append((before, jax.device_get(gradients), after, metrics))

@@ -97,6 +97,7 @@ def test_lora_on_a_mesh_matches_one_device():
     assert_close(saved_weights("many"), saved_weights("one"))
 
 
+@pytest.mark.slow
 def test_lora_computes_no_gradient_for_a_frozen_matrix():
     def products(*keys):
         config = resolve_config(None, ["model.load=base", "compute.dtype=float32", *keys])

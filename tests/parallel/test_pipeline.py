@@ -1,0 +1,24 @@
+import pytest
+
+from slicewise.parallel.pipeline import _schedule
+from slicewise.report.training import mesh_facts
+from slicewise.spec.config_file import load_config
+from slicewise.spec.mesh import mesh_shape
+
+
+@pytest.mark.parametrize(("stages", "microbatches", "laps"), [(2, 3, 1), (4, 8, 3), (3, 3, 2)])
+def test_the_printed_bubble_is_the_schedules_and_each_hand_over_is_on_time(
+    stages, microbatches, laps
+):
+    microbatch, lap, busy = _schedule(stages, microbatches, laps)
+    for one in range(microbatches):
+        ticks = [
+            (busy[stage] & (microbatch[stage] == one) & (lap[stage] == n)).nonzero()[0].item()
+            for n in range(laps)
+            for stage in range(stages)
+        ]
+        assert ticks == list(range(ticks[0], ticks[0] + stages * laps))
+    keys = {"model.layers": stages * laps, "mesh.ici.pipeline": stages, "compute.interleave": laps}
+    config = load_config(keys | {"data.batch_size": microbatches})
+    printed = mesh_facts(config, mesh_shape(config, stages, 1))["Pipeline"]
+    assert printed.endswith(f"a bubble of {1 - busy.mean():.1%}")
