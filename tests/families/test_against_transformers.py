@@ -32,7 +32,7 @@ ODD_YARN = YARN | {"beta_fast": 4, "beta_slow": 0.5, "truncate": False}
 ODD_YARN |= {"mscale": 2.0, "mscale_all_dim": 0.5}
 MIXED = ["full_attention", "sliding_attention", "full_attention"]
 GEMMA = {"query_pre_attn_scalar": 7, "sliding_window": 9, "final_logit_softcapping": 2.0}
-MOE = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 14}
+MOE = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 28}
 # As written to config.json, and so in the schema of transformers 4 unless it says otherwise.
 CASES = {
     "llama": {"rope_theta": 500_000.0, "rope_scaling": LLAMA3, "attention_bias": True},
