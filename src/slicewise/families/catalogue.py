@@ -25,15 +25,17 @@ from slicewise.spec.registry import added, find
 BUILT_IN = {
     family.model_type: family
     for family in (
-        *(llama.LLAMA, mistral.MISTRAL, mistral.MINISTRAL, qwen2.QWEN2, qwen3.QWEN3),
-        *(
-            gemma2.GEMMA2,
-            gemma3.GEMMA3,
-            olmo2.OLMO2,
-            gpt2.GPT2,
-            mixtral.MIXTRAL,
-            qwen3_moe.QWEN3_MOE,
-        ),
+        llama.LLAMA,
+        mistral.MISTRAL,
+        mistral.MINISTRAL,
+        qwen2.QWEN2,
+        qwen3.QWEN3,
+        gemma2.GEMMA2,
+        gemma3.GEMMA3,
+        olmo2.OLMO2,
+        gpt2.GPT2,
+        mixtral.MIXTRAL,
+        qwen3_moe.QWEN3_MOE,
     )
 }
 # Fields that change the arithmetic in any family, with the one value that is supported.

@@ -78,9 +78,8 @@ class Layer:
         if model.scale_attention_by_depth:
             q = (q.astype(jnp.float32) / (self.index + 1)).astype(q.dtype)
         if self.cache is not None:
-            window = jnp.array(model.windows)[self.index]
             out, self.cache = self.cache.attend(
-                self.index, q, k, v, window, model.attention_softcap
+                self.index, q, k, v, self._window, model.attention_softcap
             )
             return out
         # However deep the model, it has two kinds of layer, and each is compiled once.
@@ -91,8 +90,12 @@ class Layer:
         return jax.lax.cond(self._local, *kinds[::-1]) if kinds[1:] else kinds[0]()
 
     @property
+    def _window(self) -> Array:
+        return jnp.array(self.model.windows)[self.index]
+
+    @property
     def _local(self) -> Array:
-        return jnp.array(self.model.windows)[self.index] > 0
+        return self._window > 0
 
 
 def norm(x: Array, weights: Weights, name: str, model: ModelConfig) -> Array:

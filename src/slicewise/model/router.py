@@ -8,7 +8,8 @@ from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Bool, Float, Int
 
 from slicewise.ops.matvec import cast
-from slicewise.parallel.sharding import degrees, layout_of, per_device, shard
+from slicewise.parallel.context import stripe_count
+from slicewise.parallel.sharding import layout_of, per_device, shard
 from slicewise.spec.config import ModelConfig
 
 
@@ -37,7 +38,7 @@ def route(
     The balance loss is the Switch Transformer's (arXiv 2101.03961), which is 1 when even. It is
     taken within each sequence, so that it does not depend on how a batch is split.
     """
-    stripes = degrees().get("context", 1)
+    stripes = stripe_count()
 
     def local(x: Array, router: Array, counted: Array) -> tuple[Array, ...]:
         scores = jnp.matmul(x.astype(jnp.float32), cast(router, jnp.float32), precision="highest")

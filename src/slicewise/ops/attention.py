@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Bool, Float, Int
 
+from slicewise.ops.matmul import einsum32
 from slicewise.parallel.context import stripe_count, whole_keys
 from slicewise.parallel.sharding import layout_of, per_device
 
@@ -76,7 +77,7 @@ def masked_attention(
 ) -> Queries:
     batch, seq, _, head_dim = q.shape
     grouped = q.reshape(batch, seq, k.shape[1], -1, head_dim)
-    scores = _einsum("bqhgd,bhkd->bhgqk", grouped, k) * head_dim**-0.5
+    scores = einsum32("bqhgd,bhkd->bhgqk", grouped, k) * head_dim**-0.5
     scores = jnp.where(visible[:, None, None], softcap(scores, cap), _MASKED)
     weights = jax.nn.softmax(scores).astype(v.dtype)
     return jnp.einsum("bhgqk,bhkd->bqhgd", weights, v).reshape(q.shape).astype(q.dtype)
@@ -115,10 +116,6 @@ def _blocks(q: Array, k: Array, scoring: Scoring) -> list[tuple[slice, slice]]:
     ]
 
 
-def _einsum(formula: str, a: Array, b: Array) -> Array:
-    return jnp.einsum(formula, a, b, preferred_element_type=jnp.float32)
-
-
 def _scores(
     q: Array, k: Array, segments: Segments, rows: slice, keys: slice, scoring: Scoring
 ) -> tuple[Array, Array]:
@@ -128,7 +125,7 @@ def _scores(
     owners = jnp.repeat(own[:, rows.start // group : rows.stop // group], group, axis=1)
     near = scoring.visible(places[:, None] - jnp.arange(keys.start, keys.stop))
     visible = near & (owners[:, :, None] == segments[:, None, keys])
-    scores = _einsum("bhqd,bhkd->bhqk", q[:, :, rows], k[:, :, keys]) * q.shape[-1] ** -0.5
+    scores = einsum32("bhqd,bhkd->bhqk", q[:, :, rows], k[:, :, keys]) * q.shape[-1] ** -0.5
     scores = softcap(scores, scoring.softcap)
     return jnp.where(visible[:, None], scores, _MASKED), scores
 
@@ -147,7 +144,7 @@ def _blocked_forward(
         top = scores.max(-1, keepdims=True)
         weights = jnp.exp(scores - top)
         total = weights.sum(-1, keepdims=True)
-        outs.append(_einsum("bhqk,bhkd->bhqd", weights.astype(v.dtype), v[:, :, keys]) / total)
+        outs.append(einsum32("bhqk,bhkd->bhqd", weights.astype(v.dtype), v[:, :, keys]) / total)
         log_sums.append(top + jnp.log(total))
     out = checkpoint_name(jnp.concatenate(outs, axis=2).astype(q.dtype), "attended")
     log_sum = checkpoint_name(jnp.concatenate(log_sums, axis=2), "attended")
@@ -163,15 +160,15 @@ def _blocked_backward(
     for rows, keys in _blocks(q, k, scoring):
         masked, scores = _scores(q, k, segments, rows, keys, scoring)
         weights = jnp.exp(masked - log_sum[:, :, rows])
-        d_weights = _einsum("bhqd,bhkd->bhqk", d_out[:, :, rows], v[:, :, keys])
+        d_weights = einsum32("bhqd,bhkd->bhqk", d_out[:, :, rows], v[:, :, keys])
         d_scores = weights * (d_weights - expected[:, :, rows]) * q.shape[-1] ** -0.5
         if scoring.softcap:
             d_scores *= 1 - jnp.square(scores / scoring.softcap)
         weights, d_scores = weights.astype(q.dtype), d_scores.astype(q.dtype)
         unseen = ((0, 0), (0, 0), (keys.start, k.shape[2] - keys.stop), (0, 0))
-        dq.append(_einsum("bhqk,bhkd->bhqd", d_scores, k[:, :, keys]))
-        dk += jnp.pad(_einsum("bhqk,bhqd->bhkd", d_scores, q[:, :, rows]), unseen)
-        dv += jnp.pad(_einsum("bhqk,bhqd->bhkd", weights, d_out[:, :, rows]), unseen)
+        dq.append(einsum32("bhqk,bhkd->bhqd", d_scores, k[:, :, keys]))
+        dk += jnp.pad(einsum32("bhqk,bhqd->bhkd", d_scores, q[:, :, rows]), unseen)
+        dv += jnp.pad(einsum32("bhqk,bhqd->bhkd", weights, d_out[:, :, rows]), unseen)
     return jnp.concatenate(dq, axis=2).astype(q.dtype), dk.astype(k.dtype), dv.astype(v.dtype), None
 
 

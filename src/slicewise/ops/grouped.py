@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from slicewise.ops.matmul import einsum32
 from slicewise.parallel.sharding import on_cpu, on_tpu
 
 Rows = Float[Array, "rows _features"]
@@ -58,7 +59,7 @@ def _tiled_backward(saved: tuple[Rows, Matrices, Sizes], d_out: Rows) -> tuple[A
 
     def add(start: Array, count: int, end: Array, total: Array) -> Array:
         own = _within(_rows(x, start, count), end - start)
-        return total + _einsum("ri,ro->io", own, _rows(d_out, start, count))
+        return total + einsum32("ri,ro->io", own, _rows(d_out, start, count))
 
     def group(bounds: tuple[Array, Array]) -> Array:
         zero = jnp.zeros(matrices.shape[1:])
@@ -76,7 +77,7 @@ def _products(formula: str, x: Rows, matrices: Matrices, sizes: Sizes, width: in
 
     def write(matrix: Array, start: Array, count: int, _: Array, out: Rows) -> Rows:
         # A group's last tile runs into the next group, which then writes over it.
-        product = _einsum(formula, _rows(padded, start, count), matrix).astype(x.dtype)
+        product = einsum32(formula, _rows(padded, start, count), matrix).astype(x.dtype)
         return jax.lax.dynamic_update_slice_in_dim(out, product, start, 0)
 
     def group(out: Rows, own: tuple[Array, Array, Array]) -> tuple[Rows, None]:
@@ -118,7 +119,3 @@ def _rows(x: Rows, start: Array, count: int) -> Rows:
 
 def _within(x: Rows, count: Array) -> Rows:
     return jnp.where(jnp.arange(len(x))[:, None] < count, x, 0)
-
-
-def _einsum(formula: str, a: Array, b: Array) -> Array:
-    return jnp.einsum(formula, a, b, preferred_element_type=jnp.float32)

@@ -9,7 +9,7 @@ from jax.sharding import PartitionSpec, reshard
 from jaxtyping import Array, Bool, Float, Int
 
 from slicewise.ops.attention import softcap
-from slicewise.ops.matmul import gradient_dtype
+from slicewise.ops.matmul import einsum32, gradient_dtype
 from slicewise.ops.matvec import cast, head_matvec, is_matvec
 from slicewise.parallel.sharding import degrees, layout_of, names, on_cpu, per_device, shard
 
@@ -28,7 +28,7 @@ def logits(hidden: Hidden, head: Head, cap: float) -> Float[Array, "batch seq vo
         return softcap(head_matvec(hidden, head), cap)
     hidden = shard(hidden, "batch", None, None)
     head = shard(cast(head, hidden.dtype), "vocab", None)
-    scores = jnp.einsum("bsw,vw->bsv", hidden, head, preferred_element_type=jnp.float32)
+    scores = einsum32("bsw,vw->bsv", hidden, head)
     return softcap(shard(scores, "batch", None, None), cap)
 
 
@@ -107,11 +107,10 @@ def _on_device(
 ) -> tuple[Array, Array, Array]:
     """One device's tokens against its part of the vocabulary, a chunk of tokens at a time."""
     ids = jnp.arange(len(head)) + (jax.lax.axis_index(over_vocab) * len(head) if over_vocab else 0)
-    einsum = partial(jnp.einsum, preferred_element_type=jnp.float32)
 
     def chunk(d_head: Array, inputs: Any) -> tuple[Array, Any]:
         x, target, weight = inputs
-        scores = capped = softcap(einsum("tw,vw->tv", x, head), cap)
+        scores = capped = softcap(einsum32("tw,vw->tv", x, head), cap)
         if over_vocab:
             scores = jnp.where(ids < vocab, scores, -jnp.inf)
         top = jax.lax.pmax(scores.max(-1), over_vocab)
@@ -126,8 +125,8 @@ def _on_device(
         slope = weight * (1 + 2 * z_loss * log_z) / total
         d_scores = exps * slope[:, None] - jnp.where(ids == target[:, None], weight[:, None], 0)
         d_scores = (d_scores * (1 - jnp.square(capped / cap)) if cap else d_scores).astype(x.dtype)
-        d_head += einsum("tv,tw->vw", d_scores, x)
-        return d_head, (sums, einsum("tv,vw->tw", d_scores, head))
+        d_head += einsum32("tv,tw->vw", d_scores, x)
+        return d_head, (sums, einsum32("tv,vw->tw", d_scores, head))
 
     tokens, at_once = targets.size, CHUNK_LOGITS["cpu" if on_cpu() else "accelerator"]
     chunks = -(-tokens // max(at_once // len(head), FEWEST_TOKENS))

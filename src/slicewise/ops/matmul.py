@@ -35,6 +35,11 @@ def matmul(
     return [output.reshape(batch, seq, -1) for output in outputs]
 
 
+def einsum32(formula: str, a: Array, b: Array) -> Array:
+    """Summed and returned in float32, whatever the operands' precision."""
+    return jnp.einsum(formula, a, b, preferred_element_type=jnp.float32)
+
+
 def gathered(weight: Array, dtype: Any) -> Array:
     """A weight as it is used: cast first, so that FSDP gathers the fewer bytes."""
     return gather_over(cast(weight, dtype), RULES["width"])

@@ -34,12 +34,12 @@ def whole_keys(
     They are moved along so that every device's queries stand where the last one's do. One mask
     then serves all devices. What is moved in belongs to no segment.
     """
-    shift = count - 1 - jax.lax.axis_index("context")
+    stripe = jax.lax.axis_index("context")
 
     def whole(x: Array) -> Array:
         in_order = jax.lax.all_gather(summable(x), "context", axis=2).astype(x.dtype)
         in_order = in_order.reshape(len(x), -1, *x.shape[2:])
         ahead = jnp.pad(in_order, [(0, 0), (count - 1, 0)] + [(0, 0)] * (x.ndim - 2))
-        return jax.lax.dynamic_slice_in_dim(ahead, count - 1 - shift, in_order.shape[1], axis=1)
+        return jax.lax.dynamic_slice_in_dim(ahead, stripe, in_order.shape[1], axis=1)
 
     return whole(k), whole(v), whole(segments + 1) - 1

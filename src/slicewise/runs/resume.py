@@ -15,15 +15,17 @@ _FIXED = re.compile(
     r"model\.(?!preset).*|lora\..*|data\.(seq_len|batch_size)|run\.seed|optim\.name"
 )
 # Paths may change, as when a run moves to another machine. What they hold is compared instead.
-_LOCATIONS: tuple[str, ...] = (
+_LOCATIONS = (
     "run.dir",
     "data.train",
     "data.eval",
     "data.tokenizer",
     "data.cache",
     "data.field",
+    "data.prompt_field",
+    "data.chat_template",
+    "model.load",
 )
-_LOCATIONS += ("data.prompt_field", "data.chat_template", "model.load")
 
 
 def settings(config: Config) -> dict[str, Any]:

@@ -56,9 +56,13 @@ def catalogue() -> dict[str, Accelerator]:
     return {row["name"]: _accelerator(row) for row in csv.DictReader(text.splitlines())}
 
 
+def _by_short_name() -> dict[str, Accelerator]:
+    return {chip.short_name: chip for chip in catalogue().values()}
+
+
 def find_accelerator(name: str) -> Accelerator:
     """By the part of a slice's name before the dash: `v6e`, `trillium`, `h100`."""
-    short = {chip.short_name: chip for chip in catalogue().values()}
+    short = _by_short_name()
     wanted = name.lower().removeprefix("tpu").lstrip("-")
     if chip := short.get(_ALIASES.get(wanted, wanted)):
         return chip
@@ -71,7 +75,7 @@ def find_device_kind(kind: str) -> Accelerator | None:
 
 def recognize(description: str) -> Accelerator | None:
     """In a free description: "NVIDIA H100-SXM5-80GB" is listed, and "GB200" is not a B200."""
-    short = {chip.short_name: chip for chip in catalogue().values()}
+    short = _by_short_name()
     text = description.lower().replace("_", " ")
     words = [word.removeprefix("tpu") for word in re.findall(r"[a-z\d]+", text)]
     if "v4" in words[1:] and "tpu" not in text:  # as in a Xeon's name

@@ -83,8 +83,9 @@ def set_up(config: Config, devices: int | None, terminal: Terminal) -> Iterator[
             if leads:
                 resume.check_base(folder, config, origin["fingerprint"])
         elif origin["fingerprint"]:
-            saved = saved.replace("model", load=folder.config().model.load)
-            saved = saved.replace("data", tokenizer=folder.config().data.tokenizer)
+            before = folder.config()
+            saved = saved.replace("model", load=before.model.load)
+            saved = saved.replace("data", tokenizer=before.data.tokenizer)
     require_agreement({"the fingerprint of model.load": origin["fingerprint"]})
 
     with together():
