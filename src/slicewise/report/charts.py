@@ -1,6 +1,5 @@
 """The charts of an analysis, as Plotly figures."""
 
-import html
 from collections.abc import Callable, Iterator
 from itertools import cycle
 from typing import Any
@@ -9,15 +8,11 @@ from slicewise.analysis.measures import Row
 from slicewise.analysis.study import Member
 from slicewise.analysis.system import Point
 from slicewise.report.findings import dollars, figure
-from slicewise.report.terminal import amount, printable
+from slicewise.report.plotting import COLOURS, GUIDE, Chart, Trace, as_label, axis, chart
+from slicewise.report.terminal import amount
 
-Chart = dict[str, Any]
-Trace = dict[str, Any]
 Series = dict[str, list[Member]]
 
-# Each stands out from both a white and a near-black page.
-_COLOURS = ("#2f7ed8", "#e8710a", "#1a9e77", "#c8529e", "#8a6fdf", "#b8960c", "#d1453b", "#17a2b8")
-_GUIDE = {"mode": "lines", "hoverinfo": "skip", "line": {"dash": "dot", "color": "#8a8f98"}}
 _WALL = {"lost": "lost steps and downtime", "save": "saving", "steps": "kept steps"}
 _WALL["other"] = "initializing, and the rest"
 
@@ -27,40 +22,27 @@ def charts(series: Series) -> list[Chart]:
     members = [member for group in series.values() for member in group]
     found = [_throughput(series), _convergence(series), _cost(series)]
     found += [*_losses(members), _wall_time([member.row for member in members])]
-    return [chart for chart in found if any("hovertext" in trace for trace in chart["data"])]
-
-
-def _text(words: str) -> str:
-    """Plotly reads tags in its labels."""
-    return html.escape(printable(words), quote=False)
-
-
-def _chart(title: str, traces: list[Trace], x: dict[str, Any], y: dict[str, Any]) -> Chart:
-    return {"title": title, "data": traces, "layout": {"xaxis": x, "yaxis": y}}
-
-
-def _axis(title: str, **settings: Any) -> dict[str, Any]:
-    return {"title": {"text": title}, **settings}
+    return [one for one in found if any("hovertext" in trace for trace in one["data"])]
 
 
 def _chips_axis(traces: list[Trace]) -> dict[str, Any]:
     sizes = sorted({chips for trace in traces for chips in trace["x"]})
-    return _axis("Chips", type="log", tickvals=sizes, tickformat=",d")
+    return axis("Chips", type="log", tickvals=sizes, tickformat=",d")
 
 
 def _points(
     series: Series, x: str, y: str, hover: Callable[[Row], str], fewest: int
 ) -> Iterator[tuple[list[Row], Trace]]:
-    for (title, members), colour in zip(series.items(), cycle(_COLOURS)):
+    for (title, members), colour in zip(series.items(), cycle(COLOURS)):
         rows = [member.row for member in members if member.row[x] and member.row[y]]
         if len(rows) >= fewest:
             yield rows, {
-                "name": _text(title),
+                "name": as_label(title),
                 "legendgroup": title,
                 "mode": "lines+markers",
                 "x": [row[x] for row in rows],
                 "y": [row[y] for row in rows],
-                "hovertext": [f"{_text(row['name'])}<br>{hover(row)}" for row in rows],
+                "hovertext": [f"{as_label(row['name'])}<br>{hover(row)}" for row in rows],
                 "hoverinfo": "text",
                 "line": {"color": colour},
                 "marker": {"size": 8},
@@ -83,11 +65,11 @@ def _throughput(series: Series) -> Chart:
             ideal = [base[key] * chips / base["chips"] for chips in trace["x"]]
             first = not any(one["name"] == "ideal" for one in traces)
             guide = {"name": "ideal", "x": trace["x"], "y": ideal, "showlegend": first}
-            traces.append(_GUIDE | guide)
+            traces.append(GUIDE | guide)
         traces.append(trace)
     label = "Steady tokens a second" if steady else "Tokens a second, end to end"
-    y = _axis(label, type="log", tickformat="~s", dtick="D2")
-    return _chart("Throughput against chips", traces, _chips_axis(traces), y)
+    y = axis(label, type="log", tickformat="~s", dtick="D2")
+    return chart("Throughput against chips", traces, _chips_axis(traces), y)
 
 
 def _convergence(series: Series) -> Chart:
@@ -100,9 +82,9 @@ def _convergence(series: Series) -> Chart:
 
     traces = [trace for _, trace in _points(series, "chips", "convergence_scaling", hover, 2)]
     x = _chips_axis(traces)
-    ideal = _GUIDE | {"name": "ideal", "x": x["tickvals"], "y": [1] * len(x["tickvals"])}
-    y = _axis("Speed-up over growth in chips", tickformat=".0%")
-    return _chart("Convergence scaling", [ideal, *traces], x, y)
+    ideal = GUIDE | {"name": "ideal", "x": x["tickvals"], "y": [1] * len(x["tickvals"])}
+    y = axis("Speed-up over growth in chips", tickformat=".0%")
+    return chart("Convergence scaling", [ideal, *traces], x, y)
 
 
 def _cost(series: Series) -> Chart:
@@ -118,9 +100,9 @@ def _cost(series: Series) -> Chart:
             "arrayminus": [mean - low for (low, _), mean in zip(ends, trace["x"], strict=True)],
         }
         traces.append(trace | {"error_x": bars | {"thickness": 1, "symmetric": False}})
-    x = _axis("Minutes to train, from the fastest run to the slowest", rangemode="tozero")
-    y = _axis("Cost to train", tickprefix="$", rangemode="tozero")
-    return _chart("Cost against time", traces, x, y)
+    x = axis("Minutes to train, from the fastest run to the slowest", rangemode="tozero")
+    y = axis("Cost to train", tickprefix="$", rangemode="tozero")
+    return chart("Cost against time", traces, x, y)
 
 
 def _losses(members: list[Member]) -> Iterator[Chart]:
@@ -132,25 +114,25 @@ def _losses(members: list[Member]) -> Iterator[Chart]:
         usd = spent(row, point)
         where = f"{amount(point.tokens)} tokens, {figure(point.minutes)} minutes"
         where += f", {dollars(usd)}" if usd else ""
-        return f"{_text(row['name'])}<br>{kind} loss {point.loss:.4f}<br>{where}"
+        return f"{as_label(row['name'])}<br>{kind} loss {point.loss:.4f}<br>{where}"
 
     axes: dict[str, Callable[[Row, Point], float | None]] = {
         "tokens": lambda _, point: point.tokens,
         "time": lambda _, point: point.minutes,
         "dollars": spent,
     }
-    labels = {"tokens": _axis("Tokens"), "time": _axis("Minutes")}
-    labels["dollars"] = _axis("Dollars", tickprefix="$")
+    labels = {"tokens": axis("Tokens"), "time": axis("Minutes")}
+    labels["dollars"] = axis("Dollars", tickprefix="$")
     for name, place in axes.items():
         traces = []
-        for (system, row), colour in zip(members, cycle(_COLOURS)):
+        for (system, row), colour in zip(members, cycle(COLOURS)):
             for kind, points in system.curves.items():
                 if not points or place(row, points[0]) is None:
                     continue
                 faint = kind == "training"
                 traces.append(
                     {
-                        "name": _text(row["name"] + ", training" * faint),
+                        "name": as_label(row["name"] + ", training" * faint),
                         "mode": "lines" if faint else "lines+markers",
                         "opacity": 0.55 if faint else 1,
                         "x": [place(row, point) for point in points],
@@ -161,13 +143,13 @@ def _losses(members: list[Member]) -> Iterator[Chart]:
                         "marker": {"size": 4 if len(points) > 10 else 7},
                     }
                 )
-        yield _chart(f"Loss against {name}", traces, labels[name], _axis("Loss"))
+        yield chart(f"Loss against {name}", traces, labels[name], axis("Loss"))
 
 
 def _wall_time(rows: list[Row]) -> Chart:
     rows = [row for row in rows if row["wall_seconds"]]
     traces = []
-    for part, colour in zip(rows[0]["wall_seconds"] if rows else (), _COLOURS, strict=False):
+    for part, colour in zip(rows[0]["wall_seconds"] if rows else (), COLOURS, strict=False):
         seconds, label = [row["wall_seconds"][part] for row in rows], _WALL.get(part, part)
         if any(seconds):
             bar: Trace = {
@@ -183,6 +165,6 @@ def _wall_time(rows: list[Row]) -> Chart:
         "tickvals": [*range(len(rows))],
         "range": [len(rows) - 0.5, -0.5],
         "zeroline": False,
-        "ticktext": [_text(row["name"]) for row in rows],
+        "ticktext": [as_label(row["name"]) for row in rows],
     }
-    return _chart("Where the wall time went", traces, _axis("Minutes"), names)
+    return chart("Where the wall time went", traces, axis("Minutes"), names)
