@@ -10,7 +10,6 @@ from slicewise.parallel.backend import restart_with_huge_pages
 def main() -> None:
     restart_with_huge_pages()
     import jax
-    import numpy as np
 
     from slicewise.data.datasets import TrainSet
     from slicewise.data.order import Mixture
@@ -21,6 +20,7 @@ def main() -> None:
     from slicewise.spec.config_file import load_config
     from slicewise.spec.parameters import parameter_count
     from slicewise.training.program import Program
+    from slicewise.training.step import Controls
 
     config = load_config(json.loads(sys.argv[1]))
     program = Program.on(config, start_devices(1))
@@ -35,7 +35,7 @@ def main() -> None:
         for index, _ in enumerate(sys.stdin):
             batch = batch_at(index * config.data.batch_size)
             started = time.perf_counter()
-            state, _ = jax.block_until_ready(step(state, {}, batch, np.float32(3e-4)))
+            state, _ = jax.block_until_ready(step(state, {}, batch, Controls(3e-4).as_arguments()))
             print(json.dumps({"seconds": time.perf_counter() - started}))
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import time
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -28,11 +29,12 @@ def train(
     mapping. `devices` simulates so many on the CPU. After Ctrl-C or SIGTERM the run saves, and
     then raises KeyboardInterrupt.
     """
+    began = time.time()
     from slicewise.families.resolve import resolve_config
     from slicewise.report.terminal import Terminal
     from slicewise.training import run
 
-    return run.train(resolve_config(config, overrides), devices, Terminal(quiet=quiet))
+    return run.train(resolve_config(config, overrides), devices, Terminal(quiet=quiet), began)
 
 
 def load(

@@ -7,6 +7,7 @@ from slicewise.parallel.mesh import batch_reader
 from slicewise.spec.config_file import load_config
 from slicewise.training.gradients import loss_and_gradients
 from slicewise.training.program import Program
+from slicewise.training.step import Controls
 
 LR = 0.01
 
@@ -33,7 +34,7 @@ def steps(count, *keys, **degrees):
                 jax.tree.map(lambda x: np.array(x + 0), state.weights),
                 state.weights["head"],
             )
-            state, metrics = step(state, {}, batch, np.float32(LR))
+            state, metrics = step(state, {}, batch, Controls(LR).as_arguments())
             assert donated.is_deleted()
             after = jax.tree.map(lambda x: np.array(x + 0), state.weights)
             found.append((before, jax.device_get(gradients), after, metrics))

@@ -39,7 +39,15 @@ def test_a_run_learns_and_leaves_the_documented_folder(keys):
     assert saved_steps() == [24, 30]
     assert {"weights", "optimizer", "data"} < {p.name for p in Path("run/checkpoints/30").iterdir()}
     events = rows_of("run", "events.jsonl")
-    assert {row["event"] for row in events} == {"start", "compile", "save", "evaluation", "stop"}
+    assert {row["event"] for row in events} == {
+        "start",
+        "imports",
+        "devices",
+        "checks",
+        "data",
+        "folder",
+        "initialize",
+    } | {"compile", "save", "evaluation", "stop"}
     assert all({"time", "host"} < row.keys() for row in events)
     assert json.loads(Path("run/run.json").read_text())["version"] == 1
     curve = EventAccumulator("run/tensorboard").Reload().Scalars("loss")

@@ -9,6 +9,7 @@ from slicewise.analysis.numbers import positive
 from slicewise.analysis.system import Point, System, Unknown
 from slicewise.runs.folder import RunFolder
 from slicewise.runs.history import History, read_history
+from slicewise.spec.config import DataConfig
 from slicewise.spec.errors import InputError
 
 _CURVE_POINTS = 500
@@ -53,7 +54,7 @@ def _system(folder: RunFolder, target: float | None) -> System:
         system.notes.append("MFU and EMFU count the masked half of attention, as PaLM does")
     _check_hardware(system, history)
     if len(history.steps):
-        _measure(system, history, target, config.tokens_per_step)
+        _measure(system, history, target, config.data)
     else:
         system.minutes_to_train = system.progress_to_train = Unknown("the run has taken no step")
         system.rate = system.steady_rate = system.goodput = system.minutes_to_train
@@ -71,7 +72,7 @@ def _check_hardware(system: System, history: History) -> None:
         system.chips = system.slices = Unknown(f"the run moved between {names}")
 
 
-def _measure(system: System, history: History, target: float | None, step_tokens: int) -> None:
+def _measure(system: System, history: History, target: float | None, data: DataConfig) -> None:
     reached, last = history.reached(target), int(history.steps[-1])
     if reached:
         system.minutes_to_train, system.progress_to_train = reached.seconds / 60, reached.tokens
@@ -82,8 +83,11 @@ def _measure(system: System, history: History, target: float | None, step_tokens
         missed = Unknown(f"the run has not reached a loss of {target}: {so_far}")
         system.minutes_to_train = missed if target else system.target_loss
         system.progress_to_train = system.minutes_to_train
-    system.rate = step_tokens / float(history.step_seconds[history.steps <= last].mean())
-    system.steady_rate = step_tokens / history.median_step_seconds(last)
+    counted = history.steps <= last
+    befores, sizes = map(np.array, zip(*data.ramp, strict=True))
+    tokens = sizes[np.searchsorted(befores, history.steps[counted]) - 1] * data.seq_len
+    system.rate = float(tokens.sum() / history.step_seconds[counted].sum())
+    system.steady_rate = 1 / float(np.median(history.step_seconds[counted] / tokens))
 
     if missing := last - int((history.steps <= last).sum()):
         system.notes.append(f"the times leave out {missing:,} of the steps, not in metrics.jsonl")

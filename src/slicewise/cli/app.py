@@ -1,6 +1,8 @@
 """The `slicewise` command. Each subcommand imports what it needs only when it runs."""
 
+import os
 import sys
+import threading
 from typing import Annotated
 
 import typer
@@ -48,4 +50,11 @@ def main() -> None:
         sys.argv
     ):
         restart_with_huge_pages()
-    app(prog_name="slicewise")
+    try:
+        app(prog_name="slicewise")
+    except SystemExit as ending:
+        # An error may come while the step is being compiled, which can't be cancelled.
+        if ending.code and any(one.name.startswith("compiler") for one in threading.enumerate()):
+            sys.stdout.flush()
+            os._exit(int(ending.code))
+        raise

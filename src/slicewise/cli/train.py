@@ -2,6 +2,7 @@
 
 import os
 import sys
+import time
 from typing import Annotated
 
 import typer
@@ -29,6 +30,7 @@ def train(
     Example:
       slicewise train data.train=corpus.jsonl run.dir=runs/first run.steps=2000
     """
+    began = time.time()
     end_with_supervisor()
     job = {"COORDINATOR": coordinator, "HOSTS": hosts, "HOST_ID": host_id}
     os.environ.update({f"SLICEWISE_{key}": str(v) for key, v in job.items() if v is not None})
@@ -39,7 +41,7 @@ def train(
 
         if find_job(os.environ) is not None:
             _reserve_standard_output(devices is not None or os.getenv("JAX_PLATFORMS") == "cpu")
-        output.result(run.train(config, devices, output))
+        output.result(run.train(config, devices, output, began))
 
 
 def _reserve_standard_output(on_cpu: bool) -> None:

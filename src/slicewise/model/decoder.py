@@ -23,6 +23,7 @@ class Sums(NamedTuple):
 
     nats: Float[Array, ""]
     routing: Routing | None
+    spread: Array | None = None  # of the gradient's parts, for the noise scale
 
 
 def decoder(
@@ -50,9 +51,10 @@ def decoder(
         x, layer = carry.x, Layer(model, compute, own, index, rows, carry.cache, carry.routing)
         mlp = "experts" if "router" in own else model.mlp_block
         for place, name in (("attention", model.attention_block), ("mlp", mlp)):
-            y = x if model.norm_placement == "post" else layer.norm(x, f"{place}_norm")
-            y = block(name)(y, layer)
-            x += y if model.norm_placement == "pre" else layer.norm(y, f"{place}_out_norm")
+            with jax.named_scope(name):
+                y = x if model.norm_placement == "post" else layer.norm(x, f"{place}_norm")
+                y = block(name)(y, layer)
+                x += y if model.norm_placement == "pre" else layer.norm(y, f"{place}_out_norm")
         return Carry(x, layer.cache, layer.routing)
 
     last = run_layers(one_layer, Carry(x, cache, no_routing(model)), rows, weights, model, compute)

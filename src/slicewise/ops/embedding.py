@@ -10,6 +10,7 @@ from slicewise.ops.matvec import cast
 from slicewise.parallel.sharding import layout, on_cpu
 
 
+@jax.named_scope("embedding")
 def _rows(table: Array, ids: Array, dtype: str) -> Array:
     out = layout(("batch", None, "features"), (*ids.shape, table.shape[1]))
     # Casting the whole table first pays only where it is then sent between chips.

@@ -41,6 +41,7 @@ def reference_cross_entropy(
     return jnp.sum(counted * (nats + z_loss * log_z**2)), jnp.sum(counted * nats)
 
 
+@jax.named_scope("loss")
 def cross_entropy(
     hidden: Hidden, head: Head, targets: Targets, counted: Counted, z_loss: float, cap: float
 ) -> tuple[Array, Array]:

@@ -8,10 +8,12 @@ import jax
 
 from slicewise.parallel.backend import cpu_features, set_compiler_flags
 from slicewise.parallel.hosts import join_job
+from slicewise.spec.cache import cache_root
 from slicewise.spec.config import ComputeConfig
 from slicewise.spec.errors import InputError
 
 Device = Any  # `jax.Device` is not a type to a checker
+_CACHE_BYTES = 2**32
 
 
 def start_devices(simulated: int | None = None, join: bool = False) -> list[Device]:
@@ -26,6 +28,7 @@ def start_devices(simulated: int | None = None, join: bool = False) -> list[Devi
         with suppress(RuntimeError):  # if JAX has started, its devices are fixed
             jax.config.update("jax_num_cpu_devices", simulated)
             jax.config.update("jax_platforms", "cpu")
+    keep_compiled_programs()
     if join:
         join_job(simulated is not None)
     devices = list(jax.devices("cpu" if simulated else None))
@@ -40,6 +43,18 @@ def start_devices(simulated: int | None = None, join: bool = False) -> list[Devi
             f"ask for {simulated} before anything else in the process uses it"
         )
     return devices[:simulated]
+
+
+def keep_compiled_programs() -> None:
+    """JAX's persistent cache, unless the user has placed it. Rates and seeds are arguments of the
+    programs, so a run that differs only in those compiles nothing."""
+    folder = cache_root() / "compiled"
+    if jax.config.values["jax_compilation_cache_dir"] is None:
+        with suppress(OSError):  # as in a read-only home
+            folder.mkdir(parents=True, exist_ok=True)
+            jax.config.update("jax_compilation_cache_dir", str(folder))
+            jax.config.update("jax_compilation_cache_max_size", _CACHE_BYTES)
+            jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
 
 
 def choose_compute(compute: ComputeConfig, device: Device) -> ComputeConfig:

@@ -23,6 +23,7 @@ def model_facts(config: Config) -> dict[str, str]:
         f"{counted(len(model.sparse_layers), 'layer')}, "
         f"{active_parameters(model):,} parameters a token"
     )
+    ramp = ", ".join(f"{size:,} from step {before + 1:,}" for before, size in config.data.ramp)
     return {
         "Model": f"{parameter_count(model):,} parameters: {counted(model.layers, 'layer')}, "
         f"width {model.width}, {counted(model.heads, 'head')}, vocabulary {model.vocab_size:,}",
@@ -30,7 +31,8 @@ def model_facts(config: Config) -> dict[str, str]:
         **({"From": model.load} if model.load else {}),
         **({"LoRA": lora} if adapters else {}),
         "Steps": f"{config.steps:,} of {config.data.batch_size:,} x {config.data.seq_len:,} "
-        f"tokens, {amount(config.steps * config.tokens_per_step)} tokens in all",
+        f"tokens, {amount(config.tokens_by(config.steps))} tokens in all",
+        **({"Batch ramp": ramp} if config.data.ramp_steps else {}),
         "Optimizer": f"{optim.name}, rate {optim.lr:g}, "
         f"{counted(optim.warmup_steps, 'warm-up step')}, {optim.schedule} schedule",
     }
@@ -54,7 +56,7 @@ def data_facts(
     config: Config, corpora: list[Corpus], train: TrainSet, evaluation: EvalSet
 ) -> dict[str, str]:
     lines = []
-    epochs = train.epochs(config.steps * config.data.batch_size)
+    epochs = train.epochs(config.data.examples_by(config.steps))
     for index, (part, span) in enumerate(zip(corpora[0].parts, train.spans, strict=True)):
         share = f"{train.mixture.shares[index] * 100:.3g}% " if len(train.spans) > 1 else ""
         size = f"{amount(span.tokens)} tokens, {epochs[index]:.3g} epochs"

@@ -12,7 +12,7 @@ from slicewise.spec.errors import InputError
 
 # With these changed, the checkpoint or its position in the data would mean something else.
 _FIXED = re.compile(
-    r"model\.(?!preset).*|lora\..*|data\.(seq_len|batch_size)|run\.seed|optim\.name"
+    r"model\.(?!preset).*|lora\..*|data\.(seq_len|.*batch_size|ramp_steps)|run\.seed|optim\.name"
 )
 # Paths may change, as when a run moves to another machine. What they hold is compared instead.
 _LOCATIONS = (

@@ -1,9 +1,10 @@
 """Every config key: its type, its range and its default."""
 
+import bisect
 import math
 import re
 from decimal import Decimal, InvalidOperation
-from itertools import cycle, islice
+from itertools import cycle, islice, pairwise
 from pathlib import PurePath
 from typing import Annotated, Any, Literal, Self
 
@@ -252,7 +253,39 @@ class DataConfig(Section):
     )
     seq_len: Count = 128
     batch_size: Count = 16
+    start_batch_size: Count | None = None
+    ramp_steps: Whole = 0
     cache: Text | None = None
+
+    @property
+    def ramp(self) -> list[tuple[int, int]]:
+        """Each batch size, with the steps before it. It doubles at even intervals."""
+        sizes = [self.start_batch_size or self.batch_size]
+        while sizes[-1] < self.batch_size:
+            sizes.append(min(2 * sizes[-1], self.batch_size))
+        stages = max(len(sizes) - 1, 1)
+        return [(self.ramp_steps * index // stages, size) for index, size in enumerate(sizes)]
+
+    def examples_by(self, step: int) -> int:
+        """In all steps up to this one."""
+        growth = (
+            (before, size - last) for (_, last), (before, size) in pairwise([(0, 0), *self.ramp])
+        )
+        return sum(max(step - before, 0) * more for before, more in growth)
+
+    def batch_size_at(self, step: int) -> int:
+        return self.examples_by(step) - self.examples_by(step - 1)
+
+    @model_validator(mode="after")
+    def _ramp_grows(self) -> Self:
+        if bool(self.start_batch_size) != bool(self.ramp_steps):
+            raise ValueError("a batch ramp needs both data.start_batch_size and data.ramp_steps")
+        if (self.start_batch_size or 0) > self.batch_size:
+            raise ValueError(
+                f"data.start_batch_size={self.start_batch_size} is above "
+                f"data.batch_size={self.batch_size}, which the ramp grows to; lower it"
+            )
+        return self
 
 
 OPTIMIZERS = ("adamw", "muon", "sgd")
@@ -272,6 +305,7 @@ class OptimConfig(Section):
     momentum: Decay = Field(default_factory=lambda optim: 0.95 if optim["name"] == "muon" else 0.0)
     clip_norm: NonNegative = 1.0
     accumulate: Count = 1
+    noise_scale: bool = False
 
 
 def _targets(value: Any) -> Any:
@@ -329,13 +363,31 @@ _OffloadedRemat = Literal[
 ]
 
 
+def _quantization(value: Any) -> Any:
+    return _choice(value or "none")  # `none` is also how a key is unset
+
+
 class ComputeConfig(Section):
     dtype: Annotated[Literal["auto", "bfloat16", "float32"], AnyCase] = "auto"
+    quantize: Annotated[Literal["none", "int8", "fp8"], BeforeValidator(_quantization)] = "none"
     remat: Annotated[Literal["none", _Remat, _OffloadedRemat], AnyCase] = "matmuls"
     offload_optimizer: bool = False
     microbatches: Count | None = None
     interleave: Count = 1
-    attention: Annotated[Literal["auto", "blocked", "splash", "reference"], AnyCase] = "auto"
+    attention: Annotated[Literal["auto", "blocked", "splash", "cudnn", "reference"], AnyCase] = (
+        "auto"
+    )
+    executable: Text | None = None
+
+    @property
+    def precision(self) -> str:
+        """Of the layers' matmuls."""
+        return self.dtype if self.quantize == "none" else self.quantize
+
+
+class ProfileConfig(Section):
+    start: Whole = 0
+    steps: Count = 3
 
 
 class DilocoConfig(Section):
@@ -366,16 +418,22 @@ class Config(Section):
     diloco: DilocoConfig = DilocoConfig()
     eval: EvalConfig = EvalConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
+    profile: ProfileConfig = ProfileConfig()
 
     @property
     def tokens_per_step(self) -> int:
+        """After any ramp."""
         return self.data.batch_size * self.data.seq_len
 
     @property
     def steps(self) -> int:
         if self.run.tokens:
-            return -(-self.run.tokens // self.tokens_per_step)
+            most = self.data.ramp_steps + self.run.tokens // self.tokens_per_step + 1
+            return bisect.bisect_left(range(most), self.run.tokens, key=self.tokens_by)
         return self.run.steps or 240
+
+    def tokens_by(self, step: int) -> int:
+        return self.data.examples_by(step) * self.data.seq_len
 
     @property
     def context(self) -> int:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 
-from slicewise.spec.axes import MESH_AXES, RULES
+from slicewise.spec.axes import MESH_AXES, REPLICA_AXES, RULES
 from slicewise.spec.config import Config, Degrees, ModelConfig
 from slicewise.spec.errors import InputError
 
@@ -22,8 +22,34 @@ def mesh_shape(config: Config, devices: int, slices: int) -> dict[str, int]:
     _check_tensor(config.model, shape["tensor"], devices // slices)
     _check_batch(config.data.batch_size, config.optim.accumulate, batch_shards(shape))
     _check_splits(config, shape)
-    microbatches(config, shape)
+    for _, size in config.data.ramp:
+        if size % batch_shards(shape):
+            raise InputError(
+                f"data.start_batch_size={size} does not divide over {batch_shards(shape)} devices; "
+                f"use {size + -size % batch_shards(shape)}"
+            )
+        microbatches(with_batch(config, shape, size), shape)
+    if config.optim.noise_scale and gradient_parts(config, shape) < 2:
+        raise InputError(
+            "optim.noise_scale compares the gradients of microbatches or of replicas, and this "
+            "step has only one; set optim.accumulate=2 or more"
+        )
     return shape
+
+
+def with_batch(config: Config, shape: Mapping[str, int], size: int) -> Config:
+    """For a stage of the batch ramp: the fewest microbatches that are no larger than the last's."""
+    rows, parts = size // batch_shards(shape), config.optim.accumulate
+    fewest = max(-(-parts * size // config.data.batch_size), 2 * config.optim.noise_scale)
+    parts = next((n for n in _divisors(rows) if n >= min(fewest, parts)), rows)
+    ramped = config.replace("data", batch_size=size, start_batch_size=None, ramp_steps=0)
+    return ramped.replace("optim", accumulate=parts)
+
+
+def gradient_parts(config: Config, shape: Mapping[str, int]) -> int:
+    """The gradients that a step has before it adds them up."""
+    apart = [axis for axis in REPLICA_AXES if axis != "dcn_data" or not config.diloco.sync_every]
+    return config.optim.accumulate * math.prod(shape[axis] for axis in apart)
 
 
 def stages(shape: Mapping[str, int]) -> int:

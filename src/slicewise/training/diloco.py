@@ -13,7 +13,7 @@ from slicewise.data.batch import Batch
 from slicewise.model.layer import Weights
 from slicewise.parallel.sharding import degrees, layout_of
 from slicewise.spec.config import DilocoConfig
-from slicewise.training.step import Figures, State
+from slicewise.training.step import Controls, Figures, State
 
 _SLICES = "dcn_data"
 
@@ -35,12 +35,12 @@ def inner_step(
     rounds: Rounds,
     frozen: Weights,
     batch: Batch[Array],
-    lr: Array,
+    controls: Controls,
 ) -> tuple[Rounds, Figures]:
     """An ordinary step in each slice, on its own rows. Only the reported figures cross DCN."""
 
-    def alone(state: State, frozen: Weights, batch: Batch[Array], lr: Array) -> Any:
-        state, figures = step(jax.tree.map(lambda x: x[0], state), frozen, batch, lr)
+    def alone(state: State, frozen: Weights, batch: Batch[Array], controls: Controls) -> Any:
+        state, figures = step(jax.tree.map(lambda x: x[0], state), frozen, batch, controls)
         return jax.tree.map(lambda x: x[None], (state, figures, batch.counted.sum()))
 
     each, same = PartitionSpec(_SLICES), PartitionSpec()
@@ -50,7 +50,7 @@ def inner_step(
         out_specs=each,
         axis_names={_SLICES},
         check_vma=False,
-    )(rounds.slices, frozen, batch, lr)
+    )(rounds.slices, frozen, batch, controls)
     # Means over all slices' tokens, in one exchange.
     *sums, total = (jnp.stack([*figures.values(), jnp.ones_like(tokens)]) * tokens).sum(1)
     means = {key: x / jnp.maximum(total, 1) for key, x in zip(figures, sums, strict=True)}

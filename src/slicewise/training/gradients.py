@@ -18,6 +18,7 @@ from slicewise.parallel.pipeline import stage_count
 from slicewise.parallel.sharding import degrees, gather_over, layout_of, precision, shard
 from slicewise.spec.axes import REPLICA_AXES
 from slicewise.spec.config import ComputeConfig, LoraConfig, ModelConfig
+from slicewise.training.noise import spread_of
 
 Totals = tuple[Sums, Weights]  # with the gradients, also summed over the counted tokens
 Summer = Callable[[Weights, Weights, Batch[Array]], Totals]
@@ -31,6 +32,7 @@ def loss_and_gradients(
     lora: LoraConfig,
     compute: ComputeConfig,
     parts: int,
+    noise: bool = False,
 ) -> Totals:
     """Sums over `parts` microbatches, divided once by the whole batch's counted tokens."""
 
@@ -39,11 +41,12 @@ def loss_and_gradients(
 
     def sums(weights: Weights, frozen: Weights, rows: Batch[Array]) -> Totals:
         gradients, reported = jax.grad(loss, has_aux=True)(weights, frozen, rows)
-        return reported, gradients
+        spread = spread_of(gradients, rows.counted) if noise else None
+        return reported._replace(spread=spread), gradients
 
     with precision(compute.dtype):
-        whole = partial(_accumulate, sums, model, parts) if parts > 1 else sums
-        if parts > 1 or stage_count() > 1:
+        whole = partial(_accumulate, sums, model, parts, noise) if parts > 1 else sums
+        if parts > 1 or stage_count() > 1 or noise:
             whole = partial(_in_each_replica, whole)
         total = whole(weights, frozen, batch)
     return optax.tree.scale(1 / jnp.maximum(batch.counted.sum(), 1), total)
@@ -53,6 +56,7 @@ def _accumulate(
     sums: Summer,
     model: ModelConfig,
     parts: int,
+    noise: bool,
     weights: Weights,
     frozen: Weights,
     batch: Batch[Array],
@@ -64,8 +68,8 @@ def _accumulate(
     def add(total: Totals, microbatch: Batch[Array]) -> tuple[Totals, None]:
         return optax.tree.add(total, sums(weights, frozen, microbatch)), None
 
-    zero = (Sums(jnp.zeros(()), no_routing(model)), optax.tree.zeros_like(weights))
-    return jax.lax.scan(add, zero, jax.tree.map(split, batch))[0]
+    zero = Sums(jnp.zeros(()), no_routing(model), jnp.zeros(2) if noise else None)
+    return jax.lax.scan(add, (zero, optax.tree.zeros_like(weights)), jax.tree.map(split, batch))[0]
 
 
 def _in_each_replica(

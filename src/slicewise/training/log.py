@@ -11,8 +11,10 @@ import jax
 from slicewise.report.terminal import Advance
 from slicewise.report.training import step_remark
 from slicewise.runs.metrics import MetricsWriter, NoMetrics, Row
+from slicewise.spec.config import Config
 from slicewise.spec.errors import Diverged
 from slicewise.spec.parameters import parameter_count
+from slicewise.training.noise import NoiseScale
 from slicewise.training.program import Program
 
 
@@ -24,8 +26,8 @@ class StepLog:
     ) -> None:
         self._program, self._writer, self._advance = program, writer, advance
         self._running: deque[Row] = deque()
-        self._seconds: deque[float] = deque(maxlen=21)
-        self._clock = time.perf_counter()
+        self._speeds: deque[float] = deque(maxlen=21)
+        self._noise, self._clock = NoiseScale(), time.perf_counter()
 
     def add(self, step: int, lr: float, metrics: dict[str, jax.Array]) -> None:
         for array in metrics.values():
@@ -38,17 +40,18 @@ class StepLog:
         """The row of the oldest running step, once it is done."""
         row = self._running.popleft()
         row |= {key: float(value) for key, value in row.items() if isinstance(value, jax.Array)}
-        now, tokens = time.perf_counter(), self._program.config.tokens_per_step
+        now, config = time.perf_counter(), self._program.config
         seconds, self._clock = now - self._clock, now
-        row |= {"tokens": row["step"] * tokens, "step_seconds": seconds}
-        return row | self._program.utilization(tokens / seconds)
+        row |= {"tokens": config.tokens_by(row["step"]), "step_seconds": seconds}
+        if config.optim.noise_scale:
+            row["noise_scale"] = self._noise.add(row["grad_variance"], row["grad_signal"])
+        return row | self._program.utilization(_speed(row, config))
 
     def write(self, row: Row) -> None:
         self._writer.write(row)
-        self._seconds.append(row["step_seconds"])
         config = self._program.config
-        speed = config.tokens_per_step / statistics.median(self._seconds)
-        self._advance(row["step"], step_remark(row, speed, config))
+        self._speeds.append(_speed(row, config))
+        self._advance(row["step"], step_remark(row, statistics.median(self._speeds), config))
         for key in ("loss", "grad_norm", "eval_loss"):
             if not math.isfinite(row.get(key, 0)):
                 raise Diverged(
@@ -57,15 +60,18 @@ class StepLog:
                 )
 
 
+def _speed(row: Row, config: Config) -> float:
+    return float(config.data.batch_size_at(row["step"]) * config.data.seq_len / row["step_seconds"])
+
+
 def summarize(program: Program, step: int, rows: list[Row]) -> dict[str, Any]:
     """What `train` returns. Speed is the median step's, which no evaluation or save falls in."""
     config, last = program.config, rows[-1] if rows else {}
-    seconds = [row["step_seconds"] for row in rows]
-    speed = config.tokens_per_step / statistics.median(seconds) if seconds else None
+    speed = 1 / statistics.median(1 / _speed(row, config) for row in rows) if rows else None
     return {
         "steps": step,
         "parameters": parameter_count(config.model),
-        "tokens": step * config.tokens_per_step,
+        "tokens": config.tokens_by(step),
         "loss": last.get("loss"),
         "eval_loss": last.get("eval_loss"),
         "tokens_per_second": speed,

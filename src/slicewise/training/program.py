@@ -19,10 +19,10 @@ from slicewise.spec.config import ComputeConfig, Config
 from slicewise.spec.errors import InputError
 from slicewise.spec.flops import flops_per_token
 from slicewise.spec.hardware import Accelerator, find_device_kind
-from slicewise.spec.mesh import mesh_shape, microbatches
+from slicewise.spec.mesh import mesh_shape, microbatches, with_batch
 from slicewise.training import diloco
 from slicewise.training.memory import Memory
-from slicewise.training.step import train_step
+from slicewise.training.step import Controls, train_step
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,12 @@ class Program:
     def on(cls, config: Config, devices: Sequence[Device]) -> Self:
         shape = mesh_shape(config, len(devices), count_slices(config.mesh, devices))
         return cls(config, make_mesh(shape, devices))
+
+    def at(self, batch_size: int) -> "Program":
+        """The same program for one stage of the batch ramp."""
+        if batch_size == self.config.data.batch_size:
+            return self
+        return Program(with_batch(self.config, self.mesh.shape, batch_size), self.mesh)
 
     @property
     def device(self) -> Device:
@@ -86,16 +92,17 @@ class Program:
         against = partial(
             self.accelerator.utilization, tokens_per_second * self.flops_per_token, self.mesh.size
         )
-        return {"mfu": against(self.compute.dtype), "emfu": against("bfloat16")}
+        return {"mfu": against(self.compute.precision), "emfu": against("bfloat16")}
 
     def compile(self) -> jax.stages.Compiled:
-        """`(state, frozen, batch, lr) -> (state, figures)`, which updates the state in place."""
+        """`(state, frozen, batch, controls) -> (state, figures)`, with the state donated."""
         sections = {name: getattr(self.config, name) for name in ("model", "lora", "optim")}
         step: Any = partial(train_step, **sections, compute=self.compute)
         if self.config.diloco.sync_every:
             step = partial(diloco.inner_step, step)
-        lr, memory = described(self.mesh, (), (), np.float32), self.memory
-        return self._compile(step, (memory.shardings, None), memory.frozen, self.batch, lr)
+        number, memory = described(self.mesh, (), (), np.float32), self.memory
+        controls = Controls(*[number] * len(Controls._fields))
+        return self._compile(step, (memory.shardings, None), memory.frozen, self.batch, controls)
 
     def compile_outer(self) -> jax.stages.Compiled | None:
         """DiLoCo's `state -> state`."""

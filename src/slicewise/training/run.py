@@ -25,12 +25,14 @@ from slicewise.training.log import summarize
 from slicewise.training.loop import Trainer
 from slicewise.training.setup import Setup, set_up
 from slicewise.training.signals import StopRequest
+from slicewise.training.startup import Phases
 
 _LARGEST_SAMPLED = 10**9  # parameters; a larger run has chips waiting to be given back
 
 
-def train(config: Config, devices: int | None, terminal: Terminal) -> dict[str, Any]:
-    with set_up(config, devices, terminal) as setup:
+def train(config: Config, devices: int | None, terminal: Terminal, began: float) -> dict[str, Any]:
+    """`began` is the time before JAX was imported."""
+    with set_up(config, devices, terminal, Phases(began)) as setup:
         trainer, stop, weights = setup.trainer, StopRequest(), None
         folder, result = trainer.folder, _result(trainer)
         if result["status"] == "interrupted":
@@ -62,8 +64,11 @@ def _go_on(setup: Setup, stop: StopRequest) -> Weights:
         heading["Changed"] = "\n".join(setup.changes)
     trainer.terminal.facts(heading | setup.facts)
     hardware = f"{trainer.program.chips} x {trainer.program.device.device_kind}"
+    start: dict[str, Any] = {"time": setup.phases.began, "step": step, "changes": setup.changes}
     for host, pid in enumerate(gather(os.getpid())):
-        folder.record("start", host, pid=pid, step=step, changes=setup.changes, hardware=hardware)
+        folder.record("start", host, pid=pid, hardware=hardware, **start)
+    for phase in setup.phases.events:
+        folder.record(**phase, step=step)
     try:
         with jax.set_mesh(trainer.program.mesh):
             return trainer.run(stop)

@@ -31,8 +31,10 @@ from slicewise.spec.config import Config
 from slicewise.spec.errors import InputError
 from slicewise.spec.parameters import parameter_count
 from slicewise.storage.checkpoints import Checkpoints
+from slicewise.training.executables import start_compiling
 from slicewise.training.loop import Trainer
 from slicewise.training.program import Program
+from slicewise.training.startup import Phases
 
 _PACKAGES = ("slicewise", "jax", "jaxlib", "optax", "orbax-checkpoint", "numpy", "tokenizers")
 
@@ -45,12 +47,17 @@ class Setup:
     info: dict[str, Any]  # for run.json
     changes: list[str]  # since the run's last start
     facts: dict[str, str]  # what was derived, for the user
+    phases: Phases
 
 
 @contextmanager
-def set_up(config: Config, devices: int | None, terminal: Terminal) -> Iterator[Setup]:
+def set_up(
+    config: Config, devices: int | None, terminal: Terminal, phases: Phases
+) -> Iterator[Setup]:
     """Cheap checks come first, and a run with steps in it is not changed here."""
+    phases.end("imports")
     found = start_devices(devices, join=True)
+    phases.end("devices")
     leads = jax.process_index() == 0
     if not leads:
         terminal.mute()
@@ -89,9 +96,12 @@ def set_up(config: Config, devices: int | None, terminal: Terminal) -> Iterator[
     require_agreement({"the fingerprint of model.load": origin["fingerprint"]})
 
     with together():
+        compiling = start_compiling(program) if folder.latest_step < config.steps else None
+        phases.end("checks")
         data, vocab_size = config.data, config.model.vocab_size
         corpora = open_corpora(data, tokenizer, vocab_size, terminal.progress)
         train_set, eval_set = make_datasets(corpora, data.seq_len, config.run.seed)
+    phases.end("data")
     info = _info(program, tokenizer, corpora) | {"base": origin, "packages": packages}
     # A run that starts from this one can tell by the id if it is replaced.
     info["id"] = folder.info()["id"] if folder.has_steps else uuid.uuid4().hex[:12]
@@ -114,8 +124,11 @@ def set_up(config: Config, devices: int | None, terminal: Terminal) -> Iterator[
         for remark in _remarks(base, config, tokenizer) if base else ():
             facts["From"] += f"; {remark}"
         facts |= report.data_facts(config, corpora, train_set, eval_set)
-        trainer = Trainer(program, base, train_set, eval_set, folder, checkpoints, terminal)
-        yield Setup(trainer, tokenizer, saved, info, changes, facts)
+        trainer = Trainer(
+            program, compiling, base, train_set, eval_set, folder, checkpoints, terminal
+        )
+        phases.end("folder")
+        yield Setup(trainer, tokenizer, saved, info, changes, facts, phases)
 
 
 def _open_base(config: Config, folder: RunFolder) -> tuple[Source | None, dict[str, Any]]:

@@ -1,9 +1,11 @@
-"""One training step, as a pure function of the state, a batch and a learning rate."""
+"""One training step, as a pure function of the state, a batch and its controls."""
 
+import math
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import Array
 
@@ -14,6 +16,7 @@ from slicewise.parallel.sharding import degrees, layout_of
 from slicewise.spec.config import ComputeConfig, LoraConfig, ModelConfig, OptimConfig
 from slicewise.spec.parameters import Table, trained_table
 from slicewise.training.gradients import loss_and_gradients
+from slicewise.training.noise import noise_figures
 from slicewise.training.optimizer import make_optimizer
 
 Figures = dict[str, Array]
@@ -24,6 +27,17 @@ class State(NamedTuple):
     optimizer: Any
 
 
+class Controls(NamedTuple):
+    """What the loop sets anew for each step. A step that is past a limit changes nothing."""
+
+    lr: Any
+    max_loss: Any = math.inf
+    max_grad_norm: Any = math.inf
+
+    def as_arguments(self) -> "Controls":
+        return Controls(*map(np.float32, self))
+
+
 def initial_state(weights: Weights, table: Table, optim: OptimConfig) -> State:
     return State(weights, make_optimizer(optim, table).init(weights))
 
@@ -32,7 +46,7 @@ def train_step(
     state: State,
     frozen: Weights,
     batch: Batch[Array],
-    lr: Array,
+    controls: Controls,
     model: ModelConfig,
     lora: LoraConfig,
     optim: OptimConfig,
@@ -40,26 +54,34 @@ def train_step(
 ) -> tuple[State, Figures]:
     """With LoRA, the state's weights are the adapters, and `frozen` has the model's own."""
     means, gradients = loss_and_gradients(
-        state.weights, frozen, batch, model, lora, compute, optim.accumulate
+        state.weights, frozen, batch, model, lora, compute, optim.accumulate, optim.noise_scale
     )
     grad_norm = optax.tree.norm(gradients)
+    sound = (means.nats < controls.max_loss) & (grad_norm < controls.max_grad_norm)  # NaN is not
     if optim.clip_norm:
         shrink = optim.clip_norm / jnp.maximum(grad_norm, optim.clip_norm)
         gradients = optax.tree.scale(shrink, gradients)
     if compute.offload_optimizer:
         state = state._replace(optimizer=jax.device_put(state.optimizer, jax.memory.Space.Device))
+    updated = _update(state, gradients, controls.lr, trained_table(model, lora), optim)
+    figures = {"loss": means.nats, "grad_norm": grad_norm, "skipped": jnp.float32(~sound)}
+    if means.routing:
+        figures |= _routing_figures(means.routing, model)
+    if means.spread is not None:
+        figures |= noise_figures(means.spread, grad_norm, batch.counted)
+    return optax.tree.where(sound, updated, state), figures
+
+
+@jax.named_scope("optimizer")
+def _update(state: State, gradients: Weights, lr: Array, table: Table, optim: OptimConfig) -> State:
     # Optax knows nothing of shardings, so the compiler lays out what lies inside the update.
     update = jax.sharding.auto_axes(
-        make_optimizer(optim, trained_table(model, lora)).update,
+        make_optimizer(optim, table).update,
         axes=tuple(degrees()),
         out_sharding=jax.tree.map(layout_of, tuple(state)),
     )
     direction, optimizer = update(gradients, state.optimizer, state.weights)
-    weights = optax.tree.add_scale(state.weights, -lr, direction)
-    figures = {"loss": means.nats, "grad_norm": grad_norm}
-    if means.routing:
-        figures |= _routing_figures(means.routing, model)
-    return State(weights, optimizer), figures
+    return State(optax.tree.add_scale(state.weights, -lr, direction), optimizer)
 
 
 def _routing_figures(routing: Routing, model: ModelConfig) -> Figures:
