@@ -101,14 +101,13 @@ def _records(header: list[str], lines: Lines, form: Form) -> Iterator[Record]:
             start = cells[-1].partition("\n")[0]
             raise InputError(f"the quote before {start!r} takes in the rows below it; close it")
         pairs = zip(header, cells, strict=False)
-        record = {
-            key: text
-            for key, text in pairs
-            if key in form.columns
-            and (not _BLANK.fullmatch(text) or (key in form.settings and text.lower() == "none"))
-        }
+        record = {k: text for k, text in pairs if k in form.columns and _says(text, k, form)}
         name = record.get(form.texts[0], "")
         # Empty rows, footnotes, a repeated header and a row of totals are not systems.
         repeated = _columns(cells, form) == header
         if len(record) > 1 and not repeated and not _SUMMARY.fullmatch(name):
             yield line, record
+
+
+def _says(text: str, column: str, form: Form) -> bool:
+    return not _BLANK.fullmatch(text) or (column in form.settings and text.lower() == "none")
