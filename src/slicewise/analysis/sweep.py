@@ -1,0 +1,173 @@
+"""What a sweep's trials show: a ranking of its settings, and the critical batch size."""
+
+import math
+import os
+import statistics
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from slicewise.analysis.critical_batch import TradeOff, crossing, fit_trade_off
+from slicewise.analysis.system import Maybe, Unknown, known
+from slicewise.runs.folder import RunFolder
+from slicewise.runs.history import History, read_history
+from slicewise.runs.metrics import recent_rows
+from slicewise.runs.trials import FINISHED, Outcome, Trial, read_trials
+from slicewise.spec.config import Config
+from slicewise.spec.errors import InputError
+
+SEED, BATCH = "run.seed", "data.batch_size"
+
+
+class Result(NamedTuple):
+    trial: Trial
+    outcome: Outcome
+    history: History
+    eval_loss: float | None = None
+    tokens_to_target: float | None = None
+    noise_scale: float | None = None  # as the run ended
+
+
+class Setting(NamedTuple):
+    """The trials that differ only in their seed."""
+
+    values: dict[str, str]
+    results: list[Result]  # the best first
+    score: float | None  # their mean, if each of them has one
+    spread: float | None  # and their standard deviation
+
+    def within_spread_of(self, other: "Setting") -> bool:
+        if self.score is None or other.score is None or self.spread is None:
+            return False
+        return abs(self.score - other.score) <= self.spread + (other.spread or 0)
+
+
+@dataclass(frozen=True)
+class Sweep:
+    results: list[Result]
+
+    @cached_property
+    def axes(self) -> dict[str, list[str]]:
+        """Each one's values, with numbers in order. Seeds are repeats, unless they are all."""
+        names = [name for name in self.results[0].trial.values if name != SEED] or [SEED]
+        axes = {n: list(dict.fromkeys(r.trial.values[n] for r in self.results)) for n in names}
+        return {
+            n: sorted(found, key=float) if numeric(found) else found for n, found in axes.items()
+        }
+
+    @cached_property
+    def target(self) -> float | None:
+        """Trials that stop at one loss are scored by the tokens that it took them."""
+        targets = {one.trial.config.eval.target_loss for one in self.results}
+        reached = any(one.tokens_to_target for one in self.results)
+        return targets.pop() if reached and len(targets) == 1 else None
+
+    def score(self, result: Result) -> float | None:
+        return result.tokens_to_target if self.target else result.eval_loss
+
+    @cached_property
+    def settings(self) -> list[Setting]:
+        """The best first. One that works with some seeds only ranks below all that always do."""
+        groups: dict[tuple[str, ...], list[Result]] = {}
+        for result in sorted(self.results, key=lambda one: self._rank([one])):
+            groups.setdefault(tuple(result.trial.values[n] for n in self.axes), []).append(result)
+        settings = []
+        for values, results in sorted(groups.items(), key=lambda group: self._rank(group[1])):
+            scores = [score for score in map(self.score, results) if score is not None]
+            whole = len(scores) == len(results)
+            mean = statistics.fmean(scores) if whole else None
+            spread = statistics.stdev(scores) if whole and scores[1:] else None
+            settings.append(
+                Setting(dict(zip(self.axes, values, strict=True)), results, mean, spread)
+            )
+        return settings
+
+    def _rank(self, results: list[Result]) -> tuple[float, ...]:
+        losses = [one.eval_loss for one in results]
+        return *_lacking_then_mean([*map(self.score, results)]), *_lacking_then_mean(losses)
+
+    @property
+    def best(self) -> Result | None:
+        first = self.settings[0].results[0]
+        return None if first.eval_loss is None else first
+
+    def edges(self, setting: Setting, but: Iterable[str] = ()) -> list[str]:
+        """The axes along which a better value may lie outside the grid. None lies below zero."""
+        return [
+            name
+            for name, values in self.axes.items()
+            if name not in (SEED, *but) and values[1:] and numeric(values)
+            if setting.values[name] in (values[0], values[-1]) and float(setting.values[name])
+        ]
+
+    @cached_property
+    def by_batch(self) -> dict[int, Setting]:
+        """The best setting of each batch size, if it reached the target."""
+        ranked = [one for one in reversed(self.settings) if self.target and one.score]
+        return dict(sorted({s.results[0].trial.config.data.batch_size: s for s in ranked}.items()))
+
+    def steps(self, setting: Setting) -> float:
+        return (setting.score or 0) / setting.results[0].trial.config.tokens_per_step
+
+    def is_timed(self, setting: Setting) -> bool:
+        """A target that the first evaluation finds passed was reached at any time before it."""
+        return all(known(_crossing(one.trial, one.history)) for one in setting.results)
+
+    @cached_property
+    def trade_off(self) -> Maybe[TradeOff]:
+        configs = [one.trial.config for one in self.results]
+        if len({config.data.batch_size for config in configs}) < 2:
+            return Unknown(f"the sweep is not over {BATCH}")
+        if not configs[0].eval.target_loss:
+            return Unknown("the sweep has no eval.target_loss")
+        if any(_task(config) != _task(configs[0]) for config in configs):
+            return Unknown("the trials differ in their model, data or target; sweep each alone")
+        timed = {b: self.steps(one) for b, one in self.by_batch.items() if self.is_timed(one)}
+        return fit_trade_off(timed)
+
+
+def read_sweep(path: str | os.PathLike[str]) -> Sweep:
+    return Sweep([_result(trial) for trial in read_trials(RunFolder(path))])
+
+
+def critical_tokens(path: str | os.PathLike[str]) -> float:
+    """The critical batch size that the sweep in this folder found, in tokens."""
+    sweep = read_sweep(path)
+    if isinstance(sweep.trade_off, Unknown):
+        raise InputError(f"{path} gives no critical batch size: {sweep.trade_off.reason}")
+    return sweep.trade_off.critical * sweep.results[0].trial.config.data.seq_len
+
+
+def numeric(values: list[str]) -> bool:
+    try:
+        return all(math.isfinite(float(value)) for value in values)
+    except ValueError:
+        return False
+
+
+def _task(config: Config) -> object:
+    free = {"model": {"init_std"}, "data": {"batch_size"}, "eval": {"every"}}
+    return config.model_dump(include={"model", "lora", "data", "eval"}, exclude=free)
+
+
+def _lacking_then_mean(values: list[float | None]) -> tuple[float, float]:
+    found = [value for value in values if value is not None]
+    return 1 - len(found) / len(values), statistics.fmean(found or [0])
+
+
+def _result(trial: Trial) -> Result:
+    outcome, history = trial.outcome(), read_history(trial.folder)
+    if outcome.status not in FINISHED or not history.evaluations:
+        return Result(trial, outcome, history)
+    last, tokens = history.evaluations[-1], None
+    if reached := history.reached(trial.config.eval.target_loss):
+        between = _crossing(trial, history)
+        tokens = reached.tokens if isinstance(between, Unknown) else between
+    rows = recent_rows(trial.folder.metrics, last.step)
+    return Result(trial, outcome, history, last.loss, tokens, rows[-1].get("noise_scale"))
+
+
+def _crossing(trial: Trial, history: History) -> Maybe[float]:
+    curve = [(one.tokens, one.loss) for one in history.evaluations]
+    return crossing(curve, trial.config.eval.target_loss or 0)
