@@ -1,4 +1,5 @@
 import json
+from base64 import b64encode
 from pathlib import Path
 
 import pytest
@@ -7,7 +8,7 @@ from support import documents_of, prose, train
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
 from slicewise import InputError, load
-from slicewise.data import readers
+from slicewise.data import portable, readers
 from slicewise.data.chat import turn_end, with_template
 from slicewise.data.corpus import with_vocabulary
 from slicewise.data.tokenizer import load_tokenizer
@@ -133,3 +134,22 @@ def test_the_vocabulary_may_be_larger_than_the_tokenizers_but_not_smaller():
 def test_a_bad_tokenizer_is_named(name, message):
     with pytest.raises(InputError, match=f"{name} {message}"):
         load_tokenizer(name)
+
+
+@pytest.mark.parametrize("name, newline", [("a.tiktoken", b"\n"), ("tokenizer.model", b"\r\n")])
+def test_a_tiktoken_file_gives_the_tokens_that_tiktoken_does(name, newline):
+    tiktoken = pytest.importorskip("tiktoken")
+    from tiktoken._educational import bpe_train
+
+    text = prose(300) + " It's 12345,\r\n\n   DON'T  stop 😀 "
+    ranks = bpe_train(text, 300, portable._WORDS, visualise=None)
+    Path(name).write_bytes(
+        b"".join(b"%s %d" % (b64encode(t), n) + newline for t, n in ranks.items())
+    )
+    theirs = tiktoken.Encoding(
+        "", pat_str=portable._WORDS, mergeable_ranks=ranks, special_tokens={}
+    )
+    ours, text = load_tokenizer(name), text + prose(500, seed=1)[::-1]
+    assert ours.encode([text]) == [theirs.encode(text)]
+    assert ours.decode(theirs.encode(text)) == text
+    assert (ours.start, ours.end, ours.size) == ([300], [301], 556)

@@ -7,11 +7,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from jinja2 import TemplateError, nodes
-from jinja2.ext import Extension, loopcontrols
-from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
-
+from slicewise.data.sandbox import CLOSE, OPEN, render
 from slicewise.data.tokenizer import TEMPLATE, Tokenizer
 from slicewise.spec.errors import InputError
 
@@ -24,7 +20,7 @@ _SIMPLE = (
     "{{ eos_token if message.role == 'assistant' else '\\n\\n' }}"
     "{% endfor %}{{ 'Assistant:\\n' if add_generation_prompt }}"
 )
-_OPEN, _CLOSE, _MARK = "\U0010fffe", "\U0010ffff", "\U000fffff"  # non-characters, which no text has
+_MARK = "\U000fffff"  # a non-character, which no text has
 
 
 class Rendered(NamedTuple):
@@ -33,39 +29,14 @@ class Rendered(NamedTuple):
     start: Sequence[int] = ()  # tokens that go before it
 
 
-class _Generation(Extension):
-    """`{% generation %}`, with which a template can mark the assistant's text itself."""
-
-    tags = {"generation"}  # noqa: RUF012
-
-    def parse(self, parser: Parser) -> list[nodes.Node]:
-        next(parser.stream)
-        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
-        return [nodes.Output([nodes.Const(_OPEN)]), *body, nodes.Output([nodes.Const(_CLOSE)])]
-
-
 class Template:
-    """A template is someone else's code, and runs in Jinja's sandbox."""
-
     def __init__(self, tokenizer: Tokenizer, today: datetime) -> None:
         if not (source := tokenizer.chat_template):
             raise InputError(
                 "the tokenizer has no chat template; for training or evaluation, set "
                 "data.chat_template=simple or name a Jinja file"
             )
-        sandbox = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _Generation]
-        )
-        sandbox.filters["tojson"] = lambda value, **options: json.dumps(
-            value, **{"ensure_ascii": False} | options
-        )
-        known = {"raise_exception": _raise, "strftime_now": today.strftime}
-        self._known = known | tokenizer.portable.special_tokens
-        self._calls_tools = "tool_calls" in source
-        try:
-            self._template = sandbox.from_string(source)
-        except TemplateError as error:
-            raise InputError(f"the chat template is not valid Jinja: {error}") from None
+        self._source, self._today, self._known = source, today, tokenizer.portable.special_tokens
 
     def prompt(self, messages: list[Message], tools: Any = None) -> str:
         """The text after which the assistant speaks."""
@@ -77,7 +48,7 @@ class Template:
         Some templates rewrite a turn once another follows, as Qwen3's drops its reasoning. Such
         a turn becomes an example of its own, so that each is learnt as it will be sampled.
         """
-        if not self._calls_tools and any("tool_calls" in one for one in messages):
+        if "tool_calls" not in self._source and any("tool_calls" in one for one in messages):
             raise InputError(
                 "the chat template would drop tool_calls; set data.chat_template to a Jinja file "
                 "that writes them"
@@ -122,10 +93,8 @@ class Template:
 
     def _render(self, messages: list[Message], tools: Any, asking: bool) -> str:
         given = {"messages": messages, "tools": tools, "documents": None}
-        try:
-            return self._template.render(self._known | given, add_generation_prompt=asking)
-        except Exception as error:  # a template can raise anything
-            raise InputError(f"the chat template refused these messages: {error}") from None
+        given["add_generation_prompt"] = asking
+        return render(self._source, self._known | given, self._today)
 
 
 def with_template(tokenizer: Tokenizer, choice: str | None) -> Tokenizer:
@@ -203,14 +172,10 @@ def _shared(first: str, second: str) -> int:
 
 
 def _unmarked(text: str) -> Rendered:
-    plain, *parts = text.split(_OPEN)
+    plain, *parts = text.split(OPEN)
     spans = []
     for part in parts:
-        inside, _, after = part.partition(_CLOSE)
+        inside, _, after = part.partition(CLOSE)
         spans.append((len(plain), len(plain) + len(inside)))
         plain += inside + after
     return Rendered(plain, spans)
-
-
-def _raise(message: str) -> None:
-    raise TemplateError(message)

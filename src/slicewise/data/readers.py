@@ -5,29 +5,36 @@ import json
 import re
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
+from itertools import count
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, TextIO
 
 import pyarrow as pa
 
+from slicewise.data.records import RIEGELI, array_records, example_fields, tf_records
+from slicewise.spec import limits
 from slicewise.spec.errors import InputError
 
 PIECE_CHARACTERS = 2**16
 
-# The format is the last suffix, but for compression and a copy's number: `a.jsonl (1).gz`.
+# The format is the last suffix, but for compression and a shard's or a copy's number.
 _NAMES = {
-    kind: re.compile(rf"\.({suffixes})( \(\d+\))?(\.gz|\.zstd?)?$", re.I)
+    kind: re.compile(rf"\.({suffixes})(-\d+(-of-\d+)?| \(\d+\))?(\.gz|\.zstd?)?$", re.I)
     for kind, suffixes in {
         "parquet": "parquet|pq",
+        "arrow": "arrow",
+        "tfrecord": "tfrecords?|tfrec",
+        "arrayrecord": "array_?records?",
         "jsonl": "jsonl|jsonlines|ndjson|json|jl",
         "text": "txt|text|md|markdown|rst",
     }.items()
 }
 _OTHER_FORMATS = re.compile(
-    r"\.(csv|tsv|xlsx?|docx?|rtf|pdf|zip|tar|tgz|xz|bz2|7z|arrow|npy|bin)(\.gz|\.zstd?)?$", re.I
+    r"\.(csv|tsv|xlsx?|docx?|rtf|pdf|zip|tar|tgz|xz|bz2|7z|npy|bin)(\.gz|\.zstd?)?$", re.I
 )
 # Compression is told by a file's first bytes: browsers unpack downloads and keep their names.
 _COMPRESSION = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd", b"P*M\x18": "zstd"}
+_MAGIC = {b"PAR1\x15": "parquet", RIEGELI: "arrayrecord"}
 _LAST_WORD_END = [re.compile(rf".*\S(?={space})", re.S) for space in (" ", r"\s")]
 
 
@@ -105,13 +112,21 @@ def _records(file: BinaryIO, path: Path, fields: list[str]) -> Iterator[Row | It
     file.seek(0)
     kind = named_format(path)
     compression = next((c for magic, c in _COMPRESSION.items() if start.startswith(magic)), None)
-    if kind == "parquet" and compression:
-        raise InputError(f"{path} is a Parquet file in an archive; unpack it")
-    if kind == "parquet" or start.startswith(b"PAR1\x15"):
-        yield from _parquet(file, path, fields)
+    kind = next((k for magic, k in _MAGIC.items() if start.startswith(magic)), kind)
+    if kind in ("parquet", "arrow", "arrayrecord"):
+        if compression:
+            raise InputError(f"{path} is compressed as a whole; unpack it")
+        if kind == "arrayrecord":
+            yield from _examples(array_records(file), file, path, fields)
+        else:
+            yield from _table(kind, file, path, fields)
         return
-    stream: Any = pa.CompressedInputStream(file, compression) if compression else file
+    stream: Any = _Unpacked(file, compression, path) if compression else file
     head = (raw := io.BufferedReader(stream)).peek(256)
+    # A record's length takes 8 bytes and its checksum 4, and a tf.Example starts with \n.
+    if kind == "tfrecord" or (kind is None and re.match(rb"(?s).{4}\0{4}.{4}\n", head)):
+        yield from _examples(tf_records(raw), file, path, fields)
+        return
     encoding = json.detect_encoding(head[:4])
     # Line ends become \n and a byte order mark goes. Bad bytes stay, to be named with their line.
     text = io.TextIOWrapper(raw, encoding, "surrogateescape")
@@ -121,6 +136,35 @@ def _records(file: BinaryIO, path: Path, fields: list[str]) -> Iterator[Row | It
         yield from _json_lines(text, path, fields)
     else:
         yield _chunks(text, path)
+
+
+class _Unpacked(io.RawIOBase):
+    def __init__(self, file: BinaryIO, compression: str, path: Path) -> None:
+        self._file, self._path, self._size = file, path, 0
+        self._stream = pa.CompressedInputStream(file, compression)
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        self._size += (size := self._stream.readinto(buffer))
+        _check_expansion(self._path, self._size, self._file.tell())
+        return int(size)
+
+
+def _check_expansion(path: Path, unpacked: int, packed: int) -> None:
+    if unpacked > max(limits.FREE_EXPANSION, limits.EXPANSION * packed):
+        raise InputError(
+            f"{path} expands past the limit of {limits.EXPANSION} times its size; "
+            "if that is as it should be, save its text uncompressed"
+        )
+
+
+def _too_long(where: str) -> InputError:
+    return InputError(
+        f"{where}: longer than the limit of {limits.DOCUMENT // limits.MIB} MiB for a row; "
+        "split it, or save it as a text file, which has no limit"
+    )
 
 
 def _chunks(text: TextIO, path: Path) -> Iterator[str]:
@@ -158,7 +202,9 @@ def _not_text(where: str, error: UnicodeEncodeError) -> InputError:
 
 
 def _json_lines(lines: TextIO, path: Path, fields: list[str]) -> Iterator[Row]:
-    for number, line in enumerate(lines, 1):
+    for number, line in enumerate(iter(lambda: lines.readline(limits.DOCUMENT + 1), ""), 1):
+        if len(line) > limits.DOCUMENT:
+            raise _too_long(f"{path}, line {number}")
         # Files joined with `cat` have a byte order mark at each seam.
         if not (line := line.strip().lstrip("\ufeff")):
             continue
@@ -178,16 +224,61 @@ def _json_lines(lines: TextIO, path: Path, fields: list[str]) -> Iterator[Row]:
         yield Row(f"{path}, line {number}", row)
 
 
-def _parquet(file: BinaryIO, path: Path, fields: list[str]) -> Iterator[Row]:
+def _examples(
+    records: Iterator[bytes], file: BinaryIO, path: Path, fields: list[str]
+) -> Iterator[Row]:
+    size = 0
+    for number in count(1):
+        where = f"{path}, record {number}"
+        try:
+            if (record := next(records, None)) is None:
+                return
+            values = example_fields(record)
+        except OverflowError:
+            raise _too_long(where) from None
+        except OSError as error:
+            raise OSError(f"record {number}: {error}") from None
+        _check_expansion(path, size := size + len(record), file.tell())
+        _require(where, fields, values)
+        yield Row(where, values)
+
+
+def _table(kind: str, file: BinaryIO, path: Path, fields: list[str]) -> Iterator[Row]:
+    whole, size, numbers = file.seek(0, 2), 0, count(1)
+    file.seek(0)
+    for rows in (_parquet if kind == "parquet" else _arrow)(file, path, fields):
+        _check_expansion(path, size := size + rows.nbytes, whole)
+        for row, number in zip(rows.to_pylist(), numbers, strict=False):
+            if any(isinstance(v, str | bytes) and len(v) > limits.DOCUMENT for v in row.values()):
+                raise _too_long(f"{path}, row {number}")
+            yield Row(f"{path}, row {number}", {name: _present(one) for name, one in row.items()})
+
+
+def _parquet(file: BinaryIO, path: Path, fields: list[str]) -> Iterator[Any]:
     from pyarrow.parquet import ParquetFile
 
     table = ParquetFile(file, buffer_size=2**20, pre_buffer=False)
-    _require(str(path), fields, names := table.schema_arrow.names)
-    batches = table.iter_batches(
-        256, columns=fields + ["tools"] * ("tools" in names), use_threads=False
-    )
-    for number, row in enumerate((row for rows in batches for row in rows.to_pylist()), 1):
-        yield Row(f"{path}, row {number}", {name: _present(one) for name, one in row.items()})
+    columns = _columns(path, fields, table.schema_arrow.names)
+    sizes = [table.metadata.row_group(n).total_byte_size for n in range(table.num_row_groups)]
+    _check_expansion(path, sum(sizes), file.seek(0, 2))
+    # One value may be as large as its row group, and stand in every row.
+    rows = min(max(4 * limits.DOCUMENT // max([*sizes, 1]), 1), 256)
+    return table.iter_batches(rows, columns=columns, use_threads=False)
+
+
+def _arrow(file: BinaryIO, path: Path, fields: list[str]) -> Iterator[Any]:
+    """Hugging Face's data sets are saved as Arrow streams, and Feather files have an index."""
+    indexed = file.read(6) == b"ARROW1"
+    file.seek(0)
+    table = (pa.ipc.open_file if indexed else pa.ipc.open_stream)(file)
+    columns = _columns(path, fields, table.schema.names)
+    batches = map(table.get_batch, range(table.num_record_batches)) if indexed else table
+    return (rows.select(columns) for rows in batches)
+
+
+def _columns(path: Path, fields: list[str], names: list[str]) -> list[str]:
+    _require(str(path), fields, names)
+    return fields + ["tools"] * ("tools" in names)
 
 
 def _present(value: Any) -> Any:

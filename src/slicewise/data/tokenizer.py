@@ -1,8 +1,9 @@
-"""Tokenizers behind one interface: bytes, Hugging Face's tokenizer.json and SentencePiece."""
+"""Tokenizers behind one interface: bytes, tokenizer.json, SentencePiece and tiktoken."""
 
 import hashlib
 import json
 import os
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import cached_property
@@ -161,10 +162,10 @@ def load_tokenizer(name: str) -> Tokenizer:
         return Bytes()
     path = Path(os.path.expanduser(name))
     if not os.path.exists(path):
-        if name.lower().endswith((".json", ".model")) or not is_hub_id(name):
+        if name.lower().endswith((".json", ".model", ".tiktoken")) or not is_hub_id(name):
             raise InputError(
                 f"data.tokenizer={name} does not exist; "
-                "use bytes, a tokenizer.json, a SentencePiece model or a hub id"
+                "use bytes, a tokenizer.json, a SentencePiece or tiktoken file, or a hub id"
             )
         path = download(name, FILES)
     folder = path if path.is_dir() else path.parent
@@ -179,14 +180,17 @@ def load_tokenizer(name: str) -> Tokenizer:
         files = {file.name: file.read_bytes() for file in beside if file.is_file()}
         if model is None:
             return Bytes(files)
+        content = model.read_bytes()
         if model.suffix.lower() == ".json":
-            return HuggingFace(files | {MODELS[0]: model.read_bytes()})
-        pieces = SentencePiece(files | {MODELS[1]: model.read_bytes()})
+            return HuggingFace(files | {MODELS[0]: content})
+        if ranks := re.match(rb"(?:\xef\xbb\xbf)?([\w+/]+=* \d+\s.*)", content, re.S):
+            return HuggingFace(files | {MODELS[0]: portable.from_tiktoken(ranks[1]).encode()})
+        pieces = SentencePiece(files | {MODELS[1]: content})
         # Only the portable form can hold tokens that the settings add, as a chat model's do.
         added = map(int, pieces.settings.get("added_tokens_decoder", ()))
         return pieces.portable if max(added, default=0) >= pieces.size else pieces
     except Exception as error:  # `tokenizers` raises plain Exception
         raise InputError(
-            f"data.tokenizer={name} is not a tokenizer.json or a SentencePiece model, "
+            f"data.tokenizer={name} is not a tokenizer.json or a SentencePiece or tiktoken file, "
             f"or has damaged settings beside it ({str(error).strip()[:100]})"
         ) from None

@@ -13,6 +13,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from slicewise.families.family import Tensor
+from slicewise.spec import limits
 from slicewise.spec.errors import InputError
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -70,9 +71,15 @@ def read_headers(folder: Path) -> dict[str, Stored]:
             pickled = "; weights in a pickle (.bin, .pt) are never opened" * (file.name == SINGLE)
             raise InputError(f"{file.name} is missing{pickled or '; download it again'}")
         try:
-            with safe_open(file, "np"), file.open("rb") as opened:  # the library checks the header
+            with file.open("rb") as opened:
                 length = int.from_bytes(opened.read(8), "little")
-                header = json.loads(opened.read(length))
+                if limits.TENSOR_HEADER < length < file.stat().st_size:
+                    raise InputError(
+                        f"{file.name} has a header of {length:,} bytes, past the limit of "
+                        f"{limits.TENSOR_HEADER // limits.MIB} MiB; save it in smaller shards"
+                    )
+                with safe_open(file, "np"):  # the library checks the header
+                    header = json.loads(opened.read(length))
         except (SafetensorError, OSError) as error:
             raise InputError(
                 f"{file.name} is truncated, damaged or a Git LFS pointer ({error}); fetch it again"

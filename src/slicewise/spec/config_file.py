@@ -10,6 +10,7 @@ from typing import Any
 import yaml
 from pydantic import BaseModel, ValidationError
 
+from slicewise.spec import limits
 from slicewise.spec.config import Config
 from slicewise.spec.errors import InputError
 
@@ -106,6 +107,27 @@ class _Loader(yaml.SafeLoader):
         for first, rules in yaml.SafeLoader.yaml_implicit_resolvers.items()
     }
 
+    def __init__(self, text: str | bytes) -> None:
+        super().__init__(text)
+        self._depth = self._deepest = self._values = 0
+        self._extents: dict[int, tuple[int, int]] = {}  # of each node: its values and its depth
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        """An alias counts as all that it stands for, and one inside its own anchor has no end."""
+        mark, alias = self.peek_event().start_mark, self.check_event(yaml.AliasEvent)
+        values, deepest = self._values, self._deepest
+        self._depth = self._deepest = self._depth + 1
+        node = super().compose_node(parent, index) if self._depth <= limits.CONFIG_DEPTH else None
+        self._depth -= 1
+        own = self._extents.get(id(node), (0, limits.CONFIG_DEPTH + 1))
+        if not alias:
+            own = self._extents[id(node)] = self._values - values + 1, self._deepest - self._depth
+        self._values, self._deepest = values + own[0], max(deepest, self._depth + own[1])
+        if self._values > limits.CONFIG_VALUES or self._deepest > limits.CONFIG_DEPTH:
+            limit = f"{limits.CONFIG_VALUES:,} values or {limits.CONFIG_DEPTH} levels"
+            raise yaml.MarkedYAMLError(None, None, f"it is past the limit of {limit}", mark)
+        return node
+
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
         node = super().compose_mapping_node(anchor)
         seen = set()
@@ -116,9 +138,18 @@ class _Loader(yaml.SafeLoader):
         return node
 
 
-def _read_file(path: Path) -> dict[str, Any]:
+def parse_yaml(text: str) -> Any:
+    return yaml.load(text, _Loader)
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    """The one mapping in a config file."""
     try:
-        documents = [tree for tree in yaml.load_all(path.read_bytes(), _Loader) if tree]
+        with path.open("rb") as file:
+            content = file.read(limits.CONFIG + 1)
+        too_large = len(content) > limits.CONFIG
+        trees: Any = [content] if too_large else yaml.load_all(content, _Loader)
+        documents = [tree for tree in trees if tree]
     except OSError as error:
         raise InputError(
             f"can't read the config {path}: {error.strerror}. "
@@ -133,12 +164,18 @@ def _read_file(path: Path) -> dict[str, Any]:
     if not documents:
         raise InputError(f"{path} is empty; put settings in it, or leave it out")
     if len(documents) > 1 or not all(isinstance(tree, dict) for tree in documents):
+        size = f"of up to {limits.CONFIG // limits.MIB} MiB, " * too_large
         raise InputError(
-            f"{path} is not a config, which is one YAML mapping such as 'optim: {{lr: 3e-4}}'. "
-            f"To train on this file, use data.train={path}"
+            f"{path} is not a config, which is one YAML mapping {size}such as "
+            f"'optim: {{lr: 3e-4}}'. To train on this file, use data.train={path}"
         )
+    return documents[0]
+
+
+def _read_file(path: Path) -> dict[str, Any]:
+    tree = read_yaml(path)
     try:
-        keys = flatten(documents[0])
+        keys = flatten(tree)
         if keys.get("data.train", "") is None:
             raise InputError("data.train is blank; give the data, or remove the key")
         return keys
@@ -164,7 +201,7 @@ def _value(key: str, text: str) -> Any:
         return text
     try:
         # {a.txt:3,b.txt:1} needs no quotes around spaces, but YAML wants one after each colon.
-        return yaml.load(re.sub(r":(?=[\d.eE+-]+\s*[,}])", ": ", text), _Loader)
+        return parse_yaml(re.sub(r":(?=[\d.eE+-]+\s*[,}])", ": ", text))
     except (yaml.YAMLError, ValueError, KeyError):
         raise InputError(
             f"{key}={text} is not a list [a, b] or a mixture {{a: 0.7, b: 0.3}}; "
