@@ -49,7 +49,10 @@ _ONLY = {
     "clip_qkv": None,
     "per_layer_config": None,
 }
-_NOT_ARITHMETIC = {"preset", "load", "init_std", "bias", "z_loss", "balance_loss", "router_z_loss"}
+_NOT_ARITHMETIC = {
+    *("preset", "load", "init_std", "mup_base_width", "bias"),
+    *("z_loss", "balance_loss", "router_z_loss"),
+}
 _EXPERTS = {"experts", "experts_per_token", "expert_width", "normalize_gates"}
 
 

@@ -178,7 +178,10 @@ class ModelConfig(Section):
     mlp_block: Annotated[Text, AnyCase] = "mlp"
     vocab_size: Count = 257  # the `bytes` tokenizer's; another tokenizer brings its own
     tie_embeddings: bool = False
-    init_std: Positive = Field(default_factory=lambda model: math.sqrt(0.4 / model["width"]))
+    mup_base_width: Whole = 0
+    init_std: Positive = Field(
+        default_factory=lambda model: math.sqrt(0.4 / (model["mup_base_width"] or model["width"]))
+    )
     z_loss: NonNegative = 0.0
 
     @property
@@ -448,6 +451,8 @@ class Config(Section):
     def _sections_agree(self) -> Self:
         if self.version > 1:
             raise ValueError(f"this config has version {self.version}; upgrade Slicewise to use it")
+        if self.model.mup_base_width and self.optim.name == "sgd":
+            raise ValueError("model.mup_base_width has no rates for sgd; use adamw or muon")
         if self.model.positions == "learned" and self.data.seq_len > self.model.max_positions:
             raise ValueError(
                 f"data.seq_len={self.data.seq_len} is past the model's "

@@ -9,6 +9,8 @@ from slicewise.spec.config import LoraConfig, ModelConfig
 from slicewise.spec.errors import InputError
 from slicewise.spec.registry import find
 
+_MUP_HEAD_DIM = 32  # muP's scores shrink as 1 / head_dim, and are the usual ones at this size
+
 
 @dataclass(frozen=True)
 class Parameter:
@@ -18,6 +20,8 @@ class Parameter:
     mean: float = 0.0  # the initializer is normal, or constant where `std` is 0
     std: float = 0.0
     layers: Sequence[int] = ()  # those that have it, in the order of its stack
+    multiplier: float = 1.0  # muP's, which is held in the weight, and so scales its updates too
+    widening: float = 1.0  # a matrix's inputs, over those that it has at muP's base width
 
     @property
     def size(self) -> int:
@@ -49,7 +53,7 @@ def parameter_table(model: ModelConfig) -> Table:
     table |= _norm("final_norm", model)
     if not model.tie_embeddings:
         table["head"] = replace(vocabulary, role="head")
-    return table
+    return _with_mup(table, model) if model.mup_base_width else table
 
 
 def parameter_count(model: ModelConfig) -> int:
@@ -87,6 +91,28 @@ def adapter_table(model: ModelConfig, lora: LoraConfig) -> Table:
 def trained_table(model: ModelConfig, lora: LoraConfig) -> Table:
     """What the optimizer changes, and a checkpoint holds."""
     return adapter_table(model, lora) if lora.rank else parameter_table(model)
+
+
+def _with_mup(table: Table, model: ModelConfig) -> Table:
+    """muP (arXiv 2203.03466), with each multiplier folded into a weight that it stands beside.
+
+    The decoder is then an ordinary one. A tied head's multiplier goes into the norm before it,
+    and that of the attention scores into the queries, or into their norm if they have one.
+    """
+    widening = model.width / model.mup_base_width
+    output = "final_norm" if model.tie_embeddings else "head"
+    multipliers = dict.fromkeys((output, "layers.router"), 1 / widening)
+    if not model.attention_scale:
+        query = "layers.query" if model.qk_norm == "none" else "layers.query_norm"
+        multipliers[query] = math.sqrt(_MUP_HEAD_DIM / model.head_dim)
+
+    def scaled(path: str, one: Parameter) -> Parameter:
+        by = multipliers.get(path.removesuffix("_bias"), 1.0)
+        wider = widening if one.role in ("matrix", "expert") else 1.0
+        mean = one.mean + by - 1 if one.role == "scale" else one.mean  # a gain of `by`, in any norm
+        return replace(one, mean=mean, std=one.std * by / wider**0.5, multiplier=by, widening=wider)
+
+    return {path: scaled(path, one) for path, one in table.items()}
 
 
 def _layer(model: ModelConfig, mlp: str) -> Table:

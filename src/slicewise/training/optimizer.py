@@ -1,6 +1,7 @@
 """The optimizers. Each gives a direction, which the step scales by the learning rate."""
 
 import math
+import operator
 
 import jax
 import optax
@@ -23,6 +24,12 @@ def make_optimizer(optim: OptimConfig, table: Table) -> optax.GradientTransforma
         direction = optax.partition({"muon": _muon(optim.momentum), "adam": adam}, labels)
     else:
         direction = find("optimizer", optim.name, OPTIMIZERS)(optim, table)
+    # A matrix's update adds up over its inputs: as their number for Adam, as its root for Muon.
+    power = 0.5 if optim.name == "muon" else 1
+    rates = {path: one.multiplier / one.widening**power for path, one in table.items()}
+    if set(rates.values()) != {1}:  # muP, which leaves the weight decay the same at any width
+        scale = optax.stateless(lambda updates, _: jax.tree.map(operator.mul, updates, rates))
+        direction = optax.chain(direction, scale)
     decays = {path: parameter.decays for path, parameter in table.items()}
     return optax.chain(direction, optax.add_decayed_weights(optim.weight_decay, decays))
 
