@@ -33,13 +33,18 @@ Devices = Annotated[int | None, typer.Option(help="Simulate this many devices on
 Dtype = Annotated[str, typer.Option(help="float32, bfloat16, or auto for the faster.")]
 
 
+def split_settings(settings: list[str] | None) -> tuple[str | None, list[str]]:
+    """The config's file or recipe, if one is given, and the overrides."""
+    first, *rest = settings or [""]
+    if first and ("=" not in first or os.path.isfile(first)):
+        return first, rest
+    return None, settings or []
+
+
 def read_config(settings: list[str] | None) -> "Config":
     from slicewise.families.resolve import resolve_config
 
-    first, *rest = settings or [""]
-    if first and ("=" not in first or os.path.isfile(first)):
-        return resolve_config(first, rest)
-    return resolve_config(None, settings or ())
+    return resolve_config(*split_settings(settings))
 
 
 class Output(Terminal):

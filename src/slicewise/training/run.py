@@ -30,10 +30,17 @@ from slicewise.training.startup import Phases
 _LARGEST_SAMPLED = 10**9  # parameters; a larger run has chips waiting to be given back
 
 
-def train(config: Config, devices: int | None, terminal: Terminal, began: float) -> dict[str, Any]:
-    """`began` is the time before JAX was imported."""
+def train(
+    config: Config,
+    devices: int | None,
+    terminal: Terminal,
+    began: float,
+    trial: StopRequest | None = None,
+) -> dict[str, Any]:
+    """`began` is the time before JAX was imported. A sweep's `trial` has its own reasons to stop,
+    and gets neither a page nor a sample, which can take longer than its steps."""
     with set_up(config, devices, terminal, Phases(began)) as setup:
-        trainer, stop, weights = setup.trainer, StopRequest(), None
+        trainer, stop, weights = setup.trainer, trial or StopRequest(), None
         folder, result = trainer.folder, _result(trainer)
         if result["status"] == "interrupted":
             try:
@@ -41,7 +48,7 @@ def train(config: Config, devices: int | None, terminal: Terminal, began: float)
                 result = _result(trainer)
                 folder.record("stop", step=result["steps"], status=result["status"])
             finally:
-                _write_reports(trainer)
+                _write_reports(trainer, page=not trial)
         else:
             terminal.say(
                 f"{folder.name} is complete; to go on, raise run.steps or lower the target"
@@ -49,7 +56,7 @@ def train(config: Config, devices: int | None, terminal: Terminal, began: float)
     if stop.signal:
         raise Interrupted(stop.signal, result)
     report.show_result(result, config, terminal)
-    if weights is not None:
+    if weights is not None and not trial:
         _show_sample(weights, setup)
     report.show_next_steps(folder.name, config, terminal)
     return result
@@ -81,12 +88,13 @@ def _go_on(setup: Setup, stop: StopRequest) -> Weights:
         raise
 
 
-def _write_reports(trainer: Trainer) -> None:
+def _write_reports(trainer: Trainer, page: bool) -> None:
     """However the run ended. Both can be made again, so a failure here fails no run."""
     folder = trainer.folder
     if folder.leads:
         try:
-            folder.replace("report.html", as_page(study([folder.path])).encode())
+            if page:
+                folder.replace("report.html", as_page(study([folder.path])).encode())
             if trainer.program.config.run.mllog:
                 write_mllog(folder)
         except Exception as error:
