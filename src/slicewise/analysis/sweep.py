@@ -108,6 +108,7 @@ class Sweep:
         return dict(sorted({s.results[0].trial.config.data.batch_size: s for s in ranked}.items()))
 
     def steps(self, setting: Setting) -> float:
+        """Of the full batch."""
         return (setting.score or 0) / setting.results[0].trial.config.tokens_per_step
 
     def is_timed(self, setting: Setting) -> bool:
@@ -121,19 +122,21 @@ class Sweep:
             return Unknown(f"the sweep is not over {BATCH}")
         if not configs[0].eval.target_loss:
             return Unknown("the sweep has no eval.target_loss")
+        if any(config.data.ramp[1:] for config in configs):
+            return Unknown("the batch is ramped; leave data.start_batch_size out")
         if any(_task(config) != _task(configs[0]) for config in configs):
             return Unknown("the trials differ in their model, data or target; sweep each alone")
         timed = {b: self.steps(one) for b, one in self.by_batch.items() if self.is_timed(one)}
         return fit_trade_off(timed)
 
 
-def read_sweep(path: str | os.PathLike[str]) -> Sweep:
-    return Sweep([_result(trial) for trial in read_trials(RunFolder(path))])
+def read_sweep(trials: list[Trial]) -> Sweep:
+    return Sweep([read_result(trial) for trial in trials])
 
 
 def critical_tokens(path: str | os.PathLike[str]) -> float:
     """The critical batch size that the sweep in this folder found, in tokens."""
-    sweep = read_sweep(path)
+    sweep = read_sweep(read_trials(RunFolder(path)))
     if isinstance(sweep.trade_off, Unknown):
         raise InputError(f"{path} gives no critical batch size: {sweep.trade_off.reason}")
     return sweep.trade_off.critical * sweep.results[0].trial.config.data.seq_len
@@ -156,7 +159,7 @@ def _lacking_then_mean(values: list[float | None]) -> tuple[float, float]:
     return 1 - len(found) / len(values), statistics.fmean(found or [0])
 
 
-def _result(trial: Trial) -> Result:
+def read_result(trial: Trial) -> Result:
     outcome, history = trial.outcome(), read_history(trial.folder)
     if outcome.status not in FINISHED or not history.evaluations:
         return Result(trial, outcome, history)

@@ -7,7 +7,17 @@ from typing import Annotated
 
 import typer
 
-from slicewise.cli import analyze, compile, evaluate, export, generate, launch, prepare, train
+from slicewise.cli import (
+    analyze,
+    compile,
+    evaluate,
+    export,
+    generate,
+    launch,
+    prepare,
+    sweep,
+    train,
+)
 from slicewise.parallel.backend import restart_with_huge_pages
 
 app = typer.Typer(
@@ -26,6 +36,7 @@ app.command("eval")(evaluate.evaluate)
 app.command("generate")(generate.generate)
 app.command("export")(export.export)
 app.command("analyze")(analyze.analyze)
+app.command("sweep")(sweep.sweep)
 
 
 def _show_version(asked: bool) -> None:
@@ -46,9 +57,8 @@ def _options(
 
 
 def main() -> None:
-    if sys.argv[1:2] in (["train"], ["eval"], ["generate"]) and not {"-h", "--help"} & set(
-        sys.argv
-    ):
+    computes = sys.argv[1:2] in (["train"], ["eval"], ["generate"], ["sweep"])
+    if computes and not {"-h", "--help"} & set(sys.argv):
         restart_with_huge_pages()
     try:
         app(prog_name="slicewise")

@@ -42,8 +42,7 @@ def given_keys(source: ConfigSource, overrides: Overrides) -> dict[str, Any]:
     if source is None or isinstance(source, Mapping):
         keys = flatten(source or {})
     else:
-        path = Path(os.path.expanduser(source))
-        keys = _read_file(path if os.path.isfile(path) else RECIPES.get(str(source), path))
+        keys = _read_file(config_path(source))
     changes = flatten(overrides) if isinstance(overrides, Mapping) else _parse(overrides)
     if any(changes.get(key) is not None for key in ("run.steps", "run.tokens")):
         keys |= {"run.steps": None, "run.tokens": None}
@@ -55,6 +54,11 @@ def given_keys(source: ConfigSource, overrides: Overrides) -> dict[str, Any]:
             keys.pop("data.tokenizer", None)
         keys = {key: value for key, value in keys.items() if not key.startswith("model.")}
     return {key: value for key, value in (keys | changes).items() if value is not None}
+
+
+def config_path(source: str | os.PathLike[str]) -> Path:
+    path = Path(os.path.expanduser(source))
+    return path if os.path.isfile(path) else RECIPES.get(str(source), path)
 
 
 def make_config(keys: Mapping[str, Any]) -> Config:
@@ -232,7 +236,8 @@ def _derive(config: Config) -> Config:
     if not config.run.tokens:
         config = config.replace("run", steps=config.steps)
     if "lr" not in config.optim.model_fields_set:
-        fresh = float(f"{min(0.4 / config.model.width, 3e-3):.2g}")
+        width = config.model.mup_base_width or config.model.width
+        fresh = float(f"{min(0.4 / width, 3e-3):.2g}")
         tuned = 3e-4 if config.lora.rank else fresh / 10
         config = config.replace("optim", lr=float(f"{tuned:.2g}") if config.model.load else fresh)
     if "warmup_steps" not in config.optim.model_fields_set:

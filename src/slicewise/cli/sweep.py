@@ -1,0 +1,47 @@
+"""`slicewise sweep`."""
+
+from typing import Annotated
+
+import typer
+
+from slicewise.cli.shared import Devices, Json, Settings, command, split_settings
+from slicewise.spec.errors import RunError
+
+
+def sweep(
+    settings: Settings = None,
+    parallel: Annotated[
+        int | None, typer.Option(help="Trials at a time. By default, as many as the devices fit.")
+    ] = None,
+    stop_early: Annotated[
+        bool, typer.Option("--stop-early", help="Stop a trial that is far behind another.")
+    ] = False,
+    slurm: Annotated[
+        bool, typer.Option("--slurm", help="Write a Slurm array of the trials that are left.")
+    ] = False,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Check the trials and show them, but run none.")
+    ] = False,
+    devices: Devices = None,
+    as_json: Json = False,
+) -> None:
+    """Train once for each combination of values, and rank the results.
+
+    Any key given as a,b,c is an axis. With data.batch_size as one, and eval.target_loss, the
+    critical batch size is fitted. The same command resumes, and added values run only new trials.
+
+    \b
+    Example:
+      slicewise sweep run.dir=runs/rates optim.lr=1e-3,3e-3,1e-2 run.seed=0,1
+    """
+    with command(as_json) as output:
+        from slicewise.studies.sweep import Options, sweep
+
+        options = Options(devices, parallel, stop_early, slurm, dry_run)
+        result, signal = sweep(*split_settings(settings), options, output)
+        output.result(result)
+        if signal:
+            output.say("\nStopped; the same command resumes")
+            raise typer.Exit(128 + signal)
+        if not (result["best"] or slurm or dry_run):
+            raise RunError(f"no trial finished; the first: {result['runs'][0]['reason']}")

@@ -1,0 +1,115 @@
+"""Worker processes that take a sweep's trials in turn. One that dies takes only its trial along."""
+
+import os
+import select
+import signal
+import subprocess
+import sys
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+
+from slicewise.report.sweep import ending
+from slicewise.report.terminal import Terminal
+from slicewise.runs.metrics import recent_rows
+from slicewise.runs.trials import Outcome, Trial
+from slicewise.studies.devices import Share
+
+# The compiled step is the same whatever these are.
+_AT_RUN_TIME = {
+    **dict.fromkeys(("run", "eval", "checkpoint"), True),
+    "optim": {"lr", "warmup_steps", "schedule", "final_lr_fraction", "decay_fraction"},
+}
+
+
+class Worker:
+    def __init__(self, command: Sequence[str], share: Share) -> None:
+        self.command, self.share = command, share
+        self.trial: Trial | None = None
+        self.process: subprocess.Popen[bytes] | None = None
+
+    def start(self, trial: Trial) -> None:
+        """A process serves many trials, since importing JAX takes longer than a small one."""
+        if self.process is None:
+            # In a session of its own, it gets Ctrl-C once, from the sweep, and not also directly.
+            self.process = subprocess.Popen(
+                self.command,
+                bufsize=0,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                env=os.environ | self.share.environment,
+                start_new_session=True,
+            )
+            if self.share.cores and hasattr(os, "sched_setaffinity"):
+                os.sched_setaffinity(self.process.pid, self.share.cores)
+        self.trial = trial
+        trial.end(Outcome())
+        with suppress(BrokenPipeError):  # `finish` then finds the process gone
+            self.process.stdin.write(f"{trial.folder.path.name}\n".encode())  # type: ignore[union-attr]
+
+    def fileno(self) -> int:
+        """Readable once the trial has ended, or the process has."""
+        return self.process.stdout.fileno()  # type: ignore[union-attr]
+
+    def finish(self, interrupted: bool) -> Trial:
+        trial, process, self.trial = self.trial, self.process, None
+        assert trial and process
+        if not os.read(self.fileno(), 1):
+            code = process.wait()
+            self.close()
+            if not interrupted and trial.outcome().status == "waiting":
+                how = f"was killed by {signal.Signals(-code).name}" if code < 0 else "failed"
+                trial.end(Outcome("crashed", f"its process {how}; see its log.txt"))
+        return trial
+
+    def close(self) -> None:
+        if self.process:
+            with self.process:
+                self.process.kill()
+        self.process = None
+
+
+def run_trials(trials: list[Trial], workers: list[Worker], terminal: Terminal) -> int | None:
+    """Returns the signal that cut them short, if one did. Running trials have saved by then."""
+    waiting, received, compiled = list(trials), list[int](), set[str]()
+    programs = {t.label: t.config.model_dump_json(exclude=_AT_RUN_TIME) for t in trials}  # type: ignore[arg-type]
+    total, ended = sum(trial.config.steps for trial in trials), list[Trial]()
+
+    def pass_on(number: int, _: object) -> None:
+        for process in filter(None, (worker.process for worker in workers)):
+            process.send_signal(signal.SIGKILL if received else signal.SIGTERM)
+        received.append(number)
+
+    def running() -> list[Trial]:
+        return [worker.trial for worker in workers if worker.trial]
+
+    with ExitStack() as stack:
+        for number in (signal.SIGINT, signal.SIGTERM):
+            stack.callback(signal.signal, number, signal.signal(number, pass_on))
+        for worker in workers:
+            stack.callback(worker.close)
+        advance = stack.enter_context(terminal.progress("Sweeping", total))
+        while running() or (waiting and not received):
+            for worker in (one for one in workers if not one.trial and not received):
+                # A trial whose step another is compiling waits, and then finds it in the cache.
+                compiling = {programs[trial.label] for trial in running()} - compiled
+                if ready := [t for t in waiting if programs[t.label] not in compiling]:
+                    waiting.remove(ready[0])
+                    worker.start(ready[0])
+            for worker in select.select([one for one in workers if one.trial], [], [], 1)[0]:
+                ended.append(trial := worker.finish(bool(received)))
+                terminal.say(f"[{len(ended)}/{len(trials)}] {trial.label}: {ending(trial)}")
+            steps = {trial.label: _last_step(trial) for trial in running()}
+            compiled |= {programs[label] for label, step in steps.items() if step}
+            done = sum(trial.config.steps for trial in ended) + sum(steps.values())
+            if 0 < done < total and not received:
+                advance(done, f"{len(ended)} of {len(trials)} trials")
+    return received[0] if received else None
+
+
+def worker_command(*arguments: object) -> list[str]:
+    return [sys.executable, "-m", "slicewise.studies.worker", *map(str, arguments)]
+
+
+def _last_step(trial: Trial) -> int:
+    rows = recent_rows(trial.folder.metrics, trial.config.steps)
+    return rows[-1]["step"] if rows else 0
