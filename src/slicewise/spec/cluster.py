@@ -16,17 +16,18 @@ class Slice:
     @property
     def torus(self) -> tuple[int, ...]:
         """The chips along each axis of a TPU slice."""
-        return _tori(self.accelerator)[self.chips]
+        return tori(self.accelerator)[self.chips]
 
 
-def parse_slice(name: str) -> Slice:
+def parse_slice(name: str, accelerator: Accelerator | None = None) -> Slice:
+    """Of an accelerator in the catalogue, unless one is given."""
     family, _, number = name.strip().rpartition("-")
     if not (family and number.isdecimal() and int(number)):
         raise InputError(f"{name!r} is not a slice's name, such as v6e-256 or v5p-4096")
-    accelerator = find_accelerator(family)
+    accelerator = accelerator or find_accelerator(family)
     # v4 and v5p are named by their cores, two to a chip.
     units = accelerator.name_units_per_chip
-    sizes = [chips * units for chips in _tori(accelerator)]
+    sizes = [chips * units for chips in tori(accelerator)]
     if sizes and int(number) not in sizes:
         nearest = min(sizes, key=lambda size: abs(size - int(number)))
         several = ", and --slices for more chips" * (int(number) > max(sizes))
@@ -34,7 +35,7 @@ def parse_slice(name: str) -> Slice:
     return Slice(accelerator, int(number) // units)
 
 
-def _tori(chip: Accelerator) -> dict[int, tuple[int, ...]]:
+def tori(chip: Accelerator) -> dict[int, tuple[int, ...]]:
     """For each size of slice that is sold, its shape."""
     shapes: list[tuple[int, ...]] = []
     if chip.torus_axes == 2:

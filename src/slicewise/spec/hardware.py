@@ -1,7 +1,9 @@
 """The catalogue of accelerators, and utilization measured against it."""
 
 import csv
+import os
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
 from importlib.resources import files
@@ -12,6 +14,7 @@ _ALIASES = {"trillium": "v6e", "v5litepod": "v5e", "ironwood": "v7x", "7x": "v7x
 # Cards that share a listed one's name, and not its peak or its price.
 _OTHER_CARDS = re.compile(r"pci-?e|nvl\b|\b(40|64|94) ?gb?\b")
 _PRECISIONS = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "float8": "fp8"}
+_USUAL_DCN_GBPS = 400  # where the catalogue has none: a DGX's, for each GPU
 
 
 @dataclass(frozen=True)
@@ -34,10 +37,13 @@ class Accelerator:
     peak_flops: dict[str, float]  # for each precision with a published peak
     memory: int
     memory_bandwidth: float
+    tile: int  # a matmul's sides are padded to multiples of this
     torus_axes: int  # 0 where a switch joins the chips
+    link_bandwidth: float  # one way: of one link of a torus, or of all links to a switch
+    dcn_bandwidth: float
     largest_slice: int
     name_units_per_chip: int
-    price: Price
+    price: Price | None
 
     @property
     def short_name(self) -> str:
@@ -51,9 +57,14 @@ class Accelerator:
 
 
 @cache
-def catalogue() -> dict[str, Accelerator]:
+def catalogue_rows() -> dict[str, dict[str, str]]:
     text = files(__package__).joinpath("accelerators.csv").read_text("utf-8")
-    return {row["name"]: _accelerator(row) for row in csv.DictReader(text.splitlines())}
+    return {row["name"]: row for row in csv.DictReader(text.splitlines())}
+
+
+@cache
+def catalogue() -> dict[str, Accelerator]:
+    return {name: accelerator_from(row) for name, row in catalogue_rows().items()}
 
 
 def _by_short_name() -> dict[str, Accelerator]:
@@ -85,24 +96,33 @@ def recognize(description: str) -> Accelerator | None:
     return find_device_kind(description) or listed
 
 
+def cpu_cores() -> int:
+    """Those that this process may use."""
+    pinned = hasattr(os, "sched_getaffinity")
+    return len(os.sched_getaffinity(0)) if pinned else os.cpu_count() or 1
+
+
 def precision_name(text: str) -> str:
     return _PRECISIONS.get(text.strip().lower(), text.strip().lower())
 
 
-def _accelerator(row: dict[str, str]) -> Accelerator:
+def accelerator_from(row: Mapping[str, str]) -> Accelerator:
     peaks = {"bfloat16": row["bf16_tflops"], "int8": row["int8_tops"], "fp8": row["fp8_tflops"]}
+    torus_axes = int(row["torus_dims"])
+    link = row["link_GBps_one_way_per_link" if torus_axes else "link_GBps_one_way_all_links"]
+    basis = f"a list price ({row['price_basis']}, {row['price_date'] or 'date unknown'})"
     return Accelerator(
         name=row["name"],
         device_kinds=tuple(row["jax_device_kind"].split("|")),
         devices_per_chip=int(row["jax_devices_per_chip"]),
         peak_flops={precision: float(peak) * 1e12 for precision, peak in peaks.items() if peak},
-        memory=int(row["hbm_size"]) * {"GiB": 2**30, "GB": 10**9}[row["hbm_unit"]],
+        memory=int(float(row["hbm_size"]) * {"GiB": 2**30, "GB": 10**9}[row["hbm_unit"]]),
         memory_bandwidth=float(row["hbm_GBps"]) * 1e9,
-        torus_axes=int(row["torus_dims"]),
+        tile=int(row["mxu_size"] or 64),
+        torus_axes=torus_axes,
+        link_bandwidth=float(link) * 1e9,
+        dcn_bandwidth=float(row["dcn_Gbps_per_chip"] or _USUAL_DCN_GBPS) * 1e9 / 8,
         largest_slice=int(row["max_slice_or_domain_chips"] or row["pod_chips"]),
         name_units_per_chip=int(row["slice_name_units_per_chip"] or 1),
-        price=Price(
-            float(row["usd_per_chip_hour"]),
-            f"a list price ({row['price_basis']}, {row['price_date'] or 'date unknown'})",
-        ),
+        price=Price(float(row["usd_per_chip_hour"]), basis) if row["usd_per_chip_hour"] else None,
     )
