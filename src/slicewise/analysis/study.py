@@ -9,9 +9,10 @@ from itertools import combinations
 from typing import Any, NamedTuple
 
 from slicewise.analysis.chips import Overrides
+from slicewise.analysis.critical_batch import crossing, fit_trade_off
 from slicewise.analysis.inputs import read_systems
 from slicewise.analysis.measures import Row, measure, scale
-from slicewise.analysis.system import System, Unknown, known
+from slicewise.analysis.system import System, Unknown, derive, known
 from slicewise.spec.errors import InputError
 
 EQUAL_PEAKS = 1.1  # clusters come in steps, so peaks within this ratio count as equal
@@ -60,8 +61,9 @@ def study(
         title, base = _title(members[0]), _base([member.system for member in members], chosen)
         if twins := sum(_title(others[0]) == title for others in series.values()):
             title += f" ({twins + 1})"
+        fit = _critical_batch([member.system for member in members], base)
         series[title] = [
-            Member(system, _plain({"name": "", "series": title} | row | scale(system, base)))
+            Member(system, _plain({"name": "", "series": title} | row | scale(system, base) | fit))
             for system, row in members
         ]
     comparisons = [one for pair in combinations(series.values(), 2) for one in _compare(*pair)]
@@ -116,6 +118,24 @@ def _base(systems: list[System], chosen: list[System]) -> System:
         named or systems,
         key=lambda s: (not known(s.chips), not known(s.minutes_to_train), not known(s.rate)),
     )
+
+
+def _critical_batch(systems: list[System], base: System) -> Row:
+    """From the best system of each batch size, among those that have the base's target."""
+    steps: dict[int, float] = {}
+    for system in systems:
+        batch, progress = system.global_batch, system.progress_to_train
+        if system.source == "run" and isinstance(system.target_loss, float) and known(progress):
+            curve = [(point.tokens, point.loss) for point in system.curves["evaluation"]]
+            progress = crossing(curve, system.target_loss)
+        alike = (system.goal, system.unit) == (base.goal, base.unit)
+        if alike and isinstance(batch, int) and not isinstance(progress, Unknown):
+            steps[batch] = min(steps.get(batch, math.inf), progress / batch)
+    fit = fit_trade_off(steps)
+    return {
+        "critical_batch_size": derive(lambda fit: fit.critical, fit),
+        "critical_batch_range": derive(lambda fit: [fit.low, fit.high], fit),
+    }
 
 
 def _plain(row: Row) -> Row:

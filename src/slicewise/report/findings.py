@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+from slicewise.analysis.critical_batch import CONFIDENCE
 from slicewise.analysis.measures import Row
 from slicewise.analysis.study import EQUAL_PEAKS, Study, comparable
 from slicewise.report.terminal import amount, counted
@@ -129,6 +130,8 @@ def findings(study: Study) -> list[str]:
     for title, members in study.series.items():
         rows = [member.row for member in members]
         sentences.append(_on_scaling(title, rows) or _on_system(rows))
+        if critical := rows[0]["critical_batch_size"]:
+            sentences.append(on_critical_batch(critical, *rows[0]["critical_batch_range"]))
     pairs: dict[tuple[str, str], list[Row]] = {}
     for one in study.comparisons:
         pairs.setdefault((one["cheaper_series"], one["dearer_series"]), []).append(one)
@@ -142,6 +145,13 @@ def findings(study: Study) -> list[str]:
             "one benchmark and target, so none are compared."
         )
     return sentences
+
+
+def on_critical_batch(critical: float, low: float, high: float) -> str:
+    return (
+        f"The critical batch size is {figure(critical)} sequences, with a {CONFIDENCE:.0%} "
+        f"interval of {figure(low)} to {figure(high)}."
+    )
 
 
 def _on_scaling(title: str, rows: list[Row]) -> str | None:

@@ -5,10 +5,10 @@ import statistics
 from collections.abc import Iterator
 from typing import Any
 
-from slicewise.analysis.critical_batch import CONFIDENCE, TradeOff, convergence_scaling
+from slicewise.analysis.critical_batch import TradeOff, convergence_scaling
 from slicewise.analysis.sweep import BATCH, Result, Setting, Sweep, read_result
 from slicewise.analysis.system import Unknown
-from slicewise.report.findings import Grid, figure
+from slicewise.report.findings import Grid, figure, on_critical_batch
 from slicewise.report.terminal import Terminal, amount, counted
 from slicewise.runs.folder import RunFolder
 from slicewise.runs.trials import Trial
@@ -180,10 +180,9 @@ def _on_batches(sweep: Sweep) -> Iterator[str]:
         yield f"No critical batch size: {fit.reason}."
     else:
         yield (
-            f"The critical batch size is {figure(fit.critical)} sequences ({CONFIDENCE:.0%} "
-            f"interval {figure(fit.low)} to {figure(fit.high)}), or "
-            f"{amount(fit.critical * configs[0].data.seq_len)} tokens. There the target takes "
-            f"twice the fewest tokens, and twice the fewest steps ({fit.fewest_steps:,.0f})."
+            f"{on_critical_batch(fit.critical, fit.low, fit.high)} With that batch, of "
+            f"{amount(fit.critical * configs[0].data.seq_len)} tokens, the target takes twice the "
+            "fewest tokens and twice the fewest steps."
         )
         if any(config.optim.schedule != "constant" for config in configs):
             yield (

@@ -47,21 +47,21 @@ def make_trials(grid: Grid, sweep: RunFolder, progress: Progress) -> list[Trial]
     for values, overrides, config in points:
         read = repr((config.data, config.model.vocab_size, config.model.load))
         with blamed_on(" ".join(overrides)):
-            vocab_size, contents = inputs[read] = inputs.get(read) or _inputs(config, progress)
+            vocab_size, contents = inputs[read] = inputs.get(read) or read_inputs(config, progress)
         config = config.replace("model", vocab_size=vocab_size)
-        digest = _digest(config, contents)
-        if digest in trials:
+        key = digest(config, contents)
+        if key in trials:
             raise InputError(
-                f"{trials[digest].label} and {' '.join(overrides)} are the same run; keep one"
+                f"{trials[key].label} and {' '.join(overrides)} are the same run; keep one"
             )
-        path = next(sweep.path.glob(f"*_{digest}"), sweep.path / f"{_name(values)}_{digest}")
-        trials[digest] = Trial(
+        path = next(sweep.path.glob(f"*_{key}"), sweep.path / f"{_name(values)}_{key}")
+        trials[key] = Trial(
             RunFolder(path), values, overrides, config.replace("run", dir=str(path))
         )
     return list(trials.values())
 
 
-def _inputs(config: Config, progress: Progress) -> tuple[int, list[str]]:
+def read_inputs(config: Config, progress: Progress) -> tuple[int, list[str]]:
     """The size of the vocabulary, and the fingerprints of all that the run reads."""
     tokenizer = tokenizer_for(config.data)
     model = with_vocabulary(config, tokenizer).model
@@ -71,7 +71,7 @@ def _inputs(config: Config, progress: Progress) -> tuple[int, list[str]]:
     return model.vocab_size, [tokenizer.fingerprint, *(c.fingerprint for c in corpora), *base]
 
 
-def _digest(config: Config, contents: list[str]) -> str:
+def digest(config: Config, contents: list[str]) -> str:
     """Of what a trial is, however it was asked for. It is then found again when an axis is added,
     and never stands in for another. Defaults are left out, since a later version has more keys."""
     usual = settings(Config())
