@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from functools import partial
 from typing import Any
+from weakref import WeakSet
 
 import jax
 import jax.numpy as jnp
@@ -11,9 +12,12 @@ from jax.sharding import Mesh
 from slicewise.families.source import Pretrained, Source, Trained
 from slicewise.model.layer import Weights
 from slicewise.model.weights import describe_weights, merged
+from slicewise.spec.errors import RunError
 from slicewise.spec.parameters import adapter_table, parameter_table
-from slicewise.storage.checkpoints import Checkpoints
+from slicewise.storage.checkpoints import find_damage, restore
 from slicewise.storage.pretrained import read_pretrained
+
+_verified: WeakSet[Trained] = WeakSet()  # an export reads one parameter at a time
 
 
 def read_weights(
@@ -45,9 +49,16 @@ def read_adapters(run: Trained, mesh: Mesh) -> Weights:
 
 
 def _restore(run: Trained, like: Any) -> Weights:
-    weights: Weights = Checkpoints(run.folder.checkpoints).restore(run.step, weights=like)[
-        "weights"
-    ]
+    saved = run.folder.saved
+    if run not in _verified and (damage := find_damage(saved, run.step, without="optimizer")):
+        if run.step not in saved.steps():
+            raise RunError(f"{run.name} replaced its checkpoint while it was read; try again")
+        raise RunError(
+            f"the checkpoint {saved[run.step]} is damaged ({damage}); restore it from a copy, "
+            "or give an earlier one as RUN/checkpoints/STEP"
+        )
+    _verified.add(run)
+    weights: Weights = restore(saved[run.step], weights=like)["weights"]
     return weights
 
 

@@ -4,12 +4,27 @@ import json
 import os
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
+from slicewise.files.bucket import BucketPath
+from slicewise.files.clients import StorageError
+from slicewise.files.places import (
+    Place,
+    copy_of,
+    digest,
+    files_in,
+    is_file,
+    locate,
+    write_whole,
+    writing,
+)
+from slicewise.runs.mirror import INBOX, Mirror
+from slicewise.runs.saved import Saved
+from slicewise.spec.cache import cache_root
 from slicewise.spec.config import Config
 from slicewise.spec.config_file import dump_config, load_config
 from slicewise.spec.errors import InputError
@@ -22,24 +37,36 @@ _WRITTEN = (
 
 
 class RunFolder:
-    def __init__(self, path: str | os.PathLike[str], leads: bool = True) -> None:
+    def __init__(self, path: str | os.PathLike[str] | BucketPath, leads: bool = True) -> None:
         self.leads = leads  # of a job's hosts, one writes all but the checkpoints
-        self.name = os.fspath(path)  # as the user wrote it
-        self.path = Path(os.path.abspath(os.path.expanduser(path)))
-        self.checkpoints = self.path / "checkpoints"
-        self.metrics = self.path / "metrics.jsonl"
-        self.events = self.path / "events.jsonl"
-        self.tensorboard = self.path / "tensorboard"
+        self.name = str(path)  # as the user wrote it
+        self.path = place = locate(path)
+        self.checkpoints = place / "checkpoints"
+        self.saved = Saved(self.checkpoints)
+        # The logs are written on a disk, and from there sent to a bucket. `logs` is for readers.
+        self._local = place if isinstance(place, Path) else cache_root() / "runs" / digest(place)
+        self._mirror: Mirror | None = None
+        self.metrics = self._local / "metrics.jsonl"
+        self.events = self._local / "events.jsonl"
+        self.tensorboard = self._local / "tensorboard"
 
     @property
     def exists(self) -> bool:
-        return os.path.isfile(self.path / "run.json")
+        return is_file(self.path / "run.json")
 
     @property
     def has_steps(self) -> bool:
         """Whether there is anything to lose."""
-        logged = self.metrics.exists() and self.metrics.stat().st_size > 0
-        return self.exists and (logged or any(self.checkpoints.glob("*")))
+        metrics = self.path / "metrics.jsonl"
+        return self.exists and bool(
+            (metrics.exists() and metrics.stat().st_size) or self.latest_step
+        )
+
+    def logs(self, name: str) -> list[Place]:
+        """The files that hold the rows of `metrics.jsonl` or `events.jsonl`, in order."""
+        log = (self._local if self._mirror else self.path) / name
+        waiting = files_in(self.path / INBOX) if name == self.events.name else {}
+        return [*[log] * log.exists(), *waiting.values()]
 
     def info(self) -> dict[str, Any]:
         try:
@@ -57,21 +84,25 @@ class RunFolder:
 
     def config(self) -> Config:
         self.info()
-        return load_config(self.path / "config.yaml")
+        path = self.path / "config.yaml"
+        return load_config(path if isinstance(path, Path) else copy_of(path))
 
     @property
     def latest_step(self) -> int:
-        """Of the newest whole checkpoint, or 0. One that is being written has a longer name."""
-        steps = [int(path.name) for path in self.checkpoints.glob("*") if path.name.isdecimal()]
-        return max(steps, default=0)
+        """Of the newest whole checkpoint, or 0."""
+        return next(self.saved.steps(), 0)
 
     def check_usable(self) -> None:
         """Refuse a folder that can't be made, or whose files a run would overwrite."""
-        if "://" in self.name:
-            raise InputError(f"run.dir={self.name} is not a local folder; give a path on a disk")
-        nearest = next(path for path in (self.path, *self.path.parents) if os.path.exists(path))
-        if not nearest.is_dir() or not os.access(nearest, os.W_OK):
-            raise InputError(f"run.dir={self.name}: {nearest} is not a folder that can be written")
+        if isinstance(self.path, BucketPath):
+            (self.path / ".probe").write_bytes(b"")
+            (self.path / ".probe").unlink()
+        else:
+            nearest = next(one for one in (self.path, *self.path.parents) if os.path.exists(one))
+            if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+                raise InputError(
+                    f"run.dir={self.name}: {nearest} is not a folder that can be written"
+                )
         if not self.exists and (taken := [n for n in _WRITTEN if (self.path / n).exists()]):
             raise InputError(
                 f"run.dir={self.name} is not a run, and a run would overwrite its {taken[0]}; "
@@ -80,18 +111,41 @@ class RunFolder:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """The system drops this lock when its process ends, so a kill leaves none behind."""
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            held = FileLock(self.path / ".lock").acquire(blocking=False)
-        except Timeout:
-            raise InputError(
-                f"another process is training in {self.name}; stop it, or choose another run.dir"
-            ) from None
-        except OSError as error:
-            raise InputError(f"run.dir={self.name} can't be written: {error.strerror}") from None
-        with held:
+        """A kill leaves no lock behind: the system drops a file's, and a bucket's lapses."""
+        taken = InputError(
+            f"another process is training in {self.name}; stop it, or choose another run.dir"
+        )
+        lock = self._local / ".lock" if self._local == self.path else f"{self._local}.lock"
+        with ExitStack() as stack:
+            try:
+                self._local.mkdir(parents=True, exist_ok=True)
+                stack.enter_context(FileLock(lock).acquire(blocking=False))
+                mirror = None if isinstance(self.path, Path) else Mirror(self.path, self._local)
+                if mirror and not mirror.take():
+                    raise taken
+                _drop_unfinished_line(self.events)
+            except Timeout:
+                raise taken from None
+            except OSError as error:
+                where = "" if self._local == self.path else f"its copy in {self._local} "
+                raise InputError(
+                    f"run.dir={self.name} can't be written: {where}{error.strerror}"
+                ) from None
+            if mirror:
+                stack.enter_context(mirror.kept())
+                stack.callback(setattr, self, "_mirror", None)
+                self._mirror = mirror
             yield
+
+    def flush(self) -> None:
+        """Send the logs to a bucket now, unless another process has taken the run over."""
+        if self._mirror:
+            self._mirror.send()
+
+    def check(self) -> None:
+        """Raise what has failed in the background."""
+        if self._mirror:
+            self._mirror.check()
 
     def describe(
         self, config: Config, info: dict[str, Any], tokenizer: Mapping[str, bytes]
@@ -99,7 +153,7 @@ class RunFolder:
         # run.json goes first: it marks the folder as one that a later start may write to.
         self.replace("run.json", json.dumps({"version": VERSION, **info}, indent=2).encode())
         self.replace("config.yaml", dump_config(config).encode())
-        for stale in self.path.glob("tokenizer/*"):
+        for stale in (self.path / "tokenizer").glob("*"):
             if stale.name not in tokenizer:
                 stale.unlink()
         for name, content in tokenizer.items():
@@ -107,13 +161,32 @@ class RunFolder:
 
     def record(self, event: str, host: int = 0, **details: Any) -> None:
         row = {"event": event, "time": time.time(), "host": host, **details}
-        if self.leads or event == "failure":
-            with self.events.open("a", encoding="utf-8") as file:
-                file.write(json.dumps(row) + "\n")
+        line = json.dumps(row).encode() + b"\n"
+        if event == "failure":
+            with suppress(StorageError):  # which may be the very failure
+                self._append(line, host, now=True)
+        elif self.leads:
+            self._append(line, host, now=event == "stop")
 
     def replace(self, name: str, content: bytes) -> None:
-        path = self.path / name
-        path.parent.mkdir(exist_ok=True)
-        draft = path.with_name(f".{path.name}.draft")
-        draft.write_bytes(content)
-        draft.replace(path)
+        with writing(self.path / name):
+            write_whole(self.path / name, content)
+
+    def _append(self, line: bytes, host: int, now: bool) -> None:
+        if isinstance(self.path, BucketPath) and not self._mirror:
+            (self.path / INBOX / f"{time.time_ns()}-{host}").write_bytes(line)
+            return
+        with writing(self.events), self.events.open("ab") as file:
+            file.write(line)
+        if now:
+            self.flush()
+
+
+def _drop_unfinished_line(path: Path) -> None:
+    """What a full disk or a kill left of a row would spoil the next one too."""
+    if path.exists() and (size := path.stat().st_size):
+        with path.open("rb") as file:
+            start = file.seek(max(size - 2**20, 0))
+            end = start + file.read().rfind(b"\n") + 1
+        if end < size:
+            os.truncate(path, end)

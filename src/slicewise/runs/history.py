@@ -4,11 +4,11 @@ import json
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from slicewise.files.places import Place
 from slicewise.runs.folder import RunFolder
 
 Event = dict[str, Any]
@@ -65,7 +65,7 @@ class History:
 
 def read_history(folder: RunFolder) -> History:
     rows, events, skipped = {}, [], 0
-    for line in _whole_lines(folder.metrics):
+    for line in _whole_lines(folder.logs("metrics.jsonl")):
         try:
             row = json.loads(line)
             counts = [float(row[key]) for key in ("step", "tokens", "step_seconds")]
@@ -75,7 +75,7 @@ def read_history(folder: RunFolder) -> History:
             rows[counts[0]] = (*counts, *(math.nan if x is None else float(x) for x in losses))
         except (ValueError, KeyError, TypeError, OverflowError):
             skipped += 1
-    for line in _whole_lines(folder.events):
+    for line in _whole_lines(folder.logs("events.jsonl")):
         try:
             event = json.loads(line)
             numbers = {key: float(event.get(key, 0)) for key in ("step", "seconds")}
@@ -89,8 +89,8 @@ def read_history(folder: RunFolder) -> History:
     return History(steps, tokens, seconds, loss, eval_loss, events, skipped)
 
 
-def _whole_lines(path: Path) -> Iterator[bytes]:
+def _whole_lines(paths: list[Place]) -> Iterator[bytes]:
     """The last line of a live run may be half written, and is not yet a row."""
-    if path.exists():
+    for path in paths:
         with path.open("rb") as file:
             yield from (line for line in file if line.strip() and line.endswith((b"\n", b"}")))

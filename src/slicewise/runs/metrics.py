@@ -4,38 +4,68 @@ import json
 import math
 import mmap
 import os
+import struct
+import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import google_crc32c
+
+from slicewise.files.places import writing
 from slicewise.runs.folder import RunFolder
 
 Row = dict[str, Any]
 
 
 class MetricsWriter:
+    """tensorboardX's own writer has a thread that a full disk kills, after which a run hangs."""
+
     def __init__(self, folder: RunFolder, step: int) -> None:
         """Go on after `step`. Later rows are of steps that were lost, and are dropped."""
-        from tensorboardX import SummaryWriter
+        from tensorboardX.proto.event_pb2 import Event
 
-        self._file = folder.metrics.open("ab", buffering=0)
-        self._file.truncate(_end_of(folder.metrics, step))
-        self._board = SummaryWriter(str(folder.tensorboard), purge_step=step + 1, flush_secs=2)
+        self._event, self._path = Event, folder.metrics
+        with writing(self._path):
+            self._file = self._path.open("ab")
+            self._file.truncate(_end_of(self._path, step))
+            folder.tensorboard.mkdir(exist_ok=True)
+            self._board = (folder.tensorboard / f"events.out.tfevents.{time.time():f}").open("ab")
+            self._show(file_version="brain.Event:2")
+            self._show(step=step + 1, session_log={"status": "START"})  # which hides lost steps
 
     def write(self, row: Row) -> None:
         # JSON has no NaN, and many readers refuse Python's spelling of it.
         row = {key: None if _not_finite(value) else value for key, value in row.items()}
-        self._file.write(json.dumps(row).encode() + b"\n")
-        for key, value in row.items():
-            if key != "step" and value is not None:
-                self._board.add_scalar(key, value, row["step"])
+        scalars = [
+            {"tag": key, "simple_value": value}
+            for key, value in row.items()
+            if key != "step" and isinstance(value, int | float)
+        ]
+        with writing(self._path):
+            self._file.write(json.dumps(row).encode() + b"\n")
+            self._file.flush()
+            self._show(step=row["step"], summary={"value": scalars})
 
     def sync(self) -> None:
         """Before a checkpoint, so that none exists whose steps could go missing from the log."""
-        os.fsync(self._file.fileno())
+        with writing(self._path):
+            os.fsync(self._file.fileno())
 
     def close(self) -> None:
-        self._file.close()
-        self._board.close()
+        for file in (self._file, self._board):
+            with suppress(OSError):  # only what `write` has already failed on is left to write
+                file.close()
+
+    def _show(self, **fields: Any) -> None:
+        """A TFRecord: the length and the content, each followed by its masked checksum."""
+        content = self._event(wall_time=time.time(), **fields).SerializeToString()
+        for part in (struct.pack("<Q", len(content)), content):
+            crc = google_crc32c.value(part)
+            self._board.write(
+                part + struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) % 2**32)
+            )
+        self._board.flush()
 
 
 class NoMetrics:

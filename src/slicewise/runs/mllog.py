@@ -6,6 +6,7 @@ from typing import Any
 
 from slicewise.runs.folder import RunFolder
 from slicewise.runs.history import read_history
+from slicewise.spec.config import ComputeConfig
 
 MARK = ":::MLLOG"
 _KINDS = {"start": "INTERVAL_START", "stop": "INTERVAL_END"}
@@ -24,6 +25,7 @@ def _lines(folder: RunFolder) -> Iterator[str]:
     began = first[0]["time"]
     ready = max([began] + [event["time"] for event in first if event["event"] == "compile"])
     reached = history.reached(target)
+    precision = ComputeConfig(**info["compute"]).precision
     last = reached.step if reached else int(history.steps[-1])
 
     def line(time: float, key: str, value: Any = None, **about: Any) -> str:
@@ -43,7 +45,7 @@ def _lines(folder: RunFolder) -> Iterator[str]:
         "opt_name": config.optim.name,
         "opt_base_learning_rate": config.optim.lr,
         "opt_learning_rate_warmup_steps": config.optim.warmup_steps,
-        "lowest_numerical_precision_in_linear": info["compute"]["dtype"].replace("float32", "fp32"),
+        "lowest_numerical_precision_in_linear": precision.replace("float32", "fp32"),
         "number_of_nodes": hardware["hosts"],
         "accelerators_per_node": hardware["chips"] // hardware["hosts"],
         "accelerator_model_name": hardware["device_kind"],

@@ -407,6 +407,7 @@ class EvalConfig(Section):
 class CheckpointConfig(Section):
     every: Whole = 1000
     keep: Count = 3
+    keep_every: Whole = 0
 
 
 class Config(Section):

@@ -71,10 +71,12 @@ class Trainer:
                     state = compiled.outer(state)
                 examples += len(batch.tokens)
                 log.add(step, lr, figures)
+                self.checkpoints.check()
 
                 last, stopping = step == config.steps, stop.due(step)
                 evaluating = last or _due(step, config.eval.every)
                 saving = last or stopping or _due(step, config.checkpoint.every)
+                saving = saving or _due(step, config.checkpoint.keep_every)
                 if not (evaluating or saving):
                     continue
                 row = log.wait()

@@ -94,7 +94,7 @@ def _write_reports(trainer: Trainer, page: bool) -> None:
     if folder.leads:
         try:
             if page:
-                folder.replace("report.html", as_page(study([folder.path])).encode())
+                folder.replace("report.html", as_page(study([str(folder.path)])).encode())
             if trainer.program.config.run.mllog:
                 write_mllog(folder)
         except Exception as error:

@@ -117,9 +117,16 @@ def set_up(
                     folder.describe(saved, info, tokenizer.files)
         with together():
             if not folder.exists:
-                raise InputError(f"{folder.path} is not host 0's; put run.dir on a shared disk")
-        checkpoints = Checkpoints(folder.checkpoints, config.checkpoint.keep)
-        require_agreement({"the newest checkpoint": checkpoints.latest})
+                raise InputError(
+                    f"{folder.path} is not host 0's; put run.dir on a shared disk or in a bucket"
+                )
+        checkpoints = Checkpoints(folder, config.checkpoint)
+        for step, damage in checkpoints.damaged.items():
+            terminal.say(
+                f"The checkpoint of step {step} is damaged ({damage}). It is set aside as "
+                f"checkpoints/{step}.damaged, and the run goes back to step {checkpoints.latest}",
+                "yellow",
+            )
         facts = report.model_facts(config) | _device_facts(program)
         for remark in _remarks(base, config, tokenizer) if base else ():
             facts["From"] += f"; {remark}"

@@ -1,0 +1,82 @@
+"""Requests to S3 and Cloud Storage: a passing error is retried, and a lasting one reported."""
+
+import math
+import os
+import re
+import time
+from functools import cache
+from typing import Any
+
+from slicewise.spec.errors import InputError, RunError, import_extra
+
+LONGEST_PAUSE = 4  # seconds between two tries
+_PATIENCE = "SLICEWISE_STORAGE_PATIENCE"
+_CREDENTIALS = {
+    "s3": "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE",
+    "gs": "GOOGLE_APPLICATION_CREDENTIALS, or gcloud auth application-default login",
+}
+_REFUSAL = re.compile(r"Credentials|ProfileNotFound|ParamValidation|Forbidden|Bad Request|, 401$")
+
+_answered: set[tuple[str, str]] = set()  # the buckets and the kinds of request that have worked
+_outages: dict[str, tuple[float, float]] = {}  # a bucket's first and last failure since then
+
+
+class StorageError(RunError):
+    """No OSError, which callers take for a missing or a damaged file."""
+
+
+def patience() -> float:
+    """The seconds for which a bucket may fail before the command does."""
+    given = os.environ.get(_PATIENCE, "120")
+    if not re.fullmatch(r"\d+(\.\d*)?", given):
+        raise InputError(f"{_PATIENCE}={given} should be a number of seconds")
+    return float(given)
+
+
+def request(method: str, url: str, *arguments: Any, **options: Any) -> Any:
+    """Call an fsspec method. `url` is the place that it concerns, and not an argument."""
+    scheme, _, name = url.split("/")[:3]
+    bucket, pause, allowed = f"{scheme}//{name}", 0.25, patience()
+    while True:
+        began = time.monotonic()
+        try:
+            result = getattr(client(scheme[:-1]), method)(*arguments, **options)
+        except (FileNotFoundError, FileExistsError, InputError):
+            _outages.pop(bucket, None)
+            raise
+        except Exception as error:  # the clients share no base class
+            cause = " ".join(str(error).split())[:200] or type(error).__name__
+            if isinstance(error, PermissionError) or _REFUSAL.search(f"{error!r} {error}"):
+                raise (StorageError if (bucket, method) in _answered else InputError)(
+                    f"{url} was refused ({cause}); check the address, the bucket's permissions "
+                    f"and the credentials: {_CREDENTIALS[scheme[:-1]]}"
+                ) from None
+            # One clock for all requests, or each step of giving up would wait as long again.
+            first, last = _outages.get(bucket, (began, -math.inf))
+            first, last = first if began - last < allowed else began, time.monotonic()
+            _outages[bucket] = first, last
+            if last - first >= allowed:
+                raise StorageError(
+                    f"{url} has not answered for {last - first:.0f} s ({cause}); check the network "
+                    f"and the endpoint, or raise {_PATIENCE}. Its checkpoints and data are intact"
+                ) from None
+            time.sleep(pause := min(2 * pause, LONGEST_PAUSE))
+        else:
+            _outages.pop(bucket, None)
+            _answered.add((bucket, method))
+            return result
+
+
+@cache
+def client(scheme: str) -> Any:
+    """Without a cache of listings, since other hosts and TensorStore write behind its back."""
+    if scheme == "s3":
+        once = {"retries": {"total_max_attempts": 1}, "read_timeout": 60}  # `request` retries
+        s3fs = import_extra("s3fs", "s3", "an s3:// address")
+        s3 = s3fs.S3FileSystem(use_listings_cache=False, config_kwargs=once)
+        s3.retries = 1
+        return s3
+    os.environ.setdefault("GCSFS_NO_TELEMETRY", "1")  # which asks the metadata server
+    gcsfs = import_extra("gcsfs.core", "gcs", "a gs:// address")
+    token = "anon" if os.environ.get("STORAGE_EMULATOR_HOST") else None
+    return gcsfs.GCSFileSystem(use_listings_cache=False, token=token)

@@ -1,0 +1,133 @@
+"""What is done alike to a path on a disk and to an address in a bucket."""
+
+import hashlib
+import os
+import re
+import shutil
+from collections.abc import Collection, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+
+from filelock import FileLock
+
+from slicewise.files.bucket import BucketPath
+from slicewise.files.clients import StorageError
+from slicewise.spec.cache import cache_root
+from slicewise.spec.errors import InputError
+
+Place = Path | BucketPath
+AT_ONCE = 8  # files that a host reads or writes together
+
+
+def in_bucket(name: object) -> bool:
+    return str(name)[:5].lower() in ("gs://", "s3://")
+
+
+def locate(name: str | os.PathLike[str] | BucketPath) -> Place:
+    """What a user's path or address means, from any working folder."""
+    text = str(name) if isinstance(name, BucketPath) else os.fspath(name)
+    if in_bucket(text) and (parts := [part for part in text[5:].split("/") if part]):
+        return BucketPath(text[:5].lower() + "/".join(parts))
+    if re.match(r"\w+://", text):
+        raise InputError(f"{text} can't be opened; give a path, gs://BUCKET/... or s3://BUCKET/...")
+    return Path(os.path.abspath(os.path.expanduser(text)))
+
+
+def is_file(place: Place) -> bool:
+    """False for a name that the system refuses, on which `Path.is_file` raises."""
+    return os.path.isfile(place) if isinstance(place, Path) else place.is_file()
+
+
+def files_in(folder: Place) -> dict[str, Place]:
+    """At any depth, by their names from the folder on."""
+    if isinstance(folder, BucketPath):
+        return {file.url[len(folder.url) + 1 :]: file for file in folder.files()}
+    files = sorted(file for file in folder.rglob("*") if file.is_file())
+    return {file.relative_to(folder).as_posix(): file for file in files}
+
+
+def write_whole(place: Place, content: bytes) -> None:
+    """A reader finds the old content or the new, after a kill or a power cut too."""
+    if isinstance(place, BucketPath):
+        return place.write_bytes(content)
+    draft = place.with_name(f".{place.name}.{os.getpid()}.draft")
+    try:
+        place.parent.mkdir(parents=True, exist_ok=True)
+        draft.write_bytes(content)
+        sync(draft)
+        draft.replace(place)
+    finally:
+        draft.unlink(missing_ok=True)
+    return None
+
+
+def sync(place: Place) -> None:
+    """A file's content, or a folder's list of names, from memory to the disk."""
+    if isinstance(place, Path):
+        descriptor = os.open(place, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def remove_folder(folder: Place) -> None:
+    if isinstance(folder, Path):
+        shutil.rmtree(folder, ignore_errors=True)
+    else:
+        with ThreadPoolExecutor(AT_ONCE) as pool:
+            list(pool.map(BucketPath.unlink, folder.files()))
+
+
+def download(source: BucketPath, target: Path) -> None:
+    draft = target.with_name(f".{target.name}.draft")
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with source.open() as remote, draft.open("wb") as local:
+        shutil.copyfileobj(remote, local, 2**24)
+    sync(draft)
+    draft.replace(target)
+
+
+def fetched(folder: Place, names: Collection[str]) -> Path:
+    """The folder on this machine, with those of the files that it has. A copy is named after the
+    versions of all that the folder holds, as the hub's are after a commit."""
+    if isinstance(folder, Path):
+        return folder
+    files = [file for file in folder.glob("*") if file.is_file()]
+    copy = cache_root() / "files" / digest([(file.url, *file.stat()) for file in files])
+    with writing(copy, "SLICEWISE_CACHE moves it"):
+        copy.mkdir(parents=True, exist_ok=True)
+        with FileLock(copy.with_suffix(".lock")), ThreadPoolExecutor(AT_ONCE) as pool:
+            wanted = [f for f in files if f.name in names and not (copy / f.name).exists()]
+            list(pool.map(download, wanted, [copy / file.name for file in wanted]))
+    return copy
+
+
+def copy_of(file: BucketPath) -> Path:
+    """A small file on this machine, under its own name."""
+    try:
+        content = file.read_bytes()
+    except FileNotFoundError:
+        raise InputError(f"{file} does not exist; check the address") from None
+    copy = cache_root() / "files" / digest(content) / file.name
+    with writing(copy, "SLICEWISE_CACHE moves it"):
+        if not copy.exists():
+            write_whole(copy, content)
+    return copy
+
+
+def digest(facts: object) -> str:
+    return hashlib.sha256(repr(facts).encode()).hexdigest()[:24]
+
+
+@contextmanager
+def writing(
+    place: object, remedy: str = "make room, and the same command goes on"
+) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise StorageError(
+            f"{place} can't be written: {error.strerror or error}; {remedy}"
+        ) from error

@@ -1,0 +1,142 @@
+"""A run's checkpoints as files: which are whole, which are damaged, and which are kept."""
+
+import json
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import google_crc32c
+
+from slicewise.files.bucket import BucketPath
+from slicewise.files.places import AT_ONCE, Place, files_in, remove_folder, sync, write_whole
+
+VERSION = 1
+SEAL = "commit_success.txt"  # written last. Orbax, too, takes it as the mark of a whole checkpoint
+Checksums = dict[str, list[int]]  # each file's size and CRC-32C
+
+
+class Saved:
+    """On a disk, a step has its plain name only while it is whole. A bucket can't rename, so there
+    a step is whole while it has its seal."""
+
+    def __init__(self, folder: Place) -> None:
+        self.folder = folder
+        self._milestones: set[int] = set()
+
+    def __getitem__(self, step: int) -> Place:
+        return self.folder / str(step)
+
+    def steps(self) -> Iterator[int]:
+        """The whole ones, newest first."""
+        return filter(self._whole, self._numbers())
+
+    def draft(self, step: int) -> Place:
+        return self.folder / f"{step}.tmp" if isinstance(self.folder, Path) else self[step]
+
+    def seal(self, step: int, files: Checksums, milestone: bool) -> None:
+        draft = self.draft(step)
+        about = json.dumps({"version": VERSION, "milestone": milestone, "files": files}).encode()
+        write_whole(draft / SEAL, b"%b\n%d\n" % (about, google_crc32c.value(about)))
+        if isinstance(draft, Path):
+            # All is on the disk before an older step is removed, or a power cut could take both.
+            for path in (*draft.rglob("*"), draft):
+                sync(path)
+            draft.rename(draft.with_suffix(""))
+            sync(self.folder)
+
+    def damage(self, step: int, host: int = 0, hosts: int = 1, without: str = "") -> str | None:
+        """What is wrong with a host's share of the files, `without` one item's. A failure to read
+        them is raised, since it says nothing about them."""
+        try:
+            expected = self._sealed(step)["files"]
+        except (FileNotFoundError, ValueError):
+            return f"{SEAL} is missing or has changed"
+        names = [name for name in expected if name.partition("/")[0] != without]
+        names = sorted(names, key=expected.get, reverse=True)[host::hosts]
+        for name, found in checksums({name: self[step] / name for name in names}).items():
+            if not found:
+                return f"{name} is missing"
+            if found[0] != expected[name][0]:
+                return f"{name} has {found[0]:,} bytes of {expected[name][0]:,}"
+            if found != expected[name]:
+                return f"{name} does not match its checksum"
+        return None
+
+    def set_aside(self, step: int) -> Place:
+        source, aside = self[step], self.folder / f"{step}.damaged"
+        remove_folder(aside)
+        if isinstance(source, Path):
+            return source.rename(str(aside))
+        assert isinstance(aside, BucketPath)
+        with ThreadPoolExecutor(AT_ONCE) as pool:
+            files = files_in(source)
+            list(pool.map(BucketPath.copy_from, map(aside.joinpath, files), files.values()))
+        self._remove(step)
+        return aside
+
+    def remove_drafts(self, newest: int) -> None:
+        """What a kill left of a save or of a removal."""
+        for draft in self.folder.glob("[0-9]*.*tmp*"):
+            remove_folder(draft)
+        for step in self._numbers():
+            if step > newest:
+                remove_folder(self[step])
+
+    def prune(self, keep: int) -> None:
+        """A milestone stays one, whatever a later start's config says."""
+        for step in self._numbers():
+            if keep:
+                keep -= self._whole(step)
+            elif step in self._milestones or self._is_milestone(step):
+                self._milestones.add(step)
+            else:
+                self._remove(step)
+
+    def _numbers(self) -> list[int]:
+        names = (path.name for path in self.folder.glob("*"))
+        return sorted((int(name) for name in names if name.isdecimal()), reverse=True)
+
+    def _whole(self, step: int) -> bool:
+        return isinstance(self.folder, Path) or (self[step] / SEAL).exists()
+
+    def _sealed(self, step: int) -> dict[str, Any]:
+        text = (self[step] / SEAL).read_bytes()
+        if text.startswith(b"Checkpoint commit was successful"):  # Orbax's own lists no files
+            return {"milestone": False, "files": {}}
+        about = text.partition(b"\n")[0]
+        if text != b"%b\n%d\n" % (about, google_crc32c.value(about)):
+            raise ValueError(SEAL)
+        return json.loads(about)
+
+    def _is_milestone(self, step: int) -> bool:
+        try:
+            return self._sealed(step)["milestone"]
+        except FileNotFoundError:
+            return False
+        except ValueError:
+            return True  # it may be one
+
+    def _remove(self, step: int) -> None:
+        if isinstance(folder := self[step], Path):
+            folder.rename(str(self.draft(step)))
+        else:
+            (folder / SEAL).unlink()
+        remove_folder(self.draft(step))
+
+
+def checksums(files: Mapping[str, Place]) -> Checksums:
+    """From the files as they are stored. A missing one has an empty list."""
+
+    def one(place: Place) -> list[int]:
+        size = crc = 0
+        try:
+            with place.open("rb") as file:
+                while chunk := file.read(2**20 if isinstance(place, Path) else 2**24):
+                    size, crc = size + len(chunk), google_crc32c.extend(crc, chunk)
+        except FileNotFoundError:
+            return []
+        return [size, crc]
+
+    with ThreadPoolExecutor(AT_ONCE) as pool:
+        return dict(zip(files, pool.map(one, files.values()), strict=True))
