@@ -20,7 +20,7 @@ def compile_layer(experts, device):
     from slicewise.model import blocks
     from slicewise.model.layer import Layer, Rows
     from slicewise.model.router import no_routing
-    from slicewise.parallel.devices import choose_compute
+    from slicewise.parallel.kernels import choose_compute
     from slicewise.parallel.mesh import inference_mesh
     from slicewise.parallel.sharding import described
     from slicewise.spec.config import ComputeConfig, ModelConfig
@@ -28,7 +28,7 @@ def compile_layer(experts, device):
 
     keys = {"width": WIDTH, "expert_width": EXPERT_WIDTH, "experts_per_token": CHOSEN}
     model = ModelConfig(layers=1, experts=experts, **keys)
-    compute, mesh = choose_compute(ComputeConfig(), device), inference_mesh(model, [device])
+    compute, mesh = choose_compute(ComputeConfig(), device, model), inference_mesh(model, [device])
 
     def loss(x, weights):
         ones = jnp.ones(x.shape[:2], int)

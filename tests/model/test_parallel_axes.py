@@ -29,10 +29,12 @@ def step(
     microbatches=None,
     remat="matmuls",
     dtype="float32",
+    quantize="none",
     **degrees,
 ):
     compute = ComputeConfig(
         dtype=dtype,
+        quantize=quantize,
         attention="blocked",
         remat=remat,
         interleave=laps,
@@ -89,6 +91,28 @@ def test_bfloat16_works_with_experts_context_and_a_pipeline_together():
     model = ModelConfig(**SMALL, **EXPERTS | {"experts": 2})  # both are chosen, however it rounds
     layout = {"pipeline": 2, "expert": 2, "context": 2, "microbatches": 2}
     assert_close(step(model, dtype="bfloat16", **layout), step(model), 5e-2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("quantize", "layout"),
+    [
+        ("int8", {"dcn_data": 2, "fsdp": 2, "tensor": 2, "parts": 2}),
+        ("int8", {"pipeline": 2, "expert": 2, "context": 2, "microbatches": 2}),
+        ("fp8", {"dcn_fsdp": 2, "expert": 2, "tensor": 2, "dtype": "bfloat16"}),
+    ],
+    ids=str,
+)
+def test_8_bit_gradients_stay_close_to_float32_on_every_axis(quantize, layout):
+    model = ModelConfig(**SMALL, **EXPERTS | {"experts": 2})
+    (means, gradients), (exact_means, exact) = (
+        step(model, quantize=quantize, **layout),
+        one_device(model),
+    )
+    assert means.nats == pytest.approx(exact_means.nats, rel=0.01)
+    for path in exact:
+        error = np.linalg.norm(gradients[path] - exact[path]) / np.linalg.norm(exact[path])
+        assert 1e-4 < error < {"int8": 0.1, "fp8": 0.4}[quantize], path
 
 
 def test_accumulation_changes_neither_the_balance_loss_nor_the_routers_gradient():

@@ -5,9 +5,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from slicewise.parallel import devices
+from slicewise.parallel import kernels
 from slicewise.parallel.backend import add_flags
-from slicewise.spec.config import ComputeConfig
+from slicewise.spec.config import ComputeConfig, ModelConfig
 
 
 def test_a_users_own_flag_wins(monkeypatch):
@@ -43,7 +43,10 @@ def test_the_process_restarts_once_with_huge_pages(given, expected):
     ],
 )
 def test_bfloat16_is_chosen_where_the_hardware_has_it(monkeypatch, device, features, dtype):
-    monkeypatch.setattr(devices, "cpu_features", lambda: features)
+    monkeypatch.setattr(kernels, "cpu_features", lambda: features)
     device = SimpleNamespace(**device)
-    assert devices.choose_compute(ComputeConfig(), device).dtype == dtype
-    assert devices.choose_compute(ComputeConfig(dtype="float32"), device).dtype == "float32"
+    assert kernels.choose_compute(ComputeConfig(), device, ModelConfig()).dtype == dtype
+    assert (
+        kernels.choose_compute(ComputeConfig(dtype="float32"), device, ModelConfig()).dtype
+        == "float32"
+    )

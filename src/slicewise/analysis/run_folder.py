@@ -9,7 +9,7 @@ from slicewise.analysis.numbers import positive
 from slicewise.analysis.system import Point, System, Unknown
 from slicewise.runs.folder import RunFolder
 from slicewise.runs.history import History, read_history
-from slicewise.spec.config import DataConfig
+from slicewise.spec.config import ComputeConfig, DataConfig
 from slicewise.spec.errors import InputError
 
 _CURVE_POINTS = 500
@@ -32,7 +32,10 @@ def _system(folder: RunFolder, target: float | None) -> System:
     counts = (hardware["chips"], hardware["slices"], info["flops_per_token"])
     if not all(isinstance(count, int | float) and positive(count) for count in counts):
         raise TypeError(counts)
-    precision, data = str(info["compute"]["dtype"]), str([*info["data_fingerprint"].values()])
+    precision, data = (
+        ComputeConfig(**info["compute"]).precision,
+        str([*info["data_fingerprint"].values()]),
+    )
     model = (config.model.model_dump_json(exclude={"preset", "load"}), config.data.seq_len)
     system = System(
         folder.path.name,

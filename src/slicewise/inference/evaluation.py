@@ -55,5 +55,6 @@ def evaluate(
 def _sums(
     weights: Weights, batch: Batch[Array], model: ModelConfig, compute: ComputeConfig
 ) -> tuple[Array, Array]:
+    compute = compute.model_copy(update={"quantize": "none"})  # as the saved model will be used
     with precision(compute.dtype):
         return summed_loss(weights, batch, model, compute)[1].nats, batch.counted.sum()

@@ -24,7 +24,8 @@ from slicewise.inference.loading import read_weights
 from slicewise.inference.sampling import Choice, Sampler
 from slicewise.model.decoder import decoder, logits
 from slicewise.model.layer import Weights
-from slicewise.parallel.devices import choose_compute, start_devices
+from slicewise.parallel.devices import start_devices
+from slicewise.parallel.kernels import choose_compute
 from slicewise.parallel.mesh import inference_mesh
 from slicewise.parallel.sharding import precision, shard
 from slicewise.spec.config import ComputeConfig, ModelConfig
@@ -159,7 +160,10 @@ def load_model(
     source = model if isinstance(model, Source) else open_source(model)
     tokenizer = load_tokenizer(source.tokenizer) if source.tokenizer else None
     found = start_devices(devices)
-    mesh, compute = inference_mesh(source.model, found), choose_compute(wanted, found[0])
+    mesh, compute = (
+        inference_mesh(source.model, found),
+        choose_compute(wanted, found[0], source.model),
+    )
     narrow = jnp.uint16 if found[0].platform == "cpu" else jnp.bfloat16
     held = narrow if "bfloat16" in (compute.dtype, source.dtype) else jnp.float32
     weights = read_weights(source, mesh, held)

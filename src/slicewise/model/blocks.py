@@ -50,7 +50,9 @@ def experts(x: Hidden, layer: Layer) -> Hidden:
     layer.routing = jax.tree.map(jnp.add, layer.routing, routed)
     names = ("gate", "up", "down")[not model.gated_mlp :]
     weights = {name: layer.weights[f"expert_{name}"] for name in names}
-    y = through_experts(partial(_feed_forward, model), weights, whole, chosen, gates)
+    y = through_experts(
+        partial(_feed_forward, model), weights, whole, chosen, gates, layer.compute.quantize
+    )
     if model.shared_experts:
         y += _feed_forward(model, x, lambda x, *own: layer.linear(x, *(f"shared_{n}" for n in own)))
     return y

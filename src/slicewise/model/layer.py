@@ -51,7 +51,7 @@ class Layer:
 
     def linear(self, x: Array, *names: str) -> list[Array]:
         """Project `x` by each named matrix, with its adapter and its bias if it has them."""
-        outputs = matmul(x, [self.weights[name] for name in names])
+        outputs = matmul(x, [self.weights[name] for name in names], self.compute.quantize)
         for index, name in enumerate(names):
             if (a := self.weights.get(f"{name}_lora_a")) is not None:
                 outputs[index] += matmul(matmul(x, [a])[0], [self.weights[f"{name}_lora_b"]])[0]

@@ -15,11 +15,8 @@ from slicewise.model.router import Routing, no_routing
 from slicewise.parallel.pipeline import pipelined, stage_count, stage_order
 from slicewise.spec.config import ComputeConfig, ModelConfig
 from slicewise.spec.parameters import parameter_table
+from slicewise.spec.remat import KEPT
 
-# What each `compute.remat` policy keeps of a layer for the backward pass, besides its input.
-# The default, `matmuls`, redoes only elementwise work, which is as cheap as storing its results.
-_QKV = ("query", "key", "value")
-_KEPT = {"attention": (*_QKV, "attended", "attention_out"), "qkv": _QKV, "full": ()}
 _LONGEST_UNIT = 8
 
 
@@ -75,7 +72,7 @@ def run_layers(
 def _rematerialized(remat: str, matrices: tuple[str, ...], function: Any) -> Any:
     if remat == "none":
         return function
-    kept = ("input", *_KEPT.get(remat.removesuffix("_offloaded"), (*matrices, "attended")))
+    kept = ("input", *KEPT.get(remat.removesuffix("_offloaded"), (*matrices, "attended")))
     policy = jax.checkpoint_policies.save_only_these_names("routed", *kept)
     if remat.endswith("_offloaded"):
         policy = jax.checkpoint_policies.save_and_offload_only_these_names(
@@ -84,7 +81,13 @@ def _rematerialized(remat: str, matrices: tuple[str, ...], function: Any) -> Any
             offload_src="device",
             offload_dst="pinned_host",
         )
-    return jax.checkpoint(function, policy=policy, prevent_cse=False)
+
+    def keeps(primitive: Any, *arguments: Any, **options: Any) -> Any:
+        # cuDNN's results can't be given a name.
+        flash = "attended" in kept and primitive.name.startswith("dot_product_attention_fwd")
+        return flash or policy(primitive, *arguments, **options)
+
+    return jax.checkpoint(function, policy=keeps, prevent_cse=False)
 
 
 def _units(stacked: Weights, model: ModelConfig) -> list[list[tuple[Any, Weights]]]:

@@ -49,6 +49,8 @@ def attention(
     local = reference_attention if kernel == "reference" else blocked_attention
     if kernel == "splash":
         from slicewise.ops.splash import splash_attention as local  # Pallas is slow to import
+    elif kernel == "cudnn":
+        from slicewise.ops.cudnn import cudnn_attention as local
     stride = stripe_count()
 
     def scored(q: Queries, k: Keys, v: Keys, segments: Segments) -> Queries:
@@ -56,7 +58,9 @@ def attention(
             k, v, segments = whole_keys(k, v, segments, stride)
         return local(q, k, v, segments, scoring._replace(stride=stride))
 
-    return per_device(scored, layout_of(q), every_axis=kernel == "splash")(q, k, v, segments)
+    return per_device(scored, layout_of(q), every_axis=kernel in ("splash", "cudnn"))(
+        q, k, v, segments
+    )
 
 
 def reference_attention(

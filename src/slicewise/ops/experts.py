@@ -31,6 +31,7 @@ def through_experts(
     x: Float[Array, "batch seq width"],
     chosen: Int[Array, "batch seq k"],
     gates: Float[Array, "batch seq k"],
+    quantize: str = "none",
 ) -> Float[Array, "batch seq width"]:
     """The devices along `expert` pool their tokens, and each runs those that chose its experts.
 
@@ -49,7 +50,7 @@ def through_experts(
         count = len(shards[0])
         first = jax.lax.axis_index("expert") * count if "expert" in split else 0
         flat = (array.reshape(-1, array.shape[2]) for array in (x, chosen - first, gates))
-        return _on_device(mlp, own, count, *flat).reshape(1, *x.shape)
+        return _on_device(mlp, own, count, quantize, *flat).reshape(1, *x.shape)
 
     out = PartitionSpec(partial_over or None, layout_of(pooled[0])[0])
     parts = per_device(local, out, every_axis=on_tpu())(*pooled, *weights.values())
@@ -69,6 +70,7 @@ def _on_device(
     mlp: Callable[[Array, Linear], Array],
     weights: Mapping[str, Array],
     count: int,
+    quantize: str,
     x: Float[Array, "tokens width"],
     chosen: Int[Array, "tokens k"],
     gates: Float[Array, "tokens k"],
@@ -82,7 +84,7 @@ def _on_device(
     sizes = (expert[:, None] == jnp.arange(count)).sum(0, dtype=jnp.int32)
 
     def linear(rows: Array, *wanted: str) -> list[Array]:
-        product = partial(grouped_matmul, rows, sizes=sizes)
+        product = partial(grouped_matmul, rows, sizes=sizes, quantize=quantize)
         return [checkpoint_name(product(weights[name]), f"expert_{name}") for name in wanted]
 
     outputs = mlp(_moved(x, order // k, places), linear)

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from slicewise.ops.matmul import einsum32
+from slicewise.ops.matmul import FORWARD, TO_INPUT, TO_WEIGHT, local_dot
 from slicewise.parallel.sharding import on_cpu, on_tpu
 
 Rows = Float[Array, "rows _features"]
@@ -27,9 +27,11 @@ def reference_grouped_matmul(x: Rows, matrices: Matrices, sizes: Sizes) -> Rows:
     return jnp.einsum("rg,ri,gio->ro", jax.nn.one_hot(group, len(sizes)), x, matrices)
 
 
-def grouped_matmul(x: Rows, matrices: Matrices, sizes: Sizes) -> Rows:
+def grouped_matmul(x: Rows, matrices: Matrices, sizes: Sizes, quantize: str = "none") -> Rows:
     """The first `sizes[0]` rows by the first matrix, and so on. Rows past the last group give 0."""
-    return (megablox if on_tpu() else _tiled)(x, matrices, sizes)
+    if on_tpu() and quantize == "none":  # megablox takes no 8-bit operands
+        return megablox(x, matrices, sizes)
+    return _tiled(quantize, x, matrices, sizes)
 
 
 def megablox(x: Rows, matrices: Matrices, sizes: Sizes) -> Rows:
@@ -47,19 +49,23 @@ def megablox(x: Rows, matrices: Matrices, sizes: Sizes) -> Rows:
     return _within(out[: len(x)], sizes.sum())
 
 
-@jax.custom_vjp
-def _tiled(x: Rows, matrices: Matrices, sizes: Sizes) -> Rows:
-    return _products("ri,io->ro", x, matrices, sizes, matrices.shape[2])
+@partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _tiled(quantize: str, x: Rows, matrices: Matrices, sizes: Sizes) -> Rows:
+    return _products(partial(local_dot, FORWARD, quantize), x, matrices, sizes, matrices.shape[2])
 
 
-def _tiled_backward(saved: tuple[Rows, Matrices, Sizes], d_out: Rows) -> tuple[Any, ...]:
+def _tiled_backward(
+    quantize: str, saved: tuple[Rows, Matrices, Sizes], d_out: Rows
+) -> tuple[Any, ...]:
     x, matrices, sizes = saved
-    dx = _products("ro,io->ri", d_out, matrices, sizes, matrices.shape[1])
+    dx = _products(
+        partial(local_dot, TO_INPUT, quantize), d_out, matrices, sizes, matrices.shape[1]
+    )
     x, d_out = _padded(x), _padded(d_out)
 
     def add(start: Array, count: int, end: Array, total: Array) -> Array:
         own = _within(_rows(x, start, count), end - start)
-        return total + einsum32("ri,ro->io", own, _rows(d_out, start, count))
+        return total + local_dot(TO_WEIGHT, quantize, own, _rows(d_out, start, count))
 
     def group(bounds: tuple[Array, Array]) -> Array:
         zero = jnp.zeros(matrices.shape[1:])
@@ -69,15 +75,17 @@ def _tiled_backward(saved: tuple[Rows, Matrices, Sizes], d_out: Rows) -> tuple[A
     return dx, jax.lax.map(group, (ends - sizes, ends)), None
 
 
-_tiled.defvjp(lambda *arrays: (_tiled(*arrays), arrays), _tiled_backward)
+_tiled.defvjp(lambda quantize, *arrays: (_tiled(quantize, *arrays), arrays), _tiled_backward)
 
 
-def _products(formula: str, x: Rows, matrices: Matrices, sizes: Sizes, width: int) -> Rows:
+def _products(
+    dot: Callable[..., Array], x: Rows, matrices: Matrices, sizes: Sizes, width: int
+) -> Rows:
     padded, ends = _padded(x), jnp.cumsum(sizes)
 
     def write(matrix: Array, start: Array, count: int, _: Array, out: Rows) -> Rows:
         # A group's last tile runs into the next group, which then writes over it.
-        product = einsum32(formula, _rows(padded, start, count), matrix).astype(x.dtype)
+        product = dot(_rows(padded, start, count), matrix).astype(x.dtype)
         return jax.lax.dynamic_update_slice_in_dim(out, product, start, 0)
 
     def group(out: Rows, own: tuple[Array, Array, Array]) -> tuple[Rows, None]:

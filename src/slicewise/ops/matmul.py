@@ -1,6 +1,7 @@
 """The one function that every weight matmul of a layer goes through."""
 
 from collections.abc import Sequence
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
@@ -10,8 +11,21 @@ from jax.sharding import PartitionSpec, reshard
 from jaxtyping import Array, Float
 
 from slicewise.ops.matvec import cast, is_matvec, matvec
-from slicewise.parallel.sharding import degrees, gather_over, layout, layout_of, on_cpu
+from slicewise.ops.quantize import Scaled, quantized, scaled_dot
+from slicewise.parallel.sharding import (
+    degrees,
+    gather_over,
+    layout,
+    layout_of,
+    on_cpu,
+    per_device,
+    summable,
+)
 from slicewise.spec.axes import RULES
+
+# A layer's three products, by the axis of each operand that is summed over.
+FORWARD, TO_INPUT, TO_WEIGHT = (1, 0), (1, 1), (0, 0)  # x and w; dy and w; x and dy
+Over = tuple[int, int]
 
 
 def reference_matmul(
@@ -21,7 +35,9 @@ def reference_matmul(
 
 
 def matmul(
-    x: Float[Array, "batch seq in"], weights: Sequence[Float[Array, "in _out"]]
+    x: Float[Array, "batch seq in"],
+    weights: Sequence[Float[Array, "in _out"]],
+    quantize: str = "none",
 ) -> list[Float[Array, "batch seq _out"]]:
     """`x @ weight` for each weight, fused into one product in the precision of `x`.
 
@@ -31,7 +47,7 @@ def matmul(
     if is_matvec(x):
         return [matvec(x, weight) for weight in weights]
     batch, seq, width = x.shape
-    outputs = _product(x.reshape(batch * seq, width), list(weights))
+    outputs = _product(quantize, x.reshape(batch * seq, width), list(weights))
     return [output.reshape(batch, seq, -1) for output in outputs]
 
 
@@ -52,27 +68,36 @@ def gradient_dtype(compute: Any) -> Any:
 
 # Autodiff would save each joined and gathered weight for the backward pass, and would choose its
 # products' types. This rule saves only the shards that exist anyway.
-@jax.custom_vjp
-def _product(x: Float[Array, "rows in"], weights: list[Array]) -> list[Array]:
-    whole = gathered(_join(weights), x.dtype)
-    out = PartitionSpec(layout_of(x)[0], *layout(["features"], whole.shape[1:]))
-    return _part(_dot(_columns_as(x, layout_of(whole)[0]), whole, (1, 0), x.dtype, out), weights)
+@partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _product(quantize: str, x: Float[Array, "rows in"], weights: list[Array]) -> list[Array]:
+    whole, (inputs, _) = _operand(_join(weights), x.dtype, FORWARD, quantize)
+    out = PartitionSpec(layout_of(x)[0], *layout(["features"], [sum(w.shape[1] for w in weights)]))
+    return _part(_dot(FORWARD, quantize, _columns_as(x, inputs), whole, x.dtype, out), weights)
 
 
 def _product_backward(
-    saved: tuple[Array, list[Array]], d_outputs: list[Array]
+    quantize: str, saved: tuple[Array, list[Array]], d_outputs: list[Array]
 ) -> tuple[Array, list[Array]]:
     x, weights = saved
     joined = _join(weights)
-    whole = gathered(joined, x.dtype)
-    inputs, outputs = layout_of(whole)
-    dy = _columns_as(_join(d_outputs), outputs)
-    dx = _dot(dy, whole, (1, 1), x.dtype, layout_of(x))
-    dw = _dot(_columns_as(x, inputs), dy, (0, 0), gradient_dtype(x.dtype), layout_of(joined))
+    whole, (inputs, outputs) = _operand(joined, x.dtype, TO_INPUT, quantize)
+    dy, summed_as = _columns_as(_join(d_outputs), outputs), gradient_dtype(x.dtype)
+    dx = _dot(TO_INPUT, quantize, dy, whole, x.dtype, layout_of(x))
+    dw = _dot(TO_WEIGHT, quantize, _columns_as(x, inputs), dy, summed_as, layout_of(joined))
     return dx, _part(dw.astype(joined.dtype), weights)
 
 
-_product.defvjp(lambda x, weights: (_product(x, weights), (x, weights)), _product_backward)
+_product.defvjp(lambda *given: (_product(*given), given[1:]), _product_backward)
+
+
+def _operand(weight: Array, dtype: Any, over: Over, quantize: str) -> tuple[Any, PartitionSpec]:
+    """The gathered weight, and its layout. In 8 bits, that is also how it travels."""
+    if quantize == "none":
+        whole = gathered(weight, dtype)
+        return whole, layout_of(whole)
+    shards = quantized(cast(weight, dtype), over[1], quantize)
+    small = Scaled(*(gather_over(part, RULES["width"]) for part in shards))
+    return small, layout_of(small.values)
 
 
 def _join(matrices: list[Array]) -> Array:
@@ -97,12 +122,37 @@ def _columns_as(x: Array, split: Any) -> Array:
     return reshard(x, PartitionSpec(layout_of(x)[0], split))
 
 
-def _dot(a: Array, b: Array, over: tuple[int, int], dtype: Any, out: PartitionSpec) -> Array:
+def _dot(over: Over, quantize: str, a: Array, b: Any, dtype: Any, out: PartitionSpec) -> Array:
+    if quantize == "none":
+        return _float_dot(over, a, b, dtype, out)
+    # Each device scales its own part, so no scale waits for another's, and floats are added up.
+    parts, operand = jax.tree.flatten(b)
+
+    def local(a: Array, *parts: Array) -> Array:
+        return local_dot(over, quantize, a, operand.unflatten(parts), dtype)[None]
+
+    left, right = layout_of(a), layout_of(parts[0])
+    shares = PartitionSpec(left[over[0]], left[1 - over[0]], right[1 - over[1]])
+    return reshard(
+        jax.lax.reduce_sum(summable(per_device(local, shares)(a, *parts)), (0,)), out
+    ).astype(dtype)
+
+
+def local_dot(over: Over, quantize: str, a: Array, b: Any, dtype: Any = jnp.float32) -> Array:
+    """One of the three products, on one device. `b` may be in 8 bits already."""
+    if quantize == "none":
+        return jnp.tensordot(a, b, ([over[0]], [over[1]]), preferred_element_type=dtype)
+    if not isinstance(b, Scaled):
+        b = quantized(b, over[1], quantize, gradient=over == TO_WEIGHT)
+    return scaled_dot(quantized(a, over[0], quantize, gradient=over == TO_INPUT), b, over, dtype)
+
+
+def _float_dot(over: Over, a: Array, b: Array, dtype: Any, out: PartitionSpec) -> Array:
     rows, columns, summed = a.shape[1 - over[0]], b.shape[1 - over[1]], a.shape[over[0]]
     if on_cpu() and a.dtype == jnp.float32 and rows > columns and summed > 1024:
         # Over a long sum, the CPU's float32 kernel is a fifth faster with the wide side on the
         # right. The barrier keeps the compiler from folding the transpose back in.
-        flipped = _dot(b, a, (over[1], over[0]), dtype, PartitionSpec(out[1], out[0]))
+        flipped = _float_dot((over[1], over[0]), b, a, dtype, PartitionSpec(out[1], out[0]))
         return jax.lax.optimization_barrier(flipped).T
     # The CPU's fast bf16 kernel writes float32. Accelerators sum in float32 whatever they write.
     written = jnp.float32 if on_cpu() else dtype

@@ -1,5 +1,6 @@
 """Splash attention, JAX's flash-attention kernel for TPUs."""
 
+import math
 from typing import Any
 
 import jax
@@ -8,10 +9,15 @@ from jax.experimental.pallas.ops.tpu import splash_attention as splash
 from jaxtyping import Array, Float, Int
 
 from slicewise.ops.attention import Scoring, query_segments
-from slicewise.parallel.sharding import on_cpu
+from slicewise.parallel.sharding import device_kind, on_cpu
+from slicewise.spec.hardware import find_device_kind
 
 _LANES = 128
-_BLOCKS = (512, 256, 128)  # the largest that divides the length is used
+# A block's scores must fit in the vector memory that a kernel gets by default. Larger blocks
+# keep the larger matrix units busy.
+_LARGEST_BLOCK = {"tpu-v5p": 1024, "tpu-v6e": 1024, "tpu-v7x": 1024}
+_USUAL_BLOCK = 512  # also the keys that are multiplied at a time
+_MOST_FUSED_BLOCKS = 4  # the fused backward pass keeps a gradient of the queries for each
 
 
 def splash_attention(
@@ -26,7 +32,6 @@ def splash_attention(
     # The kernel takes whole blocks. Padding comes last, so the causal mask hides it.
     keys, padded = k.shape[1], seq + -seq % _LANES
     shape = (padded, padded * scoring.stride)
-    block = next(size for size in _BLOCKS if padded % size == 0)
     mask: Any = splash.CausalMask(shape)
     if scoring.window:
         mask = splash.LocalMask(shape, (scoring.window - 1, 0), offset=0)
@@ -34,14 +39,7 @@ def splash_attention(
     kernel = splash.make_splash_mha_single_device(
         splash.MultiHeadMask([mask] * heads),
         attn_logits_soft_cap=scoring.softcap or None,
-        block_sizes=splash.BlockSizes(
-            block_q=block,
-            block_kv=block,
-            block_q_dkv=block,
-            block_kv_dkv=block,
-            block_q_dq=block,
-            block_kv_dq=block,
-        ),
+        block_sizes=_block_sizes(*shape, head_dim),
         residual_checkpoint_name="attended",
         interpret=on_cpu(),
     )
@@ -55,3 +53,22 @@ def splash_attention(
         q, k, v, splash.SegmentIds(pad(query_segments(segments, scoring)), pad(segments))
     )
     return out.swapaxes(1, 2)[:, :seq]
+
+
+def _block_sizes(queries: int, keys: int, head_dim: int) -> Any:
+    chip = find_device_kind(device_kind())
+    largest = _LARGEST_BLOCK.get(chip.name if chip and head_dim <= 128 else "", _USUAL_BLOCK)
+    # With a single block, none of the masked half would be skipped.
+    block = math.gcd(queries, largest if queries >= 2 * largest else _USUAL_BLOCK)
+    at_a_time, fused = min(block, _USUAL_BLOCK), keys <= _MOST_FUSED_BLOCKS * block
+    return splash.BlockSizes(
+        block_q=block,
+        block_kv=block,
+        block_kv_compute=at_a_time,
+        block_q_dkv=block,
+        block_kv_dkv=block,
+        block_kv_dkv_compute=at_a_time,
+        block_q_dq=None if fused else block,
+        block_kv_dq=None if fused else block,
+        use_fused_bwd_kernel=fused,
+    )

@@ -1,4 +1,4 @@
-"""The devices at hand: starting them, and what they are good at."""
+"""The devices at hand: starting them, and their memory."""
 
 import os
 from contextlib import suppress
@@ -6,10 +6,9 @@ from typing import Any
 
 import jax
 
-from slicewise.parallel.backend import cpu_features, set_compiler_flags
+from slicewise.parallel.backend import set_compiler_flags
 from slicewise.parallel.hosts import join_job
 from slicewise.spec.cache import cache_root
-from slicewise.spec.config import ComputeConfig
 from slicewise.spec.errors import InputError
 
 Device = Any  # `jax.Device` is not a type to a checker
@@ -57,20 +56,6 @@ def keep_compiled_programs() -> None:
             jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
 
 
-def choose_compute(compute: ComputeConfig, device: Device) -> ComputeConfig:
-    """Replace each `auto` by what is fastest on this device."""
-    if compute.attention == "splash" and device.platform == "gpu":
-        raise InputError("compute.attention=splash is a TPU kernel; on a GPU use auto")
-    chosen = {
-        "dtype": "bfloat16" if _has_bfloat16(device) else "float32",
-        "attention": "splash" if device.platform == "tpu" else "blocked",
-    }
-    changes: dict[str, Any] = {k: v for k, v in chosen.items() if getattr(compute, k) == "auto"}
-    if device.platform == "cpu":  # whose memory is the host's
-        changes |= {"remat": compute.remat.removesuffix("_offloaded"), "offload_optimizer": False}
-    return compute.model_copy(update=changes)
-
-
 def device_memory(device: Device) -> int | None:
     """The bytes that one device can hold. A CPU's devices share the machine's memory."""
     if device.platform != "cpu":
@@ -78,10 +63,3 @@ def device_memory(device: Device) -> int | None:
     if not hasattr(os, "sysconf"):
         return None
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-
-
-def _has_bfloat16(device: Device) -> bool:
-    if device.platform == "cpu":
-        return bool(cpu_features() & {"avx512_bf16", "amx_bf16"})
-    capability = str(getattr(device, "compute_capability", ""))  # NVIDIA's has it from 8.0
-    return not capability.startswith(("5.", "6.", "7."))

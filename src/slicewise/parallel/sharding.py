@@ -86,12 +86,15 @@ def precision(dtype: str) -> AbstractContextManager[Any]:
     return jax.default_matmul_precision("highest") if dtype == "float32" else nullcontext()
 
 
-def on_tpu() -> bool:
+def device_kind() -> str:
+    """Of the program being traced, which the host's own back end can't tell."""
     device = jax.sharding.get_abstract_mesh().abstract_device
-    return device is not None and device.device_kind.startswith("TPU")
+    return "cpu" if device is None else device.device_kind
+
+
+def on_tpu() -> bool:
+    return device_kind().startswith("TPU")
 
 
 def on_cpu() -> bool:
-    """Whether the program being traced is for a CPU, which the host's own back end can't tell."""
-    device = jax.sharding.get_abstract_mesh().abstract_device
-    return device is None or device.device_kind == "cpu"
+    return device_kind() == "cpu"

@@ -11,11 +11,12 @@ import numpy as np
 from jax.sharding import Mesh
 
 from slicewise.data.batch import Batch
-from slicewise.parallel.devices import Device, choose_compute, device_memory
+from slicewise.parallel.devices import Device, device_memory
 from slicewise.parallel.flags import compiler_options
+from slicewise.parallel.kernels import choose_attention, choose_compute, speeds_up
 from slicewise.parallel.mesh import count_slices, describe_batch, make_mesh
 from slicewise.parallel.sharding import described
-from slicewise.spec.config import ComputeConfig, Config
+from slicewise.spec.config import ComputeConfig, Config, ModelConfig
 from slicewise.spec.errors import InputError
 from slicewise.spec.flops import flops_per_token
 from slicewise.spec.hardware import Accelerator, find_device_kind
@@ -58,10 +59,14 @@ class Program:
     def accelerator(self) -> Accelerator | None:
         return find_device_kind(self.device.device_kind)
 
+    @property
+    def _case(self) -> tuple[Device, ModelConfig, int]:
+        return self.device, self.config.model, self.mesh.shape["context"]
+
     @cached_property
     def compute(self) -> ComputeConfig:
         parts = {"microbatches": microbatches(self.config, self.mesh.shape)}
-        return choose_compute(self.config.compute, self.device).model_copy(update=parts)
+        return choose_compute(self.config.compute, *self._case).model_copy(update=parts)
 
     @cached_property
     def memory(self) -> Memory:
@@ -84,7 +89,14 @@ class Program:
 
     def describe_compute(self) -> str:
         compute = self.compute
-        return f"{compute.dtype}, {compute.attention} attention, remat {compute.remat}"
+        asked = compute.model_copy(update={"attention": self.config.compute.attention})
+        lines = [f"{compute.dtype}, remat {compute.remat}"]
+        lines.append("{} attention, {}".format(*choose_attention(asked, *self._case)))
+        if compute.quantize != "none":
+            gain = speeds_up(compute.quantize, self.device)
+            warning = ". Warning: this hardware has no faster units for it, so expect a slower run"
+            lines.append(f"{compute.quantize} matmuls{'' if gain else warning}")
+        return "\n".join(lines)
 
     def utilization(self, tokens_per_second: float | None) -> dict[str, float | None]:
         if self.accelerator is None or tokens_per_second is None:
@@ -94,7 +106,7 @@ class Program:
         )
         return {"mfu": against(self.compute.precision), "emfu": against("bfloat16")}
 
-    def compile(self) -> jax.stages.Compiled:
+    def trace(self) -> jax.stages.Traced:
         """`(state, frozen, batch, controls) -> (state, figures)`, with the state donated."""
         sections = {name: getattr(self.config, name) for name in ("model", "lora", "optim")}
         step: Any = partial(train_step, **sections, compute=self.compute)
@@ -102,19 +114,28 @@ class Program:
             step = partial(diloco.inner_step, step)
         number, memory = described(self.mesh, (), (), np.float32), self.memory
         controls = Controls(*[number] * len(Controls._fields))
-        return self._compile(step, (memory.shardings, None), memory.frozen, self.batch, controls)
+        return self._trace(step, (memory.shardings, None), memory.frozen, self.batch, controls)
+
+    def compile(self) -> jax.stages.Compiled:
+        return self._compile(self.trace())
 
     def compile_outer(self) -> jax.stages.Compiled | None:
         """DiLoCo's `state -> state`."""
+        if not self.config.diloco.sync_every:
+            return None
         step = partial(diloco.outer_step, diloco=self.config.diloco)
-        return self._compile(step, self.memory.shardings) if self.config.diloco.sync_every else None
+        return self._compile(self._trace(step, self.memory.shardings))
 
-    def _compile(self, step: Any, out: Any, *arguments: Any) -> jax.stages.Compiled:
+    def _trace(self, step: Any, out: Any, *arguments: Any) -> jax.stages.Traced:
         jitted = jax.jit(step, donate_argnums=0, out_shardings=out)
-        chip = self.accelerator.name if self.accelerator else ""
-        options: Any = compiler_options(self.device.platform, chip)
         with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
-            return jitted.lower(self.memory.state, *arguments).compile(options)
+            return jitted.trace(self.memory.state, *arguments)
+
+    def _compile(self, traced: jax.stages.Traced) -> jax.stages.Compiled:
+        chip = self.accelerator.name if self.accelerator else ""
+        options: Any = compiler_options(self.device.platform, chip, self.compute.quantize)
+        with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
+            return traced.lower().compile(options)
 
     def check_fits(self, needed: int, what: str, remedy: str) -> None:
         """Refuse what would otherwise end in an allocation failure, or in the machine swapping."""

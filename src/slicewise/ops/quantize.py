@@ -1,0 +1,58 @@
+"""Products of 8-bit operands, each scaled by its own largest value as it is used.
+
+int8 has a scale for each row or column that the sum runs along, as in AQT (arXiv 2105.03536).
+fp8 has one for the whole operand, which is the form that cuBLASLt takes.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from slicewise.parallel.sharding import on_cpu
+
+
+class Scaled(NamedTuple):
+    values: Array
+    scales: Array  # float32, of size 1 along the summed axis
+
+
+def quantized(
+    x: Float[Array, "rows columns"], summed: int, mode: str, gradient: bool = False
+) -> Scaled:
+    """Gradients get e5m2's wider range, or are rounded at random so that small ones count."""
+    if mode == "fp8":
+        dtype: Any = jnp.float8_e5m2 if gradient else jnp.float8_e4m3fn
+        top, largest = jnp.abs(x).max(keepdims=True), float(jnp.finfo(dtype).max)
+    else:
+        top = jnp.abs(x).max(summed, keepdims=True)
+        largest = min(127, math.isqrt((2**31 - 1) // x.shape[summed]))  # no sum overflows int32
+    scales = jnp.maximum(top.astype(jnp.float32), 1e-30) / largest
+    y = x.astype(jnp.float32) * (1 / scales)
+    if mode == "int8":
+        y, dtype = jnp.floor(y + _dither(y)) if gradient else jnp.round(y), jnp.int8
+    return Scaled(y.clip(-largest, largest).astype(dtype), scales)
+
+
+def _dither(y: Array) -> Array:
+    """Uniform in [0, 1), as a hash of each value and its place. With no key, a step stays a pure
+    function of its batch, and this fuses into the cast."""
+    rows, columns = (jax.lax.broadcasted_iota(jnp.uint32, y.shape, axis) for axis in (0, 1))
+    bits = jax.lax.bitcast_convert_type(y, jnp.uint32)
+    bits ^= (rows * jnp.uint32(y.shape[1]) + columns) * jnp.uint32(0x9E3779B9)
+    for shift, odd in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):  # MurmurHash3's constants
+        bits = (bits ^ (bits >> shift)) * jnp.uint32(odd)
+    return (bits >> 16).astype(jnp.int32).astype(jnp.float32) / 2**16
+
+
+def scaled_dot(a: Scaled, b: Scaled, over: tuple[int, int], dtype: Any) -> Array:
+    """The sum over one axis of each, taken in int32 or float32."""
+    floats = jnp.float32 if on_cpu() else dtype  # accelerators sum wide whatever they write
+    written = jnp.int32 if a.values.dtype == jnp.int8 else floats
+    dimensions = (((over[0],), (over[1],)), ((), ()))
+    product = jax.lax.dot_general(
+        a.values, b.values, dimensions, jax.lax.Precision.DEFAULT, preferred_element_type=written
+    )
+    return (product * a.scales.reshape(-1, 1) * b.scales.reshape(1, -1)).astype(dtype)
