@@ -1,15 +1,17 @@
 import os
+import sys
 import tempfile
 
-# Before JAX starts. Tests never look for an accelerator, a cluster or a metadata server.
-os.environ["JAX_PLATFORMS"] = "cpu"
+# Before JAX starts. Tests never look for a cluster or a metadata server, nor unasked for a GPU.
+os.environ["JAX_PLATFORMS"] = "cuda,cpu" if "--gpu" in sys.argv else "cpu"
 os.environ["TPU_SKIP_MDS_QUERY"] = "1"
 # Most of the tests' time is compiling, and many compile the same small programs.
 _compiled = tempfile.TemporaryDirectory()
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", _compiled.name)
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.05"
 # This skips LLVM's passes, and none of XLA's. `support.full_speed` is for long runs.
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+if "--gpu" not in sys.argv:
+    os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 
 import jax  # noqa: E402
 import pytest  # noqa: E402
@@ -19,6 +21,10 @@ jax.config.update("jax_num_cpu_devices", 8)
 jax.devices()  # from here on, a run that asks for fewer devices takes the first of these
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="run on the GPU, with -m gpu")
 
 
 @pytest.fixture(autouse=True)
