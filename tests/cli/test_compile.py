@@ -1,6 +1,10 @@
+import os
+import re
 import subprocess
 import sys
+import zipfile
 from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 from support import ROOT, command_json
@@ -8,6 +12,7 @@ from typer.testing import CliRunner
 
 from slicewise.cli.app import app
 from slicewise.parallel import topology
+from slicewise.parallel.collectives import find_collectives
 
 SMALL = [
     "model.layers=3",
@@ -27,7 +32,10 @@ def needs_compiler(test):
     ("arguments", "message"),
     [
         ("--on v6e-16", "pip install '.[tpu]'"),
-        ("--on h100-8", "use v4, v5e, v5p or v6e"),
+        ("--on h100-8", "pip install '.[cuda-compiler]'"),
+        ("--on h100-16", "use --on h100-8 --slices 2"),
+        ("--on h100-8 --save step.zip", "--save is for TPUs"),
+        ("--on b200-8", "use v4, v5e, v5p, v6e, a100, h100 or h200"),
         ("--on v6e-256 --slices 2", "does not divide over 512 devices; use 512"),
     ],
 )
@@ -107,3 +115,45 @@ def test_the_expert_layer_does_little_more_than_its_active_flops():
     done = subprocess.run([sys.executable, script, "--tpu-flops"], capture_output=True, text=True)
     ratios = [float(line.split()[-1]) for line in done.stdout.splitlines()]
     assert len(ratios) == 2 and all(0.99 < ratio <= 1.2 for ratio in ratios), done.stderr
+
+
+def compiled_text(*arguments):
+    flags = "--xla_dump_to=dump --xla_dump_hlo_module_re=train_step"
+    result = command_json("compile", *SMALL, *arguments, env=os.environ | {"XLA_FLAGS": flags})
+    return result, next(Path("dump").glob("*after_optimizations.txt")).read_text()
+
+
+@needs_compiler
+def test_int8_reaches_the_matrix_units_and_the_step_can_be_saved():
+    result, text = compiled_text("compute.quantize=int8", "--on", "v6e-4", "--save", "step.zip")
+    assert len(re.findall(r"= s32\[.* convolution\(", text)) == 4 * 3  # each projection's three
+    assert re.search(r"= .*s8\[.* all-gather", text)
+    assert result["saved"] == "step.zip" and zipfile.ZipFile("step.zip").read("16")
+
+
+@pytest.mark.slow
+@pytest.mark.cuda
+@pytest.mark.skipif(not find_spec("jax_cuda13_plugin"), reason="it needs the cuda-compiler extra")
+def test_fp8_reaches_cublaslt_on_two_hosts_of_gpus():
+    keys = "model.layers=1 compute.quantize=fp8 --on h100-8 --slices 2"
+    result, text = compiled_text(*keys.split())
+    assert text.count('"__cublas$lt$matmul$f8"') == 4 * 3 and "__cudnn$fmha" in text
+    assert {one["network"] for one in result["collectives"]} == {"ici", "dcn"}
+
+
+@pytest.mark.parametrize(
+    ("groups", "network"),
+    [
+        ("replica_groups={{0,1},{2,3}}", "ici"),
+        ("replica_groups={{0,2},{1,3}}", "dcn"),
+        ("source_target_pairs={{0,1},{1,2}}", "dcn"),
+        ("replica_groups=[2,2]<=[4]", "ici"),
+        ("replica_groups=[2,2]<=[2,2]T(1,0)", "dcn"),
+        ("replica_groups=mesh['dcn_data'=2,'data'=2] {'data'}", "ici"),
+        ("replica_groups=mesh['axis_0'=2,'axis_1'=2] {'axis_0'}", "dcn"),
+    ],
+)
+def test_a_gpu_collective_is_placed_by_its_devices(groups, network):
+    text = "ENTRY %main (x: f32[8]) -> f32[8] {\n  %x = f32[8]{0} parameter(0)\n"
+    text += f"  ROOT %sum = f32[8]{{0}} all-reduce(%x), {groups}, to_apply=%add\n}}"
+    assert find_collectives(text, slice_size=2) == [("all-reduce", network, 32, 1)]

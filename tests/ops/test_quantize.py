@@ -23,11 +23,12 @@ def products(function, x, weight, dy):
     return y, *backward(dy)
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("mode", ERRORS)
 @pytest.mark.parametrize("grouped", [False, True])
 def test_all_three_products_have_8_bit_operands_and_are_close_to_exact(mode, grouped):
     normal = partial(np.random.default_rng(0).standard_normal, dtype=np.float32)
-    given = 1e3 * normal((128, 48)), normal((3, 48, 40)), 1e-9 * normal((128, 40))
+    given = 1e3 * normal((128, 48)), normal((3, 48, 32)), 1e-9 * normal((128, 32))
     if grouped:
         ours = partial(grouped_matmul, sizes=SIZES, quantize=mode)
         plain = partial(reference_grouped_matmul, sizes=SIZES)

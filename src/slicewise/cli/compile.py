@@ -1,5 +1,6 @@
 """`slicewise compile`."""
 
+import os
 from typing import Annotated
 
 import typer
@@ -9,16 +10,21 @@ from slicewise.spec.errors import InputError
 
 
 def compile_step(
-    on: Annotated[str, typer.Option(metavar="SLICE", help="A TPU slice, such as v6e-256.")],
+    on: Annotated[
+        str, typer.Option(metavar="SLICE", help="Such as v6e-256, or h100-8 for a host.")
+    ],
     settings: Settings = None,
     slices: Annotated[
         int | None, typer.Option(help="How many of them. By default mesh.slices, or 1.")
     ] = None,
+    save: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Keep a TPU step, for compute.executable.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
-    """Compile the train step for TPUs that are not there, and see whether it fits.
+    """Compile the train step for chips that are not there, and see whether it fits.
 
-    It needs the tpu extra, and no hardware, data or network.
+    It needs the tpu or the cuda-compiler extra, and no hardware, data or network.
 
     \b
     Example:
@@ -42,6 +48,10 @@ def compile_step(
         shape = mesh_shape(config, target.chips * count, count)
         if "vocab_size" not in config.model.model_fields_set:
             config = with_vocabulary(config, load_tokenizer(config.data.tokenizer))
+        if save and not target.accelerator.torus_axes:
+            raise InputError("--save is for TPUs; a GPU's step is tuned on the GPU that runs it")
+        if save and not os.path.isdir(os.path.dirname(os.path.expanduser(save)) or "."):
+            raise InputError(f"--save {save} is in no folder; make the folder first")
         prepare_compiler(target)
 
         from slicewise.training.ahead import compile_ahead
@@ -55,6 +65,6 @@ def compile_step(
             | mesh_facts(config, shape)
         )
         with output.waiting("Compiling"):
-            result = compile_ahead(program, target)
+            result = compile_ahead(program, target, save)
         show_compiled(result, output)
         output.result(result)

@@ -5,6 +5,8 @@ import re
 from collections import Counter
 from typing import NamedTuple
 
+import numpy as np
+
 _KINDS = ("all-gather", "all-reduce", "reduce-scatter", "all-to-all", "collective-permute")
 _COMPUTATION = re.compile(r"(ENTRY )?%(\S+) \(.*\{$")
 _INSTRUCTION = re.compile(r"\s+(ROOT )?%(\S+) = (.*?) ([a-z][a-z-]*)\((.*?)\)(?:, (.*))?$")
@@ -37,10 +39,10 @@ class _Instruction(NamedTuple):
 _Computation = dict[str, _Instruction]
 
 
-def find_collectives(text: str) -> list[Collective]:
+def find_collectives(text: str, slice_size: int | None = None) -> list[Collective]:
     """Those of one kind and network that run equally often are added up as one."""
     totals: Counter[tuple[str, str, int]] = Counter()
-    for kind, network, size, times in _collect(_parse(text), "ENTRY").values():
+    for kind, network, size, times in _collect(_parse(text), "ENTRY", slice_size).values():
         totals[kind, network, times] += size
     found = [Collective(kind, net, size, times) for (kind, net, times), size in totals.items()]
     return sorted(found, key=lambda one: (one.network, -one.bytes * one.times_per_step))
@@ -58,18 +60,21 @@ def _parse(text: str) -> dict[str, _Computation]:
     return program
 
 
-def _collect(program: dict[str, _Computation], name: str) -> dict[str, Collective]:
+def _collect(
+    program: dict[str, _Computation], name: str, slice_size: int | None
+) -> dict[str, Collective]:
     """One run of a computation. Instructions that are stages of one transfer share a key."""
     found: dict[str, Collective] = {}
     computation = program[name]
     for instruction in computation.values():
         kind = instruction.opcode.removesuffix("-start")
         if kind == "while":
-            trips, body = _trips(program, computation, instruction), instruction.attribute("body")
-            for key, one in _collect(program, str(body)).items():
+            body = instruction.attribute("body")
+            for key, one in _collect(program, str(body), slice_size).items():
+                trips = _trips(program, computation, instruction)
                 found[f"{body}/{key}"] = one._replace(times_per_step=one.times_per_step * trips)
         elif called := instruction.attribute("to_apply" if kind == "call" else "calls"):
-            found |= _collect(program, called)
+            found |= _collect(program, called, slice_size)
         elif kind in _KINDS:
             given = sum(_bytes(computation[operand].shape) for operand in instruction.inputs)
             result = _bytes(instruction.shape)
@@ -79,7 +84,12 @@ def _collect(program: dict[str, _Computation], name: str) -> dict[str, Collectiv
             # several fusions, as one chain.
             kind = "reduce-scatter" if name.startswith("all-reduce-scatter") else kind
             key = instruction.attribute("chain_id") or instruction.name
-            found[key] = Collective(kind, "ici", max(given, result), 1)
+            found[key] = Collective(
+                kind,
+                "dcn" if slice_size and _crosses(instruction.attributes, slice_size) else "ici",
+                max(given, result),
+                1,
+            )
         elif kind in ("send", "recv") and (how := instruction.attribute("megascale_transfer_type")):
             # Between slices, a collective is a send to the host and a receive from it.
             key = str(instruction.attribute("host_transfer_rendezvous"))
@@ -88,6 +98,30 @@ def _collect(program: dict[str, _Computation], name: str) -> dict[str, Collectiv
             kind = "collective-permute" if how == "ONE_TO_ONE" else how.lower().replace("_", "-")
             found[key] = Collective(kind, "dcn", size, 1)
     return found
+
+
+def _crosses(attributes: str, slice_size: int) -> bool:
+    """Whether a group has devices of two slices. XLA writes groups in three ways."""
+    if found := re.search(r"replica_groups=mesh\[(.*?)\].*? \{(.*?)\}", attributes):
+        axes = {name: int(size) for name, size in re.findall(r"'(\w+)'=(\d+)", found[1])}
+        first = tuple(slice(None) if f"'{name}'" in found[2] else 0 for name in axes)
+        groups = [np.arange(math.prod(axes.values())).reshape(*axes.values())[first]]
+    elif found := re.search(r"groups=\[(.*?)\]<=\[(.*?)\](?:T\((.*?)\))?", attributes):
+        shape, grid, order = (_numbers(part or "") for part in found.groups())
+        groups = list(
+            np.arange(math.prod(grid))
+            .reshape(grid)
+            .transpose(order or range(len(grid)))
+            .reshape(shape)
+        )
+    else:
+        found = re.search(r"(?:groups|pairs)=\{(\{.*?\})\}", attributes)
+        groups = [np.array(_numbers(group)) for group in found[1].split("},")] if found else []
+    return any(np.ptp(group // slice_size) for group in groups)
+
+
+def _numbers(text: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", text)]
 
 
 def _trips(program: dict[str, _Computation], caller: _Computation, loop: _Instruction) -> int:

@@ -1,5 +1,7 @@
 """Compiler options for the train step. Most of them overlap collectives with compute."""
 
+import os
+
 from slicewise.parallel.backend import flags_in
 
 # Keyed by platform or by accelerator. A chip gets those of both.
@@ -17,21 +19,19 @@ OPTIONS: dict[str, tuple[str, ...]] = {
         "xla_tpu_enable_async_collective_fusion_multiple_steps",
         "xla_tpu_overlap_compute_collective_tc",
     ),
-    "gpu": (
-        "xla_gpu_enable_latency_hiding_scheduler",
-        # Gather the next layer's weights, and send the last one's gradients, during this layer.
-        "xla_gpu_enable_pipelined_all_gather",
-        "xla_gpu_enable_pipelined_reduce_scatter",
-        "xla_gpu_enable_pipelined_all_reduce",
-    ),
+    "gpu": ("xla_gpu_enable_latency_hiding_scheduler",),
 }
 
 
-def compiler_options(platform: str, accelerator: str, quantize: str) -> dict[str, bool]:
+def compiler_options(platform: str, accelerator: str, quantize: str) -> dict[str, object]:
     """An option beats the environment, so one that the user has set there is left out."""
     users = flags_in("XLA_FLAGS") | flags_in("LIBTPU_INIT_ARGS")
     names = (*OPTIONS.get(platform, ()), *OPTIONS.get(accelerator, ()))
-    options = dict.fromkeys(names, True)
+    options: dict[str, object] = dict.fromkeys(names, True)
+    if platform == "gpu" and "JAX_OPTIMIZATION_LEVEL" not in os.environ:
+        # Gathers the next layer's weights, and sends the last one's gradients, during this layer.
+        # The flags that it stands for have other names in each version.
+        options["optimization_level"] = "O1"
     if platform == "gpu" and quantize == "fp8":
         options["xla_gpu_enable_triton_gemm"] = False  # or fp8 does not reach cuBLASLt
     return {name: on for name, on in options.items() if name not in users}

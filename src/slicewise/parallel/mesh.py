@@ -20,6 +20,8 @@ from slicewise.spec.mesh import splittable
 
 def slice_of(device: Device) -> int:
     """On TPUs the slice, on GPUs the NVLink domain, and on CPUs the process."""
+    if device.platform == "gpu" and len(getattr(device, "coords", ())) == 3:
+        return int(device.coords[0])  # domain, host and card; an absent GPU has no other index
     index = device.process_index if device.platform == "cpu" else getattr(device, "slice_index", 0)
     return int(index or 0)
 

@@ -27,6 +27,8 @@ def show_compiled(result: Mapping[str, Any], terminal: Terminal) -> None:
             f"{_size(size * times):>13}"
         )
     terminal.say(f"\nCompiled in {result['compile_seconds']:.0f} s. Nothing was run.")
+    if result["saved"]:
+        terminal.say(f"To train without compiling, add compute.executable={result['saved']}")
 
 
 def _size(size: int) -> str:

@@ -11,27 +11,45 @@ from slicewise.spec.cluster import Slice
 from slicewise.spec.errors import RunError
 from slicewise.spec.mesh import batch_shards
 from slicewise.spec.parameters import parameter_count
+from slicewise.training import executables
 from slicewise.training.program import Program, step_bytes
 
 _OUT_OF_MEMORY = re.compile(r"(Used |temporaries \()([\d.]+)([KMGT])")
 
 
-def compile_ahead(program: Program, target: Slice) -> dict[str, Any]:
+def compile_ahead(program: Program, target: Slice, save_as: str | None = None) -> dict[str, Any]:
+    if program.compute.attention == "cudnn":
+        from slicewise.ops.cudnn import assume_hopper
+
+        assume_hopper()
     started, capacity = time.perf_counter(), target.accelerator.memory
     needed, compiled = None, None
     if program.memory.bytes_on_device < capacity:  # otherwise the answer is known
         try:
-            compiled = program.compile()
+            everything = executables.compile_all(program) if save_as else None
+            compiled = (
+                everything.steps[program.config.data.batch_size]
+                if everything
+                else program.compile()
+            )
             needed = step_bytes(compiled)
         except jax.errors.JaxRuntimeError as error:
             if "RESOURCE_EXHAUSTED" not in str(error) or "hbm" not in str(error).lower():
-                raise RunError(f"the TPU compiler refused the step: {str(error)[:2000]}") from error
+                raise RunError(f"the compiler refused the step: {str(error)[:2000]}") from error
             if used := _OUT_OF_MEMORY.search(str(error)):
                 needed = int(float(used[2]) * 1024 ** (1 + "KMGT".index(used[3])))
                 needed += 0 if used[1] == "Used " else program.memory.bytes_on_device
     seconds = time.perf_counter() - started
     fits = compiled is not None and (needed or 0) <= capacity
-    collectives = find_collectives(compiled.as_text() or "") if compiled else []
+    if fits and save_as and everything:
+        executables.save(program, everything, save_as)
+    text = (compiled.as_text() or "") if compiled else ""
+    # On TPUs, what crosses slices is named as such. On GPUs only the devices' numbers tell.
+    collectives = (
+        find_collectives(text, target.chips if program.device.platform == "gpu" else None)
+        if text
+        else []
+    )
     memory: Any = compiled.memory_analysis() if compiled else None
     on_host = (
         memory.host_argument_size_in_bytes + memory.host_temp_size_in_bytes if memory else None
@@ -48,6 +66,7 @@ def compile_ahead(program: Program, target: Slice) -> dict[str, Any]:
         "fits": fits,
         "advice": [] if fits else _advice(program, capacity),
         "compile_seconds": seconds,
+        "saved": save_as if fits else None,
         "collectives": [one._asdict() for one in collectives] if compiled else None,
     }
 

@@ -135,7 +135,9 @@ class Program:
         chip = self.accelerator.name if self.accelerator else ""
         options: Any = compiler_options(self.device.platform, chip, self.compute.quantize)
         with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
-            return traced.lower().compile(options)
+            # JAX can't tell the maker of a GPU that is not there.
+            nvidia = ("cuda",) if self.device.device_kind.startswith("NVIDIA") else None
+            return traced.lower(lowering_platforms=nvidia).compile(options)
 
     def check_fits(self, needed: int, what: str, remedy: str) -> None:
         """Refuse what would otherwise end in an allocation failure, or in the machine swapping."""
