@@ -14,9 +14,9 @@ from slicewise.report.page import render_page
 from slicewise.report.plotting import COLOURS, GUIDE, Chart, Trace, as_label, axis, chart
 from slicewise.report.terminal import amount
 
-_CURVE_POINTS = 200
+_CURVE_POINTS = 100
 _GREY = "#8a8f98"
-_HEAT = [[0, "#0b4f9e"], [0.4, "#5aa2e8"], [1, "#e3edf8"]]
+_HEAT = [[0, "#4a97e6"], [1, "#eef4fb"]]  # all light enough for dark figures
 _MEASURES = (
     "With several seeds, a figure is their mean and ± is their standard deviation. Two settings "
     "are within the spread where their ranges of ± overlap.",
@@ -86,9 +86,9 @@ def _against(sweep: Sweep, name: str) -> Chart:
     """A line for each value of a second axis. A point is the best over any further ones."""
     other = next((one for one in sweep.axes if one != name), None)
     places, x_axis = _places(name, sweep.axes[name])
-    traces = []
+    scored, traces = [setting for setting in reversed(sweep.settings) if setting.score], []
     for value, colour in zip(sweep.axes[other] if other else [""], cycle(COLOURS)):
-        own = [s for s in reversed(sweep.settings) if not other or s.values[other] == value]
+        own = [s for s in scored if not other or s.values[other] == value]
         best = sorted({places[setting.values[name]]: setting for setting in own}.items())
         traces.append(
             {
@@ -104,7 +104,7 @@ def _against(sweep: Sweep, name: str) -> Chart:
                 "marker": {"size": 8},
             }
         )
-    scale = {"type": "log", "tickformat": "~s", "dtick": "D2"} if sweep.target else {}
+    scale = {"type": "log", "tickformat": "~s"} if sweep.target else {}
     title = f"{words.measure(sweep)} against {name}"
     return chart(title, traces, x_axis, axis("Tokens" if sweep.target else "Loss", **scale))
 
@@ -122,6 +122,7 @@ def _heat_map(sweep: Sweep) -> Iterator[Chart]:
         "z": [[scores.index(s.score) if s.score else None for s in row] for row in cells],
         "text": [[words.score(sweep, s.score) * bool(s.score) for s in row] for row in cells],
         "texttemplate": "%{text}",
+        "textfont": {"color": "#10151c"},
         "hovertext": [[_hover(sweep, setting) for setting in row] for row in cells],
         "hoverinfo": "text",
         "colorscale": _HEAT,
@@ -170,6 +171,6 @@ def _trade(sweep: Sweep) -> Iterator[Chart]:
                 "hoverinfo": "x",
             }
             traces = [curve, *traces, critical]
-        x_axis = axis("Sequences in a batch", type="log", tickvals=batches, hoverformat=",.1f")
-        y_axis = axis(unit, type="log", tickformat="~s", dtick="D2")
+        x_axis = axis("Sequences in a batch", type="log", tickvals=batches, tickformat=",d")
+        y_axis = axis(unit, type="log", tickformat="~s")
         yield chart(f"{unit} to a loss of {sweep.target:g}", traces, x_axis, y_axis)

@@ -1,12 +1,13 @@
 """A sweep's axes, from `key=a,b,c` or from the `sweep` section of a YAML file."""
 
+import json
 import os
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
-import yaml
 
 from slicewise.spec.config import Config
 from slicewise.spec.config_file import config_path, flatten, given_keys, read_yaml
@@ -51,12 +52,11 @@ def read_grid(source: str | None, overrides: Sequence[str]) -> Grid:
     fixed = [override for key, (override, _) in typed.items() if key not in several]
     listed = {key: one for key, one in keys.items() if key not in _LISTS and _several(key, one)}
     seed = str(given_keys(keys, fixed).get("run.seed", 0))
-    written = dict(_axes({**listed, **(section or {})}, seed))
-    axes = {name: axis for name, axis in written.items() if name not in typed}
-    axes |= _axes(several, seed)
+    written = [*_axes({**listed, **(section or {})}, seed)]
+    axes = [*(one for one in written if one[0] not in typed), *_axes(several, seed)]
     swept = [
         key
-        for axis in axes.values()
+        for _, axis in axes
         for key in {one.partition("=")[0] for choice in axis.values() for one in choice}
     ]
     if "run.dir" in swept:
@@ -65,7 +65,7 @@ def read_grid(source: str | None, overrides: Sequence[str]) -> Grid:
         raise InputError(f"{twice[0]} is on two axes of the sweep; keep one")
     if not axes:
         raise InputError("there is nothing to sweep; give a key several values: optim.lr=1e-3,3e-3")
-    return Grid(keys, fixed, axes)
+    return Grid(keys, fixed, dict(axes))
 
 
 def _axes(section: Mapping[str, Any], seed: str) -> Iterator[tuple[str, Axis]]:
@@ -136,5 +136,5 @@ def _split(text: str) -> list[str]:
 def _text(value: Any) -> str:
     """As it would be typed on a command line."""
     if isinstance(value, list | dict):
-        return yaml.safe_dump(value, default_flow_style=True, width=2**20).strip().replace("'", "")
+        return re.sub(r'"([\w./+-]+)"', r"\1", json.dumps(value, ensure_ascii=False))
     return "null" if value is None else str(value)

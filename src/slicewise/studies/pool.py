@@ -13,6 +13,7 @@ from slicewise.report.terminal import Terminal
 from slicewise.runs.metrics import recent_rows
 from slicewise.runs.trials import Outcome, Trial
 from slicewise.studies.devices import Share
+from slicewise.studies.trials import flops_by
 
 # The compiled step is the same whatever these are.
 _AT_RUN_TIME = {
@@ -72,7 +73,7 @@ def run_trials(trials: list[Trial], workers: list[Worker], terminal: Terminal) -
     """Returns the signal that cut them short, if one did. Running trials have saved by then."""
     waiting, received, compiled = list(trials), list[int](), set[str]()
     programs = {t.label: t.config.model_dump_json(exclude=_AT_RUN_TIME) for t in trials}  # type: ignore[arg-type]
-    total, ended = sum(trial.config.steps for trial in trials), list[Trial]()
+    total, done, ended = sum(map(flops_by, trials)), 0, 0
 
     def pass_on(number: int, _: object) -> None:
         for process in filter(None, (worker.process for worker in workers)):
@@ -96,13 +97,15 @@ def run_trials(trials: list[Trial], workers: list[Worker], terminal: Terminal) -
                     waiting.remove(ready[0])
                     worker.start(ready[0])
             for worker in select.select([one for one in workers if one.trial], [], [], 1)[0]:
-                ended.append(trial := worker.finish(bool(received)))
-                terminal.say(f"[{len(ended)}/{len(trials)}] {trial.label}: {ending(trial)}")
-            steps = {trial.label: _last_step(trial) for trial in running()}
-            compiled |= {programs[label] for label, step in steps.items() if step}
-            done = sum(trial.config.steps for trial in ended) + sum(steps.values())
-            if 0 < done < total and not received:
-                advance(done, f"{len(ended)} of {len(trials)} trials")
+                trial = worker.finish(bool(received))
+                compiled |= {programs[trial.label]} if _last_step(trial) else set()
+                done, ended = done + flops_by(trial), ended + 1
+                if not received:
+                    terminal.say(f"[{ended}/{len(trials)}] {trial.label}: {ending(trial)}")
+            begun = [(trial, step) for trial in running() if (step := _last_step(trial))]
+            compiled |= {programs[trial.label] for trial, _ in begun}
+            if begun:
+                advance(done + sum(flops_by(*one) for one in begun), f"{ended} of {len(trials)}")
     return received[0] if received else None
 
 

@@ -13,15 +13,13 @@ from slicewise.report.terminal import Terminal, amount, counted
 from slicewise.runs.folder import RunFolder
 from slicewise.runs.history import read_history
 from slicewise.runs.trials import FINISHED, Trial, write_trials
-from slicewise.spec.config import Config
 from slicewise.spec.config_file import given_keys
-from slicewise.spec.flops import flops_per_token
 from slicewise.spec.hardware import find_device_kind
 from slicewise.studies.devices import Machine, find_machine, share_out, usable_cores
 from slicewise.studies.grid import read_grid
 from slicewise.studies.pool import Worker, run_trials, worker_command
 from slicewise.studies.slurm import srun, write_job
-from slicewise.studies.trials import make_trials, study_folder
+from slicewise.studies.trials import flops_by, make_trials, study_folder
 
 _ASSUMED_MFU, _ASSUMED_CORE_FLOPS = 0.4, 25e9
 
@@ -96,18 +94,16 @@ def _write_array(
 def _estimate(trials: list[Trial], left: list[Trial], machine: Machine | None, shares: int) -> str:
     if not left:
         return "nothing"
-    tokens = [trial.config.tokens_by(trial.config.steps) for trial in left]
-    flops = sum(count * _flops(trial.config) for count, trial in zip(tokens, left, strict=True))
+    tokens = sum(trial.config.tokens_by(trial.config.steps) for trial in left)
+    flops = sum(map(flops_by, left))
     most = "at most " * any(trial.config.eval.target_loss for trial in left)
-    text = (
-        f"{counted(len(left), 'trial')}, {most}{amount(sum(tokens))} tokens and {flops:.2g} FLOPs"
-    )
+    text = f"{counted(len(left), 'trial')}, {most}{amount(tokens)} tokens and {flops:.2g} FLOPs"
     if not machine:
         return text
-    begun = [(one.config, h) for one in trials if len((h := read_history(one.folder)).steps)]
+    begun = [(one, h) for one in trials if len((h := read_history(one.folder)).steps)]
     chip = find_device_kind(machine.kind)
     if begun:
-        done = sum(history.tokens[-1] * _flops(config) for config, history in begun)
+        done = sum(flops_by(trial, int(history.steps[-1])) for trial, history in begun)
         speed = shares * done / sum(history.clock[-1] for _, history in begun)
         basis = "the speed of the trials so far"
     elif chip:
@@ -120,7 +116,3 @@ def _estimate(trials: list[Trial], left: list[Trial], machine: Machine | None, s
         return text
     busy = len(left) / shares / math.ceil(len(left) / shares)
     return f"{text}\nabout {duration(flops / speed / busy / 60)} at {basis}, plus compiling"
-
-
-def _flops(config: Config) -> int:
-    return flops_per_token(config.model, config.data.seq_len, True, config.lora)

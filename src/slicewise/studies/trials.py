@@ -15,6 +15,7 @@ from slicewise.runs.resume import settings
 from slicewise.runs.trials import Trial
 from slicewise.spec.config import Config
 from slicewise.spec.errors import InputError
+from slicewise.spec.flops import flops_per_token
 from slicewise.studies.grid import Grid
 
 
@@ -77,6 +78,13 @@ def digest(config: Config, contents: list[str]) -> str:
     usual = settings(Config())
     own = {key: value for key, value in settings(config).items() if value != usual[key]}
     return hashlib.sha256(repr((sorted(own.items()), contents)).encode()).hexdigest()[:8]
+
+
+def flops_by(trial: Trial, step: int | None = None) -> int:
+    """The model FLOPs up to a step, or to the last."""
+    config = trial.config
+    each = flops_per_token(config.model, config.data.seq_len, True, config.lora)
+    return each * config.tokens_by(config.steps if step is None else step)
 
 
 def _name(values: dict[str, str]) -> str:
