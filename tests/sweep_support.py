@@ -42,7 +42,7 @@ def made_up_sweep(loss_of, *arguments, code=0):
 
 
 def with_critical_batch_of_24(config, step):
-    """A loss of 2 takes 50 x (1 + 24 / batch) steps at the best rate, which grows with the batch."""
+    """A loss of 2 takes 50 x (1 + 24 / batch) steps at the best rate, which grows with it."""
     batch = config.data.batch_size
     off = math.log(config.optim.lr / (0.01 if batch < 32 else 0.02)) ** 2
     return 2 - math.log(step / (50 * (1 + 24 / batch) * (1 + off))) / 3

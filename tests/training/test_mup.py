@@ -14,7 +14,7 @@ from slicewise.training.program import Program
 from slicewise.training.step import Controls
 
 MUP = "model.mup_base_width=64"
-# On random tokens, most of a change would come through the initial weights, and fade with the width.
+# On random tokens, most of a change comes through the initial weights, and fades with the width.
 TEXT = np.frombuffer(prose(40).encode()[: 4 * 17], np.uint8).reshape(4, 17)
 BATCH = pack([(row, np.zeros(17, bool)) for row in TEXT], 16)
 
