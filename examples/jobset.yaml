@@ -7,6 +7,12 @@ metadata:
 spec:
   network:
     enableDNSHostnames: true
+  failurePolicy:
+    maxRestarts: 100  # of all pods, which resume from the newest checkpoint
+    rules:
+      - name: bad_input  # the Job's podFailurePolicy, below
+        action: FailJobSet
+        onJobFailureReasons: [PodFailurePolicy]
   replicatedJobs:
     - name: hosts
       replicas: 1
@@ -16,6 +22,10 @@ spec:
           parallelism: 4
           completions: 4
           backoffLimit: 0
+          podFailurePolicy:
+            rules:
+              - action: FailJob
+                onExitCodes: {containerName: train, operator: In, values: [2]}
           template:
             spec:
               restartPolicy: Never

@@ -8,6 +8,7 @@ from mlperf_support import by_name
 from support import rows_of, train, write_corpus
 
 from slicewise import analyze
+from slicewise.analysis.run_folder import read_run
 
 TARGET = 2.0
 RUNS = {"one": (1, 8), "strong": (2, 8), "weak": (2, 16)}  # devices and batch
@@ -87,7 +88,7 @@ def test_a_live_run_gives_its_figures_so_far_and_another_target_can_be_asked(run
     shutil.copytree(runs / "one", "live")
     rows = rows_of("live")[:5]
     rewrite("live", "metrics.jsonl", [*rows, "noise"], '{"step": 6, "lo')
-    rewrite("live", "events.jsonl", rows_of("live", "events.jsonl")[:3])
+    rewrite("live", "events.jsonl", rows_of("live", "events.jsonl")[:-1])
     (row,) = analyze("live")["systems"]
     assert (row["minutes_to_train"], row["skipped_lines"]) == (None, 1)
     assert f"its best is {rows[3]['eval_loss']:.4f}" in row["unknown"]["minutes_to_train"]
@@ -98,27 +99,35 @@ def test_a_live_run_gives_its_figures_so_far_and_another_target_can_be_asked(run
 
 def test_goodput_counts_lost_steps_and_downtime_and_not_a_pause_after_the_end(runs):
     shutil.copytree(runs / "one", "run")
-    seconds = [1, 1, 1 + 2, 1, 1, 1]  # step 3 waited for the save
-    rows = [{"step": n, "tokens": 128 * n, "step_seconds": s} for n, s in enumerate(seconds, 1)]
-    rewrite("run", "metrics.jsonl", rows)
     timeline = [
         (0, "start", {"step": 0}),
-        (10, "compile", {"seconds": 10}),
-        (14, "save", {"step": 2, "seconds": 2}),
-        (16, "save", {"step": 3, "seconds": 1}),
-        (20, "evaluation", {"step": 4, "seconds": 3}),  # then killed, and step 4 is lost
+        (3, "imports", {"seconds": 3}),
+        (10, "compile", {"seconds": 7}),
+        (13, "steps", {"step": 3, "seconds": 3}),
+        (15, "save", {"step": 3, "seconds": 2}),
+        (16, "steps", {"step": 4, "seconds": 1}),  # lost, with its evaluation
+        (19, "evaluation", {"step": 4, "seconds": 3}),
+        (25, "failure", {"host": 1, "seconds": 5}),  # a freeze, which began at 20
         (100, "start", {"step": 3}),
         (104, "restore", {"step": 3, "seconds": 4}),
-        (106, "stop", {"step": 5, "status": "finished"}),
+        (105, "straggler", {"host": 1, "finding": "host 1 is slow"}),
+        (107, "steps", {"step": 5, "seconds": 3, "data_seconds": 1}),
+        (108, "stop", {"step": 5, "status": "finished"}),
         (9000, "start", {"step": 5}),
-        (9002, "stop", {"step": 6, "status": "finished"}),
+        (9001, "steps", {"step": 6, "seconds": 1}),
+        (9001, "stop", {"step": 6, "status": "finished"}),
     ]
     rewrite("run", "events.jsonl", [{"event": e, "time": t, **more} for t, e, more in timeline])
-    (row,) = analyze("run")["systems"]
-    assert row["wall_seconds"] == dict(
-        steps=6, compile=10, restore=4, evaluation=0, save=3, lost=84, other=1
-    )
-    assert row["goodput"] == pytest.approx(6 / 108)
+    (row,) = analyze("run", html="page.html")["systems"]
+    parts = dict(steps=6, startup=3, compile=7, restore=4, data_wait=1, save=2, evaluation=0)
+    assert row["wall_seconds"] == parts | dict(verify=0, lost=5, downtime=80, other=1)
+    assert (row["goodput"], row["failures"]) == (pytest.approx(6 / 109), 1)
+    assert row["suggested_checkpoint_seconds"] == pytest.approx((2 * 2 * 29) ** 0.5)
+    assert "a straggler: host 1 is slow" in row["notes"]
+    columns = read_run(Path("run")).timeline
+    spent = {part: seconds for part, seconds in row["wall_seconds"].items() if seconds}
+    assert {part: sum(seconds) for part, seconds in columns.items()} == pytest.approx(spent)
+    assert "Timeline of run" in Path("page.html").read_text()
 
 
 def test_runs_on_other_data_or_hardware_are_not_passed_off_as_alike(runs):
@@ -159,7 +168,9 @@ def test_steps_count_once_and_missing_ones_are_pointed_out(runs):
     rewrite("run", "metrics.jsonl", rows)
     # The third start found the newer checkpoint damaged, and went back to an older one.
     starts = [{"event": "start", "time": t, "step": n} for t, n in ((0, 0), (10, 3), (20, 1))]
-    rewrite("run", "events.jsonl", [*starts, {"event": "stop", "time": float("inf")}])
+    taken = [(3, 1, 1), (5, 3, 2), (15, 4, 1), (25, 5, 3)]
+    steps = [{"event": "steps", "time": t, "step": n, "seconds": s} for t, n, s in taken]
+    rewrite("run", "events.jsonl", [*starts, *steps, {"event": "stop", "time": float("inf")}])
     (row,) = analyze("run")["systems"]
     assert (row["wall_seconds"]["steps"], row["skipped_lines"]) == (4, 1)
     assert "leave out 1 of the steps" in row["notes"][0]

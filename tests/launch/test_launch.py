@@ -128,14 +128,6 @@ def test_ctrl_c_saves_one_step_on_all_hosts_and_ends_them(keys):
 
 
 @pytest.mark.slow
-def test_a_dead_host_ends_the_job_and_is_named(keys):
-    process, hosts = running_job(keys)
-    hosts[1].kill()
-    assert "host 1 was killed by SIGKILL" in finish(process, 1, seconds=30)[1]
-    assert_gone(hosts)
-
-
-@pytest.mark.slow
 def test_a_killed_launcher_leaves_no_host_behind(keys):
     process, hosts = running_job(keys)
     process.kill()

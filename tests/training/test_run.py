@@ -20,7 +20,7 @@ def keys():
 
 
 def saved_steps(folder="run"):
-    return sorted(int(path.name) for path in Path(folder, "checkpoints").iterdir())
+    return sorted(int(path.name) for path in Path(folder).glob("checkpoints/*"))
 
 
 def test_a_run_learns_and_leaves_the_documented_folder(keys):
@@ -47,7 +47,7 @@ def test_a_run_learns_and_leaves_the_documented_folder(keys):
         "data",
         "folder",
         "initialize",
-    } | {"compile", "save", "evaluation", "stop"}
+    } | {"compile", "steps", "save", "evaluation", "stop"}
     assert all({"time", "host"} < row.keys() for row in events)
     assert json.loads(Path("run/run.json").read_text())["version"] == 1
     curve = EventAccumulator("run/tensorboard").Reload().Scalars("loss")

@@ -1,37 +1,117 @@
-"""Where a run's wall time went."""
+"""Where a run's wall time went, from its events."""
 
-from slicewise.runs.history import Event, History
+import math
+import statistics
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any
 
-_TIMED = ("compile", "restore", "evaluation", "save")
+import numpy as np
+
+from slicewise.runs.history import Event, attempts
+
+PARTS = {
+    "steps": "kept steps",
+    "startup": "start-up",
+    "compile": "compiling",
+    "restore": "restoring",
+    "data_wait": "waiting for data",
+    "save": "saving",
+    "evaluation": "evaluation",
+    "verify": "fault checks",
+    "lost": "lost steps",
+    "downtime": "downtime",
+    "other": "the rest",
+}
+_STARTUP = ("imports", "devices", "checks", "data", "folder", "initialize")
+_WORK = ("steps", "save", "evaluation", "verify")
+_RESUMES = ("start", "restore", "initialize")
+_COLUMNS = 200
 
 
-def wall_seconds(history: History) -> dict[str, float]:
-    """The parts add up to the time from the first start to the last sign of life.
+@dataclass(frozen=True)
+class Goodput:
+    stretches: list[tuple[str, float]]  # parts and their seconds, in order and with no gap
+    failures: int
+    save_seconds: float | None
+    stragglers: list[str]
 
-    The pause between a run's end and its extension is nobody's loss, and is left out.
-    """
-    parts = dict.fromkeys(("steps", *_TIMED, "lost", "other"), 0.0)
-    attempts = history.attempts
-    for index, events in enumerate(attempts):
-        start, following = events[0], [attempt[0] for attempt in attempts[index + 1 :]]
-        # Any later start may have gone back to an older checkpoint.
-        last = min((later["step"] for later in following), default=history.steps[-1])
-        kept = (history.steps > start["step"]) & (history.steps <= last)
-        clock = float(history.step_seconds[kept].sum())
-        timed = [e for e in events if e["event"] in _TIMED and e["step"] <= last]
-        # A step's seconds include the evaluation and the save that came before it.
-        between = sum(e["seconds"] for e in timed if start["step"] < e["step"] < last)
-        own = {"steps": max(clock - between, 0)}
-        own |= {kind: sum(e["seconds"] for e in timed if e["event"] == kind) for kind in _TIMED}
-        ended = [e for e in events if e["event"] == "stop" or e in timed]
-        lived = max([sum(own.values())] + [e["time"] - start["time"] for e in ended])
-        own["other"] = lived - sum(own.values())
-        if following and not _completed(events):
-            own["lost"] = max(following[0]["time"] - start["time"] - lived, 0)
-        for part, seconds in own.items():
+    @property
+    def figures(self) -> dict[str, Any]:
+        parts = dict.fromkeys(PARTS, 0.0)
+        for part, seconds in self.stretches:
             parts[part] += seconds
-    return parts
+        wall, interval = sum(parts.values()), None
+        if self.failures and self.save_seconds:
+            interval = best_interval(self.save_seconds, (wall - parts["downtime"]) / self.failures)
+        return {
+            "goodput": parts["steps"] / wall,
+            "wall_seconds": parts,
+            "failures": self.failures,
+            "suggested_checkpoint_seconds": interval,
+        }
+
+    def timeline(self) -> dict[str, list[float]]:
+        """Each part's seconds in equal columns of the wall time, however long the run."""
+        parts, seconds = map(np.array, zip(("", 0.0), *self.stretches, strict=True))
+        ends = np.cumsum(seconds)
+        edges = np.linspace(0, ends[-1], _COLUMNS + 1)
+        return {
+            part: np.diff(np.interp(edges, ends, np.cumsum(seconds * (parts == part)))).tolist()
+            for part in PARTS
+            if part in parts
+        }
 
 
-def _completed(events: list[Event]) -> bool:
-    return any(event.get("status") in ("finished", "reached_target") for event in events)
+def best_interval(save_seconds: float, seconds_between_failures: float) -> float:
+    """The seconds between checkpoints that lose least to saves and failures (Young's formula)."""
+    return math.sqrt(2 * save_seconds * seconds_between_failures)
+
+
+def measure_goodput(events: list[Event]) -> Goodput | None:
+    """From the first start to the last sign of life. None if no step is on record."""
+    events = sorted(events, key=lambda event: event["time"])
+    if not any(event["event"] == "steps" and event["seconds"] for event in events):
+        return None
+    ended = [{event["event"] for event in attempt} for attempt in attempts(events)]
+    failures = sum("stop" not in kinds for kinds in ended[:-1])
+    failures += sum("failure" in kinds for kinds in ended[-1:])
+    saves = [event["seconds"] for event in events if event["event"] == "save"]
+    slow = {str((e.get("host"), e.get("cause"))): e for e in events if e["event"] == "straggler"}
+    return Goodput(
+        [stretch for stretch in _stretches(events) if stretch[1] > 0],
+        failures,
+        statistics.median(saves) if saves else None,
+        [str(event.get("finding")) for event in slow.values()],
+    )
+
+
+def _stretches(events: list[Event]) -> Iterator[tuple[str, float]]:
+    # Work is lost if any later start, fall-back or rollback went to a step before it.
+    resumes = [e["step"] if e["event"] in _RESUMES else math.inf for e in reversed(events)]
+    floors = reversed(list(accumulate(resumes, min)))
+    now, state = events[0]["time"] - events[0]["seconds"], "down"
+    for event, floor in zip(events, floors, strict=True):
+        kind = "restore" if event["event"] == "rollback" else event["event"]
+        if kind not in (*_STARTUP, *_WORK, *_RESUMES, "compile", "failure", "stop"):
+            continue  # it marks a moment within another's time
+        seconds = min(event["seconds"], event["time"] - now)
+        gap, now = event["time"] - seconds - now, event["time"]
+        if state == "down" or (kind == "start" and state != "complete"):
+            yield "downtime", gap
+        elif state != "complete":  # the pause before a run is extended is nobody's loss
+            yield "startup" if state == "up" else "lost" if kind == "failure" else "other", gap
+
+        if kind in _WORK and event["step"] > floor:
+            yield "lost", seconds
+        elif kind == "steps":
+            waited = min(event["data_seconds"], seconds)
+            yield from (("data_wait", waited), ("steps", seconds - waited))
+        elif kind in _STARTUP:
+            yield "startup", seconds
+        else:
+            yield kind if kind in PARTS else "downtime", seconds
+        state = {"failure": "down", "stop": "down"}.get(kind, "working" if kind in _WORK else "up")
+        if event.get("status") in ("finished", "reached_target"):
+            state = "complete"

@@ -57,6 +57,8 @@ def measure(system: System, chip: Chip) -> Row:
         "tokens_per_dollar": derive(lambda rate, usd: rate * 3600 / usd, in_tokens(s.rate), hourly),
         "goodput": s.goodput,
         "wall_seconds": s.wall_seconds,
+        "failures": s.failures,
+        "suggested_checkpoint_seconds": s.suggested_checkpoint_seconds,
         "spent_usd": derive(_cost, wall, hourly),
         "runs": s.runs,
         "failed_runs": s.failed_runs,

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from slicewise.analysis.goodput import wall_seconds
+from slicewise.analysis.goodput import measure_goodput
 from slicewise.analysis.numbers import positive
 from slicewise.analysis.system import Point, System, Unknown
 from slicewise.runs.folder import RunFolder
@@ -95,15 +95,17 @@ def _measure(system: System, history: History, target: float | None, data: DataC
     if missing := last - int((history.steps <= last).sum()):
         system.notes.append(f"the times leave out {missing:,} of the steps, not in metrics.jsonl")
 
-    if (parts := wall_seconds(history))["steps"]:
-        system.wall_seconds = parts
-        system.goodput = parts["steps"] / sum(parts.values())
+    if history.attempts and (found := measure_goodput(history.events)):
+        system.goodput, system.wall_seconds, system.failures, interval = found.figures.values()
+        no_rate = Unknown("the run has had no failure, or no save")
+        system.suggested_checkpoint_seconds, system.timeline = interval or no_rate, found.timeline()
+        system.notes += [f"a straggler: {finding}" for finding in found.stragglers]
         if not any(event["event"] == "stop" for event in history.attempts[-1]):
             system.notes.append(
                 "the run is still going, or has failed; these are its figures so far"
             )
     else:
-        system.goodput = system.wall_seconds = Unknown("the run's events.jsonl lacks its start")
+        system.goodput = system.wall_seconds = Unknown("the run's events.jsonl has no steps")
 
     evaluated = [Point(one.tokens, one.seconds / 60, one.loss) for one in history.evaluations]
     rows = np.stack([history.tokens, history.clock / 60, history.losses], axis=1)

@@ -78,6 +78,9 @@ class System:
 
     goodput: Maybe[float] = _UNRECORDED
     wall_seconds: Maybe[dict[str, float]] = _UNRECORDED
+    failures: Maybe[int] = _UNRECORDED
+    suggested_checkpoint_seconds: Maybe[float] = _UNRECORDED
+    timeline: dict[str, list[float]] = field(default_factory=dict)  # see Goodput.timeline
     stated: dict[str, float] = field(default_factory=dict)  # measures that a table gives itself
     curves: dict[str, list[Point]] = field(default_factory=dict)  # evaluation, training
     notes: list[str] = field(default_factory=list)

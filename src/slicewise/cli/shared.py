@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from slicewise.parallel.pulse import pulse
 from slicewise.report.terminal import Terminal, printable
-from slicewise.spec.errors import Diverged, InputError, Interrupted, RunError
+from slicewise.spec.errors import Corrupted, Diverged, InputError, Interrupted, RunError
 
 if TYPE_CHECKING:
     from slicewise.spec.config import Config
@@ -55,6 +56,7 @@ class Output(Terminal):
         self.as_json = as_json
 
     def result(self, values: Mapping[str, Any]) -> None:
+        pulse.tell(result=dict(values))
         if self.as_json and not self.muted:
             unknown = [
                 k for k, v in values.items() if isinstance(v, float) and not math.isfinite(v)
@@ -65,20 +67,23 @@ class Output(Terminal):
 
 @contextmanager
 def command(as_json: bool) -> Iterator[Output]:
-    """Exit 2 on bad input, 1 on a failed run, and 128 + the signal on being stopped."""
+    """Exit with an error's own code, or 128 + the signal. A supervisor speaks for its hosts."""
     output = Output(as_json)
     try:
         yield output
     except (InputError, RunError) as error:
-        everywhere = isinstance(error, InputError | Diverged)  # all hosts raise these together
-        if not (everywhere and output.muted):
+        everywhere = isinstance(error, InputError | Diverged | Corrupted)  # all hosts raise these
+        pulse.tell(cause=error.cause, error=str(error), blamed=getattr(error, "host", None))
+        if not (pulse.supervised or (everywhere and output.muted)):
             print(f"Error: {printable(str(error))}", file=sys.stderr)
         if not everywhere:
-            _leave_job(1)
-        raise typer.Exit(2 if isinstance(error, InputError) else 1) from None
+            _leave_job(error.code)
+        raise typer.Exit(error.code) from None
     except Interrupted as stop:
-        output.say(str(stop))
-        output.result(stop.result)
+        if not pulse.supervised:
+            output.say(str(stop))
+        if stop.result:
+            output.result(stop.result)
         raise typer.Exit(128 + stop.signal) from None
     except KeyboardInterrupt:
         _leave_job(130)
@@ -86,6 +91,9 @@ def command(as_json: bool) -> Iterator[Output]:
     except typer.Exit:
         raise
     except Exception:
+        if pulse.supervised:
+            pulse.tell(cause=RunError.cause, error=traceback.format_exc().strip())
+            os._exit(1)
         if _in_job():
             traceback.print_exc()
             _leave_job(1)

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from slicewise.cli.shared import Devices, Json, Settings, command, read_config
-from slicewise.launch.supervisor import end_with_supervisor
+from slicewise.parallel.pulse import pulse
 
 
 def train(
@@ -31,7 +31,7 @@ def train(
       slicewise train data.train=corpus.jsonl run.dir=runs/first run.steps=2000
     """
     began = time.time()
-    end_with_supervisor()
+    pulse.start()
     job = {"COORDINATOR": coordinator, "HOSTS": hosts, "HOST_ID": host_id}
     os.environ.update({f"SLICEWISE_{key}": str(v) for key, v in job.items() if v is not None})
     with command(as_json) as output:

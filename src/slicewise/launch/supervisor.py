@@ -1,112 +1,159 @@
-"""Start a command as several hosts of one job, and see that none outlives the others."""
+"""Run a job as several hosts, and start it again from its newest checkpoint when one fails."""
 
-import math
 import os
 import signal
-import socket
 import subprocess
-import tempfile
-import threading
+import sys
 import time
 from collections.abc import Sequence
-from contextlib import ExitStack
-from typing import IO
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
 
-from slicewise.spec.errors import RunError
+from slicewise.launch.attempt import Failure, attempt
+from slicewise.launch.elastic import Slices, layouts
+from slicewise.report.terminal import Terminal, counted
+from slicewise.runs.folder import RunFolder
+from slicewise.spec.config import Config
+from slicewise.spec.errors import Corrupted, Diverged, InputError, Interrupted, RunError
+from slicewise.training.signals import StopRequest
 
-_SUPERVISED = "SLICEWISE_SUPERVISED"
-_SIGNALS = (signal.SIGINT, signal.SIGTERM)
-_STOPPED = (0, *(128 + number for number in _SIGNALS))
-_BAD_INPUT = 2
-_REPORT_SECONDS = 10  # for host 0 to say what went wrong, when all hosts met the same error
+_TRAIN = (sys.executable, "-m", "slicewise", "train")
+_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.5, 30
+_UNTOLD = ("killed", "frozen", "crashed")  # which the host can't record itself
 
 
-def supervise(command: Sequence[str], hosts: int) -> int:
-    """Returns the job's exit code. Host 0 writes to this terminal; the others only if they fail."""
-    job = {
-        "SLICEWISE_COORDINATOR": f"127.0.0.1:{_free_port()}",
-        "SLICEWISE_HOSTS": str(hosts),
-        _SUPERVISED: "1",
-    }
-    processes: list[subprocess.Popen[bytes]] = []
-    received: list[int] = []
+@dataclass(frozen=True)
+class Job:
+    hosts: int
+    devices: int = 1
+    cores: int | None = None  # that each host has to itself
+    restarts: int = 10  # with no new checkpoint between them
+    min_hosts: int | None = None
+    health_check: str | None = None
 
-    def pass_on(number: int, _: object) -> None:
-        for process in processes:
-            process.send_signal(signal.SIGKILL if received else signal.SIGINT)
-        received.append(number)
 
-    with ExitStack() as stack:
-        for number in _SIGNALS:
-            stack.callback(signal.signal, number, signal.signal(number, pass_on))
-        logs = [None] + [stack.enter_context(tempfile.TemporaryFile()) for _ in range(1, hosts)]
-        for host, log in enumerate(logs):
-            # In a session of its own, a host gets Ctrl-C once, from here, and not also directly.
-            process = subprocess.Popen(
-                command,
-                stdin=subprocess.PIPE,
-                stdout=log,
-                stderr=log,
-                env=os.environ | job | {"SLICEWISE_HOST_ID": str(host)},
-                start_new_session=True,
+def supervise(
+    settings: Sequence[str], config: Config, job: Job, terminal: Terminal
+) -> dict[str, Any]:
+    """What `train` returns or raises for these settings, which `config` is the result of."""
+    with StopRequest() as stop:
+        return _Supervisor(config, job, terminal, stop).run(settings)
+
+
+class _Supervisor:
+    def __init__(self, config: Config, job: Job, terminal: Terminal, stop: StopRequest) -> None:
+        _check(job)
+        self._job, self._terminal, self._stop, self._cores = job, terminal, stop, _cores(job)
+        self._layouts = layouts(config, job.hosts, job.min_hosts or job.hosts, job.devices)
+        self._slices = Slices(job.hosts, [*self._layouts], job.health_check)
+        self._using = [*range(job.hosts)]
+        self._folder: RunFolder | None = None  # host 0 says which, once it is a run's
+        self._unrecorded: list[dict[str, Any]] = []
+        self._saved = 0
+        self._failures: list[Failure] = []  # since the newest checkpoint, with hosts as slices
+
+    def run(self, settings: Sequence[str]) -> dict[str, Any]:
+        train = [*_TRAIN, "--devices", str(self._job.devices)]
+        out = subprocess.DEVNULL if self._terminal.muted else 2 if self._terminal.stderr else None
+        while True:
+            self._choose_slices()
+            command = [*train, "--", *settings, *self._layouts[len(self._using)]]
+            cores = [self._cores[one] for one in self._using]
+            told, ending = attempt(command, cores, out, self._reason_to_stop)
+            self._terminal.show_cursor()  # which host 0 may have died without doing
+            self._record(told, ending)
+            result = told.get("result")
+            if result and result["status"] != "interrupted":
+                return result
+            if self._stop.signal:
+                raise Interrupted(self._stop.signal, result)
+            if isinstance(ending, Failure):
+                self._recover(ending)
+            elif not self._reason_to_stop():
+                raise Interrupted(ending or signal.SIGTERM, result)
+
+    def _reason_to_stop(self) -> int | None:
+        grown = len(self._slices.usable()) > len(self._using)
+        return self._stop.signal or (signal.SIGTERM if grown else None)
+
+    def _choose_slices(self) -> None:
+        self._slices.check(self._using)
+        if not self._slices.usable():
+            self._terminal.say("Too few slices pass --health-check; waiting for more")
+        while not (usable := self._slices.usable()):
+            self._pause(1)
+        if usable != self._using:
+            self._terminal.say(f"Going on with {len(usable)} of {self._job.hosts} slices")
+        self._using = usable
+
+    def _record(self, told: dict[str, Any], ending: Failure | int | None) -> None:
+        if isinstance(ending, Failure) and ending.cause in _UNTOLD:
+            cause, host, error, _, seconds = ending
+            event = {"host": host, "cause": cause, "error": error, "seconds": seconds}
+            self._unrecorded.append(event | {"time": time.time()})
+        if "dir" in told:
+            self._folder = RunFolder(told["dir"])
+        with suppress(OSError, RunError):  # a full disk is for the hosts to report
+            while self._folder and self._unrecorded:
+                self._folder.record("failure", **self._unrecorded.pop(0))
+            if self._folder and (saved := self._folder.latest_step) > self._saved:
+                self._saved, self._failures = saved, []
+
+    def _recover(self, failure: Failure) -> None:
+        """Raise what another attempt would not cure, and otherwise prepare for one."""
+        if failure.cause == InputError.cause:
+            raise InputError(failure.message)
+        failure, before = failure._replace(host=self._using[failure.host]), self._failures
+        own = (RunError.cause, Diverged.cause)
+        if failure.cause in own and any(f.cause in own and f.step == failure.step for f in before):
+            raise RunError(f"{failure.message}. This happened twice, so it is not tried again")
+        if len(before) >= self._job.restarts:
+            tried = f" after {counted(len(before), 'restart')} with no new checkpoint" * bool(
+                before
             )
-            stack.enter_context(process)
-            stack.callback(process.kill)
-            processes.append(process)
-        failed = _wait(processes, logs)
-        if received and (failed or processes[0].returncode):
-            return 128 + received[0]
-        if _BAD_INPUT in failed.values():
-            return _BAD_INPUT  # the hosts exit together, after host 0 has said why
-        for host, code in sorted(failed.items(), key=lambda failure: failure[1]):
-            words = _last_words(logs[host])
-            if code < 0 or words:
-                how = f"was killed by {signal.Signals(-code).name}" if code < 0 else "failed"
-                raise RunError(
-                    f"host {host} {how}, so all were stopped; the same command resumes"
-                    + f"\nIts last output:\n{words}" * bool(words)
-                )
-        return max(failed.values(), default=processes[0].returncode)
-
-
-def end_with_supervisor() -> None:
-    """In a host: exit when standard input closes, which it does however the supervisor ends."""
-
-    def watch() -> None:
-        os.read(0, 1)
-        os._exit(1)
-
-    if os.environ.pop(_SUPERVISED, None):
-        signal.signal(signal.SIGINT, signal.SIG_DFL)  # until the first step, nothing needs saving
-        threading.Thread(target=watch, daemon=True).start()
-
-
-def _wait(
-    processes: list[subprocess.Popen[bytes]], logs: Sequence[IO[bytes] | None]
-) -> dict[int, int]:
-    """Until all hosts have ended, or one has failed. Returns the failed ones' exit codes."""
-    deadline = math.inf
-    while True:
-        codes = [process.poll() for process in processes]
-        failed = {host: code for host, code in enumerate(codes) if code and code not in _STOPPED}
-        if failed:
-            deadline = min(deadline, time.monotonic() + _REPORT_SECONDS)
-        explained = any(
-            code < 0 or not host or _last_words(logs[host]) for host, code in failed.items()
+            raise RunError(f"{failure.message}. Stopped{tried}; the same command resumes")
+        faults = ("killed", "frozen", Corrupted.cause)
+        self._failures = [*before, failure]
+        if before and all(
+            f.cause in faults and f.host == failure.host for f in self._failures[-2:]
+        ):
+            self._slices.bench(failure.host)
+        pause = min(_FIRST_PAUSE_SECONDS * 2 ** min(len(before), 20), _LONGEST_PAUSE_SECONDS)
+        start = f"step {self._saved:,}" if self._saved else "the start"
+        self._terminal.say(
+            f"\nFailure: {failure.message}. Restart {len(self._failures)} of "
+            f"{self._job.restarts} from {start}, in {pause:g} s",
+            style="bold",
         )
-        if explained or None not in codes or time.monotonic() > deadline:
-            return failed
-        time.sleep(0.02)
+        self._pause(pause)
+
+    def _pause(self, seconds: float) -> None:
+        until = time.monotonic() + seconds
+        while time.monotonic() < until:
+            if self._stop.signal:
+                raise Interrupted(self._stop.signal, None)
+            time.sleep(0.05)
 
 
-def _last_words(log: IO[bytes] | None) -> str:
-    if log is None:
-        return ""
-    log.seek(max(log.seek(0, os.SEEK_END) - 2000, 0))
-    return log.read().decode(errors="replace").strip()
+def _check(job: Job) -> None:
+    for name in ("hosts", "devices", "cores", "min_hosts", "restarts"):
+        value, least = getattr(job, name), int(name != "restarts")
+        if value is not None and value < least:
+            raise InputError(f"--{name.replace('_', '-')} {value} should be {least} or more")
+    if (job.min_hosts or 0) > job.hosts:
+        raise InputError(f"--min-hosts {job.min_hosts} should be at most --hosts {job.hosts}")
 
 
-def _free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return int(probe.getsockname()[1])
+def _cores(job: Job) -> list[list[int]]:
+    if not job.cores:
+        return [[]] * job.hosts
+    if not hasattr(os, "sched_getaffinity"):
+        raise InputError("only Linux can pin a host to cores; leave out --cores")
+    free = sorted(os.sched_getaffinity(0))
+    if job.hosts * job.cores > len(free):
+        raise InputError(
+            f"{counted(job.hosts, 'host')} with {counted(job.cores, 'core')} each need more than "
+            f"the {len(free)} here; lower --hosts or --cores"
+        )
+    return [free[host * job.cores :][: job.cores] for host in range(job.hosts)]

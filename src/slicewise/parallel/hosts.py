@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import re
 import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -15,10 +16,14 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from slicewise.spec.errors import InputError
+from slicewise.spec.errors import HostLost, InputError
 
 _EXPLICIT = ("SLICEWISE_COORDINATOR", "SLICEWISE_HOSTS", "SLICEWISE_HOST_ID")
 _LOOPBACK = ("127.0.0.1", "localhost")
+# JAX, its collective libraries and Orbax raise no type of their own when a peer goes.
+_LOST = re.compile(
+    r"Gloo|NCCL|DEADLINE_EXCEEDED|[Cc]oordination[ _]?[Ss]ervice|MegaScale|[Bb]arrier"
+)
 
 
 def find_job(environment: Mapping[str, str]) -> dict[str, Any] | None:
@@ -68,9 +73,13 @@ def join_job(simulated: bool = False) -> None:
         return
     if "coordinator_bind_address" in job:
         _stay_on_loopback()
+    # JAX would swallow SIGTERM from here on. The run takes it itself, and has the hosts agree.
+    jax.config.update("jax_enable_preemption_service", False)
     try:
         jax.distributed.initialize(**job)
     except (RuntimeError, ValueError) as error:
+        if lost_touch(error):
+            raise HostLost(f"not all hosts joined the job: {str(error).strip()}") from None
         raise InputError(
             f"can't join the job ({str(error).strip()}); give --coordinator HOST:PORT"
         ) from None
@@ -78,6 +87,13 @@ def join_job(simulated: bool = False) -> None:
     tasks = os.getenv("OMPI_COMM_WORLD_LOCAL_SIZE") or os.getenv("SLURM_STEP_TASKS_PER_NODE")
     if str(tasks).partition("(")[0] == "1" and "JAX_LOCAL_DEVICE_IDS" not in os.environ:
         jax.config.update("jax_cuda_visible_devices", "all")
+
+
+def lost_touch(error: BaseException | None) -> bool:
+    """Whether this error, or one behind it, is the effect of another host's failure."""
+    if error is None or isinstance(error, InputError):
+        return False
+    return bool(_LOST.search(str(error))) or lost_touch(error.__cause__)
 
 
 def gather(value: Any) -> list[Any]:

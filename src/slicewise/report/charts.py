@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from itertools import cycle
 from typing import Any
 
+from slicewise.analysis.goodput import PARTS
 from slicewise.analysis.measures import Row
 from slicewise.analysis.study import Member
 from slicewise.analysis.system import Point
@@ -13,8 +14,10 @@ from slicewise.report.terminal import amount
 
 Series = dict[str, list[Member]]
 
-_WALL = {"lost": "lost steps and downtime", "save": "saving", "steps": "kept steps"}
-_WALL["other"] = "initializing, and the rest"
+_PART_COLOURS = dict(
+    zip(PARTS, (*COLOURS[:6], COLOURS[7], "#8c6d4f", COLOURS[6], "#6b7280", "#b4bac4"), strict=True)
+)
+_MOST_TIMELINES = 4
 
 
 def charts(series: Series) -> list[Chart]:
@@ -22,6 +25,8 @@ def charts(series: Series) -> list[Chart]:
     members = [member for group in series.values() for member in group]
     found = [_throughput(series), _convergence(series), _cost(series)]
     found += [*_losses(members), _wall_time([member.row for member in members])]
+    timed = [member for member in members if member.system.timeline]
+    found += map(_timeline, timed if len(timed) <= _MOST_TIMELINES else ())
     return [one for one in found if any("hovertext" in trace for trace in one["data"])]
 
 
@@ -146,11 +151,33 @@ def _losses(members: list[Member]) -> Iterator[Chart]:
         yield chart(f"Loss against {name}", traces, labels[name], axis("Loss"))
 
 
+def _timeline(member: Member) -> Chart:
+    timeline, traces = member.system.timeline, []
+    width = sum(columns[0] for columns in timeline.values())
+    for part, columns in timeline.items():
+        shares = [round(seconds / width, 4) for seconds in columns]
+        traces.append(
+            {
+                "type": "bar",
+                "name": PARTS[part],
+                "marker": {"color": _PART_COLOURS[part], "line": {"width": 0}},
+                "x0": width / 120,
+                "dx": width / 60,
+                "width": width / 60,
+                "y": shares,
+                "hovertext": [f"{PARTS[part]}: {share:.0%}" for share in shares],
+                "hoverinfo": "text",
+            }
+        )
+    y = axis("Share of the time", tickformat=".0%", range=[0, 1])
+    return chart(f"Timeline of {member.row['name']}", traces, axis("Minutes"), y)
+
+
 def _wall_time(rows: list[Row]) -> Chart:
     rows = [row for row in rows if row["wall_seconds"]]
     traces = []
-    for part, colour in zip(rows[0]["wall_seconds"] if rows else (), COLOURS, strict=False):
-        seconds, label = [row["wall_seconds"][part] for row in rows], _WALL.get(part, part)
+    for part, colour in _PART_COLOURS.items():
+        seconds, label = [row["wall_seconds"][part] for row in rows], PARTS[part]
         if any(seconds):
             bar: Trace = {
                 "type": "bar",

@@ -1,10 +1,11 @@
 """An analysis in words and in tables of text, for the terminal and the page alike."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from slicewise.analysis.critical_batch import CONFIDENCE
+from slicewise.analysis.goodput import PARTS
 from slicewise.analysis.measures import Row
 from slicewise.analysis.study import EQUAL_PEAKS, Study, comparable
 from slicewise.report.terminal import amount, counted
@@ -207,10 +208,21 @@ def _on_system(rows: list[Row]) -> str:
     else:
         return f"{name} has no result."
     if row["wall_seconds"]:
-        spent = f" and {dollars(row['spent_usd'])}" if row["spent_usd"] else ""
+        sentence += f" {on_goodput(row)}"
+    return sentence
+
+
+def on_goodput(run: Mapping[str, Any]) -> str:
+    parts, wall = run["wall_seconds"], sum(run["wall_seconds"].values())
+    spent = f" and {dollars(run['spent_usd'])}" if run.get("spent_usd") else ""
+    always = ("steps", "data_wait", "save", "evaluation")
+    shown = [part for part in PARTS if part in always or parts[part] >= wall / 1000]
+    shares = ", ".join(f"{PARTS[part]} {parts[part] / wall:.1%}" for part in shown)
+    sentence = f"In all it took {duration(wall / 60)}{spent}: {shares}."
+    if interval := run["suggested_checkpoint_seconds"]:
         sentence += (
-            f" In all it took {duration(sum(row['wall_seconds'].values()) / 60)}{spent}, "
-            f"{row['goodput']:.0%} of that in steps."
+            f" With {counted(run['failures'], 'failure')} in that time, "
+            f"checkpoint.seconds={figure(interval).replace(',', '')} would lose least."
         )
     return sentence
 

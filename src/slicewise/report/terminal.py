@@ -58,6 +58,13 @@ class Terminal:
     def muted(self) -> bool:
         return self._console.quiet
 
+    @property
+    def stderr(self) -> bool:
+        return self._console.stderr
+
+    def show_cursor(self) -> None:
+        self._console.show_cursor()
+
     def mute(self) -> None:
         self._console.quiet = True
 

@@ -8,6 +8,7 @@ from slicewise.data.corpus import Corpus
 from slicewise.data.datasets import EvalSet, TrainSet
 from slicewise.data.examples import Examples
 from slicewise.data.synthetic import Synthetic
+from slicewise.report.findings import on_goodput
 from slicewise.report.terminal import Terminal, amount, counted
 from slicewise.spec.config import Config
 from slicewise.spec.mesh import bubble, describe_mesh, microbatches, stages
@@ -114,6 +115,8 @@ def show_result(result: Mapping[str, Any], config: Config, terminal: Terminal) -
     ]
     ending = "Reached eval.target_loss" if result["status"] == "reached_target" else "Finished"
     terminal.say(f"{ending} at step {result['steps']:,}: {', '.join(parts)}", style="bold")
+    if result["goodput"]:
+        terminal.paragraph(on_goodput(result))
 
 
 def show_next_steps(folder: str, config: Config, terminal: Terminal) -> None:

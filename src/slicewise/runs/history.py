@@ -53,14 +53,18 @@ class History:
 
     @property
     def attempts(self) -> list[list[Event]]:
-        """The events of each start of the job."""
-        attempts: list[list[Event]] = []
-        for event in self.events:
-            if event["event"] == "start" and not event.get("host"):
-                attempts.append([])
-            if attempts:
-                attempts[-1].append(event)
-        return attempts
+        return attempts(self.events)
+
+
+def attempts(events: list[Event]) -> list[list[Event]]:
+    """The events of each start of the job."""
+    found: list[list[Event]] = []
+    for event in events:
+        if event["event"] == "start" and not event.get("host"):
+            found.append([])
+        if found:
+            found[-1].append(event)
+    return found
 
 
 def read_history(folder: RunFolder) -> History:
@@ -78,7 +82,7 @@ def read_history(folder: RunFolder) -> History:
     for line in _whole_lines(folder.logs("events.jsonl")):
         try:
             event = json.loads(line)
-            numbers = {key: float(event.get(key, 0)) for key in ("step", "seconds")}
+            numbers = {key: float(event.get(key, 0)) for key in ("step", "seconds", "data_seconds")}
             numbers["time"] = float(event["time"])
             if not all(0 <= number < _LARGEST for number in numbers.values()):
                 raise ValueError(line)

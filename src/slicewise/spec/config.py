@@ -406,8 +406,18 @@ class EvalConfig(Section):
 
 class CheckpointConfig(Section):
     every: Whole = 1000
+    seconds: NonNegative = 1800.0
     keep: Count = 3
     keep_every: Whole = 0
+
+
+class FaultsConfig(Section):
+    bad_steps: Count = 5
+    spikes: Annotated[Literal["ignore", "skip", "rollback"], AnyCase] = "ignore"
+    spike_sigmas: Positive = 6.0
+    checksum_every: Whole | None = None
+    replay_every: Whole = 0
+    hang_seconds: NonNegative | None = None
 
 
 class Config(Section):
@@ -422,6 +432,7 @@ class Config(Section):
     diloco: DilocoConfig = DilocoConfig()
     eval: EvalConfig = EvalConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
+    faults: FaultsConfig = FaultsConfig()
     profile: ProfileConfig = ProfileConfig()
 
     @property

@@ -1,6 +1,5 @@
 """Each step's figures, from the devices to the run folder and the terminal."""
 
-import math
 import statistics
 import time
 from collections import deque
@@ -12,8 +11,8 @@ from slicewise.report.terminal import Advance
 from slicewise.report.training import step_remark
 from slicewise.runs.metrics import MetricsWriter, NoMetrics, Row
 from slicewise.spec.config import Config
-from slicewise.spec.errors import Diverged
 from slicewise.spec.parameters import parameter_count
+from slicewise.training.guard import Guard
 from slicewise.training.noise import NoiseScale
 from slicewise.training.program import Program
 
@@ -22,9 +21,10 @@ class StepLog:
     """Reads a step's figures only once the next is queued, so the devices never wait for it."""
 
     def __init__(
-        self, program: Program, writer: MetricsWriter | NoMetrics, advance: Advance
+        self, program: Program, writer: MetricsWriter | NoMetrics, advance: Advance, guard: Guard
     ) -> None:
         self._program, self._writer, self._advance = program, writer, advance
+        self._guard = guard
         self._running: deque[Row] = deque()
         self._speeds: deque[float] = deque(maxlen=21)
         self._noise, self._clock = NoiseScale(), time.perf_counter()
@@ -52,12 +52,7 @@ class StepLog:
         config = self._program.config
         self._speeds.append(_speed(row, config))
         self._advance(row["step"], step_remark(row, statistics.median(self._speeds), config))
-        for key in ("loss", "grad_norm", "eval_loss"):
-            if not math.isfinite(row.get(key, 0)):
-                raise Diverged(
-                    f"the run diverged: {key} is {row[key]} at step {row['step']}, which was not "
-                    "saved; lower optim.lr or raise optim.warmup_steps"
-                )
+        self._guard.see(row)
 
 
 def _speed(row: Row, config: Config) -> float:

@@ -1,24 +1,28 @@
 """A run from its config to its result."""
 
 import os
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import jax
 
+from slicewise.analysis.goodput import measure_goodput
 from slicewise.analysis.study import study
 from slicewise.data.packing import Span
 from slicewise.data.tokenizer import Bytes
 from slicewise.inference.trained import Model
 from slicewise.model.layer import Weights
-from slicewise.parallel.hosts import gather
+from slicewise.parallel.hosts import gather, lost_touch
+from slicewise.parallel.pulse import pulse
 from slicewise.report import training as report
 from slicewise.report.page import as_page
 from slicewise.report.terminal import Terminal
+from slicewise.runs.history import read_history
 from slicewise.runs.metrics import recent_rows
 from slicewise.runs.mllog import write_mllog
 from slicewise.spec.config import Config
-from slicewise.spec.errors import Interrupted, RunError
+from slicewise.spec.errors import Diverged, HostLost, Interrupted, RunError
 from slicewise.spec.mesh import stages
 from slicewise.spec.parameters import parameter_count
 from slicewise.training.log import summarize
@@ -39,7 +43,7 @@ def train(
 ) -> dict[str, Any]:
     """`began` is the time before JAX was imported. A sweep's `trial` has its own reasons to stop,
     and gets neither a page nor a sample, which can take longer than its steps."""
-    with set_up(config, devices, terminal, Phases(began)) as setup:
+    with _explained(), set_up(config, devices, terminal, Phases(began)) as setup:
         trainer, stop, weights = setup.trainer, trial or StopRequest(), None
         folder, result = trainer.folder, _result(trainer)
         if result["status"] == "interrupted":
@@ -53,6 +57,7 @@ def train(
             terminal.say(
                 f"{folder.name} is complete; to go on, raise run.steps or lower the target"
             )
+        result |= _time_spent(trainer)
     if stop.signal:
         raise Interrupted(stop.signal, result)
     report.show_result(result, config, terminal)
@@ -74,18 +79,44 @@ def _go_on(setup: Setup, stop: StopRequest) -> Weights:
     start: dict[str, Any] = {"time": setup.phases.began, "step": step, "changes": setup.changes}
     for host, pid in enumerate(gather(os.getpid())):
         folder.record("start", host, pid=pid, hardware=hardware, **start)
+    if folder.leads:
+        pulse.tell(dir=str(folder.path))
     for phase in setup.phases.events:
         folder.record(**phase, step=step)
     try:
-        with jax.set_mesh(trainer.program.mesh):
+        with _explained(), jax.set_mesh(trainer.program.mesh):
             return trainer.run(stop)
     except Exception as error:
-        with suppress(OSError):
-            folder.record("failure", jax.process_index(), error=str(error))
+        trainer.timeline.failed(error)
+        if not isinstance(error, Diverged):
+            raise
+        good = trainer.checkpoints.latest
+        kept = f"the last good checkpoint is step {good}" if good else "there is no checkpoint yet"
+        raise Diverged(
+            f"the run diverged: {error}, and {kept}; lower optim.lr or raise optim.warmup_steps"
+        ) from None
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    """Errors whose cause is in the message and not in the stack, as a lack of memory or disk."""
+    try:
+        yield
+    except HostLost:
+        raise
+    except Exception as error:
+        if jax.distributed.is_initialized() and lost_touch(error):
+            raise HostLost(f"lost touch with another host: {error}") from error
         if isinstance(error, jax.errors.JaxRuntimeError | OSError):
-            # Out of memory or disk, or a host was lost: the cause is in the message, not the stack.
             raise RunError(f"the run failed: {error}") from error
         raise
+
+
+def _time_spent(trainer: Trainer) -> dict[str, Any]:
+    """Over all of the run's starts."""
+    found = trainer.folder.leads and measure_goodput(read_history(trainer.folder).events)
+    unknown = dict.fromkeys(("goodput", "wall_seconds", "failures", "suggested_checkpoint_seconds"))
+    return gather(found.figures if found else unknown)[0]
 
 
 def _write_reports(trainer: Trainer, page: bool) -> None:

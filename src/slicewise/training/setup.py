@@ -35,6 +35,7 @@ from slicewise.training.executables import start_compiling
 from slicewise.training.loop import Trainer
 from slicewise.training.program import Program
 from slicewise.training.startup import Phases
+from slicewise.training.timeline import Timeline
 
 _PACKAGES = ("slicewise", "jax", "jaxlib", "optax", "orbax-checkpoint", "numpy", "tokenizers")
 
@@ -131,8 +132,9 @@ def set_up(
         for remark in _remarks(base, config, tokenizer) if base else ():
             facts["From"] += f"; {remark}"
         facts |= report.data_facts(config, corpora, train_set, eval_set)
+        timeline = Timeline(folder, config.faults.hang_seconds)
         trainer = Trainer(
-            program, compiling, base, train_set, eval_set, folder, checkpoints, terminal
+            program, compiling, base, train_set, eval_set, folder, checkpoints, timeline, terminal
         )
         phases.end("folder")
         yield Setup(trainer, tokenizer, saved, info, changes, facts, phases)

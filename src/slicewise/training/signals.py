@@ -1,45 +1,55 @@
 """Ctrl-C and SIGTERM, put off until the run has saved."""
 
+import os
 import signal
+import socket
 import threading
-from typing import Any, Self
+from contextlib import ExitStack
+from typing import Self
 
-import jax
-from jax.experimental.multihost_utils import reached_preemption_sync_point
+from slicewise.parallel.pulse import pulse
+
+SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 class StopRequest:
-    """While entered, a first signal only asks the run to stop. A second ends the process at once.
-
-    In a job of many hosts, JAX takes SIGTERM itself, and has them all agree on a step to stop at.
-    """
+    """While entered, a first signal only asks for a stop. A second ends the process at once."""
 
     def __init__(self) -> None:
         self.signal: int | None = None
-        self._many = jax.process_count() > 1
-        self._handlers: dict[int, Any] = {}
+        self._undo = ExitStack()
 
     def __enter__(self) -> Self:
+        pulse.on_stop = self.ask
         if threading.current_thread() is threading.main_thread():
-            numbers = [signal.SIGINT] if self._many else [signal.SIGINT, signal.SIGTERM]
-            self._handlers = {number: signal.signal(number, self._note) for number in numbers}
+            arrivals, wakeup = socket.socketpair()
+            self._undo.enter_context(wakeup).setblocking(False)
+            self._undo.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(wakeup.fileno()))
+            threading.Thread(target=_exit_at_second, args=[arrivals], daemon=True).start()
+            for number in SIGNALS:
+                before = signal.signal(number, self._note)
+                self._undo.callback(signal.signal, number, before or signal.SIG_DFL)
         return self
 
     def __exit__(self, *_: object) -> None:
-        for number, handler in self._handlers.items():
-            signal.signal(number, handler or signal.SIG_DFL)
+        self._undo.close()
 
     def due(self, step: int) -> bool:
-        """Whether to stop after this step. Every host must ask at every step."""
-        if self._many:
-            if not reached_preemption_sync_point(step):
-                return False
-            self.signal = self.signal or signal.SIGTERM
+        """Whether this host wants to stop. Every host asks after every step."""
         return self.signal is not None
 
+    def ask(self, number: int) -> None:
+        self.signal = self.signal or number
+
     def _note(self, number: int, _: object) -> None:
-        self.signal = number
-        for each in self._handlers:
+        self.ask(number)
+        for each in SIGNALS:
             signal.signal(each, signal.SIG_DFL)
-        if self._many:
-            signal.raise_signal(signal.SIGTERM)
+
+
+def _exit_at_second(arrivals: socket.socket) -> None:
+    """Python runs no handler while the main thread waits for a long step, or one that hangs."""
+    with arrivals:
+        numbers = (byte[0] for byte in iter(lambda: arrivals.recv(1), b"") if byte[0] in SIGNALS)
+        if next(numbers, None) and (second := next(numbers, None)):
+            os._exit(128 + second)

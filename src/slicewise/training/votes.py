@@ -1,0 +1,75 @@
+"""What one host's signal or clock calls for, done by all hosts after the same step."""
+
+import time
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from slicewise.training.signals import StopRequest
+from slicewise.training.timeline import Timeline
+
+_VOTE_SECONDS = 0.5
+_most = jax.jit(lambda ballots: ballots.max(0))
+
+
+class Wishes(NamedTuple):
+    """The largest value on any host wins."""
+
+    stop: float = 0
+    signal: float = 0
+    save: float = 0
+    roll_call: float = 0
+    overdue: float = 0  # the vote itself
+    data_seconds: float = 0  # since the vote before
+
+
+class Votes:
+    """A vote is queued behind one step and read after the next, so the devices never wait for it.
+
+    JAX's own sync point for SIGTERM serves once only, and swallows a second signal.
+    """
+
+    def __init__(self, mesh: Mesh, stop: StopRequest, save_seconds: float, timeline: Timeline):
+        self._sharding = NamedSharding(mesh, PartitionSpec(mesh.axis_names))
+        self._stop, self._save_seconds, self._timeline = stop, save_seconds, timeline
+        self._began = self._saved = self._called = self._voted = time.monotonic()
+        self._gap = self._countdown = 1  # in steps
+        self._open: tuple[Wishes, jax.Array] | None = None
+        self._data_seconds = timeline.data_seconds
+
+    def decide(self, step: int) -> Wishes:
+        """Every host must call this after every step."""
+        stop = self._stop.due(step)
+        if jax.process_count() == 1:
+            return self._wishes(stop)._replace(roll_call=0)
+        decided = Wishes()
+        if self._open:
+            (own, tally), self._open = self._open, None
+            decided = Wishes(*np.asarray(tally).tolist())
+            if decided.signal:
+                self._stop.ask(int(decided.signal))
+            self._timeline.add_wait(max(decided.data_seconds - own.data_seconds, 0))
+            self._gap = max(self._gap // 2, 1) if decided.overdue else min(self._gap * 2, 16)
+        self._countdown -= 1
+        if not self._countdown:
+            own, self._countdown = self._wishes(stop), self._gap
+            shape, ballot = (self._sharding.mesh.size, len(own)), np.array([own], np.float32)
+            ballots = jax.make_array_from_callback(shape, self._sharding, lambda _: ballot)
+            self._open = own, _most(ballots)
+        return decided
+
+    def saved(self) -> None:
+        self._saved = time.monotonic()
+
+    def _wishes(self, stop: bool) -> Wishes:
+        now, leads = time.monotonic(), jax.process_index() == 0
+        if save := leads and 0 < self._save_seconds <= now - self._saved:
+            self._saved = now
+        if roll_call := leads and now - self._called > min(max((now - self._began) / 10, 5), 300):
+            self._called = now
+        overdue, self._voted = now - self._voted > _VOTE_SECONDS, now
+        before, self._data_seconds = self._data_seconds, self._timeline.data_seconds
+        waited = self._data_seconds - before
+        return Wishes(stop, self._stop.signal or 0, save, roll_call, overdue, waited)

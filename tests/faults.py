@@ -1,0 +1,69 @@
+"""Faults to put into a run. As a script, `faults.py FAULT train ...` is a host that has one."""
+
+import itertools
+import os
+import sys
+import threading
+import time
+from dataclasses import replace
+
+from slicewise.parallel.backend import restart_with_huge_pages
+
+
+def before_steps(patch, change):
+    """Pass the state through `change(call, state)` on its way into each step."""
+    from slicewise.training.loop import Trainer
+
+    compiled = Trainer._compiled
+
+    def changed(trainer):
+        found, calls = compiled(trainer), itertools.count(1)
+        steps = {
+            size: lambda state, *inputs, step=step: step(change(next(calls), state), *inputs)
+            for size, step in found.steps.items()
+        }
+        return replace(found, steps=steps)
+
+    patch(Trainer, "_compiled", changed)
+
+
+def change_replica(state, device):
+    """Flip one bit of one weight, on one device alone."""
+    import jax
+    import numpy as np
+
+    table, shards = state.weights["embedding"], []
+    for shard in table.addressable_shards:
+        values = np.array(shard.data)
+        values.view(np.uint32)[0, 0] ^= 8 * (shard.device == jax.devices()[device])
+        shards.append(jax.device_put(values, shard.device))
+    table = jax.make_array_from_single_device_arrays(table.shape, table.sharding, shards)
+    return state._replace(weights=state.weights | {"embedding": table})
+
+
+def hang():
+    before_steps(setattr, lambda call, state: state if call < 3 else hang_for_ever())
+
+
+def hang_for_ever():
+    threading.Event().wait()
+
+
+def bad_chip():
+    before_steps(setattr, lambda call, state: change_replica(state, -1) if call == 3 else state)
+
+
+def slow_data():
+    from slicewise.data.datasets import TrainSet
+
+    read = TrainSet.batch
+    if os.environ["SLICEWISE_HOST_ID"] == "1":
+        TrainSet.batch = lambda *arguments: time.sleep(0.3) or read(*arguments)
+
+
+if __name__ == "__main__":
+    restart_with_huge_pages()
+    from slicewise.cli.app import main
+
+    globals()[sys.argv.pop(1)]()
+    main()
