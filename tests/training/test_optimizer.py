@@ -54,6 +54,12 @@ def test_sgd_takes_the_clipped_gradient_and_logs_the_norm_before_clipping():
     assert_close(after, expected, 1e-6)
 
 
+def test_decay_all_reaches_norms_and_biases():
+    keys = ("optim.name=sgd", "optim.clip_norm=0", "optim.decay_all=true")
+    ((before, gradients, after, _),) = steps(1, *keys)
+    assert_close(after, {p: w - LR * (gradients[p] + 0.1 * w) for p, w in before.items()}, 1e-6)
+
+
 def test_adamw_follows_its_paper_and_decays_no_norm_or_bias():
     first = second = dict.fromkeys(steps(1)[0][0], 0)
     for t, (before, g, after, _) in enumerate(steps(3, "optim.clip_norm=0", "optim.eps=1e-4"), 1):

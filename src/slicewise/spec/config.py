@@ -88,6 +88,7 @@ class RunConfig(Section):
     seed: Annotated[Whole, Field(lt=2**32)] = 0
     flops_convention: Annotated[Literal["causal", "palm"], AnyCase] = "causal"
     mllog: bool = False
+    wandb: Text | None = None
 
     @model_validator(mode="after")
     def _one_length(self) -> Self:
@@ -298,10 +299,13 @@ class OptimConfig(Section):
     name: Annotated[Text, AnyCase] = "adamw"
     lr: Positive = 3e-3  # where unset, `load_config` scales it to the model's width
     warmup_steps: Whole = 0  # where unset, `load_config` scales it to the run's length
+    warmup_from_zero: bool = False
     schedule: Annotated[Literal["cosine", "linear", "constant", "wsd"], AnyCase] = "cosine"
+    schedule_steps: Count | None = None
     final_lr_fraction: Annotated[float, Field(ge=0, le=1)] = 0.1
     decay_fraction: Annotated[float, Field(ge=0, le=1)] = 0.2
     weight_decay: NonNegative = 0.1
+    decay_all: bool = False
     beta1: Decay = 0.9
     beta2: Decay = 0.95
     eps: Positive = 1e-8

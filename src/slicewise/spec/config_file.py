@@ -213,7 +213,7 @@ def _value(key: str, text: str) -> Any:
         ) from None
 
 
-def _validate(keys: Mapping[str, Any]) -> Config:
+def nested(keys: Mapping[str, Any]) -> dict[str, Any]:
     tree: dict[str, Any] = {}
     for key, value in keys.items():
         if value is not None:
@@ -222,8 +222,12 @@ def _validate(keys: Mapping[str, Any]) -> Config:
             for section in sections:
                 node = node.setdefault(section, {})
             node[name] = value
+    return tree
+
+
+def _validate(keys: Mapping[str, Any]) -> Config:
     try:
-        return Config.model_validate(tree)
+        return Config.model_validate(nested(keys))
     except ValidationError as failure:
         error = failure.errors()[0]
     key = ".".join(map(str, error["loc"]))

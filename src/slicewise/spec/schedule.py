@@ -7,8 +7,11 @@ from slicewise.spec.config import OptimConfig
 
 def learning_rate(optim: OptimConfig, step: int, steps: int) -> float:
     """Steps count from 1. The last warm-up step is at the peak, and the last step at the floor."""
-    if step <= optim.warmup_steps:
-        return optim.lr * (step / optim.warmup_steps)
+    if optim.schedule_steps and step > optim.schedule_steps:
+        return 0.0
+    steps, late = optim.schedule_steps or steps, optim.warmup_from_zero
+    if step < optim.warmup_steps:
+        return optim.lr * ((step - late) / (optim.warmup_steps - late))
     last_at_peak = max(optim.warmup_steps, 1)
     if optim.schedule == "wsd":
         last_at_peak = max(last_at_peak, steps - math.ceil(round(optim.decay_fraction * steps, 6)))

@@ -30,7 +30,7 @@ def make_optimizer(optim: OptimConfig, table: Table) -> optax.GradientTransforma
     if set(rates.values()) != {1}:  # muP, which leaves the weight decay the same at any width
         scale = optax.stateless(lambda updates, _: jax.tree.map(operator.mul, updates, rates))
         direction = optax.chain(direction, scale)
-    decays = {path: parameter.decays for path, parameter in table.items()}
+    decays = {path: parameter.decays or optim.decay_all for path, parameter in table.items()}
     return optax.chain(direction, optax.add_decayed_weights(optim.weight_decay, decays))
 
 
