@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 from mlperf_support import write_result
 from support import train, write_corpus
+from sweep_support import BATCHES_AND_RATES, made_up_sweep, with_critical_batch_of_24
 
 from slicewise import analyze
 
@@ -68,4 +69,29 @@ def test_every_run_writes_a_report(browser):
     _, drawn, faults = open_page(browser, "run/report.html")
     assert drawn["Loss against tokens"] == drawn["Loss against time"] == 3
     assert drawn["Where the wall time went"] >= 3
+    assert not faults
+
+
+def test_a_sweeps_page_draws_every_trial_and_the_fit(browser):
+    made_up_sweep(with_critical_batch_of_24, *BATCHES_AND_RATES)
+    page, drawn, faults = open_page(browser, "sweep/report.html")
+    assert drawn["Steps to a loss of 2"] == drawn["Tokens to a loss of 2"] == 4 + 1
+    assert drawn["Tokens to a loss of 2 against optim.lr"] == 9  # three trials miss the target
+    assert (
+        page.locator("figure", has_text="Training loss").locator(".scatterlayer .trace").count()
+        == 12
+    )
+    cells = page.locator("figure", has_text="darker").locator(".heatmap-label").all_text_contents()
+    assert len(cells) == 9 and "205k" in cells
+    assert "critical batch size is 24.0 sequences" in page.locator("ul").first.inner_text()
+    assert not faults
+
+
+def test_a_sweeps_values_are_shown_as_text(browser):
+    names = [write_corpus(name, seed=len(name)) for name in ("<b>%{y}.jsonl", "plain.jsonl")]
+    made_up_sweep(lambda _, step: 3 / step, f"data.train={','.join(names)}", "optim.lr=1,2")
+    page, _, faults = open_page(browser, "sweep/report.html", "dark")
+    assert names[0] in page.locator("td").all_inner_texts()
+    assert page.locator(".xtick text").all_text_contents().count(names[0]) == 2
+    assert f"data.train={names[0]}" in page.locator(".legendtext").all_text_contents()
     assert not faults

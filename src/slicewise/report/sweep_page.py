@@ -59,7 +59,10 @@ def _curves(sweep: Sweep) -> Iterator[Chart]:
                     parts = np.array_split(rows, min(len(rows), _CURVE_POINTS))
                     x, y = np.array([part.mean(0) for part in parts]).T.tolist()
                     line = {"color": COLOURS[rank] if leads else _GREY, "width": 1 + 0.6 * leads}
-                    shown = {"showlegend": leads and result is setting.results[0], "zorder": -rank}
+                    shown = {
+                        "showlegend": leads and result is setting.results[0],
+                        "legendrank": rank,
+                    }
                     hover = {"hovertext": as_label(result.trial.label), "hoverinfo": "text+y"}
                     named = {"name": label, "legendgroup": label, "opacity": 1 if leads else 0.5}
                     traces.append(
@@ -71,7 +74,7 @@ def _curves(sweep: Sweep) -> Iterator[Chart]:
             span = 1.5 * (max(first[len(first) // 20 :]) - low) or 1
             y_axis = axis("Loss", range=[low - span / 20, low + span])
             title = f"{kind} loss, by {' and '.join(sweep.axes)}"
-            yield chart(title, traces, axis("Tokens", rangemode="tozero"), y_axis)
+            yield chart(title, traces[::-1], axis("Tokens", rangemode="tozero"), y_axis)
 
 
 def _places(name: str, values: list[str]) -> tuple[dict[str, float], dict[str, Any]]:
