@@ -1,6 +1,7 @@
 """Slicewise for train_speed.py: the step of `slicewise train`, with the settings that it uses."""
 
 import json
+import os
 import sys
 import time
 
@@ -22,21 +23,30 @@ def main() -> None:
     from slicewise.training.program import Program
     from slicewise.training.step import Controls
 
-    config = load_config(json.loads(sys.argv[1]))
-    program = Program.on(config, start_devices(1))
+    config = load_config(json.loads(sys.argv[1]), [f"compute.quantize={sys.argv[2]}"])
+    program = Program.on(config, start_devices()[:1])
     span = Span(Synthetic(config.model.vocab_size), 0, Synthetic.tokens)
     batch_at = batch_reader(
         TrainSet([span], Mixture([1]), config.data.seq_len, 0).batch, program.batch
     )
     with jax.set_mesh(program.mesh):
         step, state = program.compile(), jax.block_until_ready(program.memory.initial_state(None))
-        name = f"Slicewise, jax {jax.__version__}, {program.compute.dtype}"
-        print(json.dumps({"name": name, "parameters": parameter_count(config.model)}))
+        name = f"Slicewise, jax {jax.__version__}, {program.compute.precision}"
+        facts = {
+            "name": name,
+            "parameters": parameter_count(config.model),
+            "flops": program.flops_per_token * config.tokens_per_step,
+            "platform": program.device.platform,
+            "peak": program.accelerator and program.accelerator.peak_flops["bfloat16"],
+            "xla_flags": os.getenv("XLA_FLAGS", ""),
+        }
+        print(json.dumps(facts))
         for index, _ in enumerate(sys.stdin):
             batch = batch_at(index * config.data.batch_size)
             started = time.perf_counter()
             state, _ = jax.block_until_ready(step(state, {}, batch, Controls(3e-4).as_arguments()))
-            print(json.dumps({"seconds": time.perf_counter() - started}))
+            seconds, memory = time.perf_counter() - started, program.device.memory_stats() or {}
+            print(json.dumps({"seconds": seconds, "device_bytes": memory.get("peak_bytes_in_use")}))
 
 
 if __name__ == "__main__":

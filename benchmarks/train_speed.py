@@ -1,4 +1,4 @@
-"""Training speed and peak memory of Slicewise, beside transformers under torch.compile.
+"""Training speed and peak memory of Slicewise, beside MaxText and transformers under torch.compile.
 
 Each trainer is a process of its own, and they take turns step by step. A shared machine's speed
 drifts by tens of percent within a minute, so only neighbouring steps can be compared.
@@ -14,37 +14,55 @@ import sys
 import time
 from pathlib import Path
 
-JOB = {
-    "model": {"layers": 6, "width": 512, "heads": 8, "mlp_width": 1408, "vocab_size": 16_384},
-    "data": {"batch_size": 4, "seq_len": 512},
+from maxtext_worker import OFFLINE, UNSHARE
+
+
+def job(batch_size: int, seq_len: int, **model: object) -> dict:
+    return {"model": model, "data": {"batch_size": batch_size, "seq_len": seq_len}}
+
+
+JOBS = {
+    "36m": job(4, 512, layers=6, width=512, heads=8, mlp_width=1408, vocab_size=16_384),
+    "110m": job(1, 1024, layers=12, width=768, heads=12, mlp_width=2048, vocab_size=16_384),
 }
 HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1", "THP_MEM_ALLOC_ENABLE": "1"}
+WARM_UP = 2
 
 
 class Trainer:
     """A worker says what it is in a line of JSON. Then it takes a step for each line it reads."""
 
-    def __init__(self, python: str, script: str, *arguments: str, huge_pages: bool = False):
+    def __init__(self, python: list[str], script: str, job: dict, *arguments: str, **env: str):
         self.process = subprocess.Popen(
-            [python, "-u", Path(__file__).with_name(script), json.dumps(JOB), *arguments],
+            [*python, "-u", Path(__file__).with_name(script), json.dumps(job), *arguments],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            env=os.environ | (HUGE_PAGES if huge_pages else {}),
+            env=os.environ | env,
             text=True,
         )
         self.facts = self._reply()
-        self.name = self.facts["name"] + ", huge pages" * huge_pages
+        self.name = self.facts["name"] + ", huge pages" * ("GLIBC_TUNABLES" in env)
 
-    def step(self) -> float:
-        time.sleep(0.2)  # until the threads of the trainer before have stopped spinning
+    def step(self, pause: float = 0.2) -> float:
+        time.sleep(pause)  # until the threads of the trainer before have stopped spinning
         print(file=self.process.stdin, flush=True)
-        return self._reply()["seconds"]
+        self.facts |= self._reply()
+        return self.facts["seconds"]
 
     def finish(self) -> float:
-        """The peak resident memory, in GiB."""
+        """The peak memory in GiB: the GPU's, or else the process's."""
         self.process.stdin.close()
         _, _, usage = os.wait4(self.process.pid, 0)
-        return usage.ru_maxrss / 2 ** (30 if sys.platform == "darwin" else 20)
+        resident = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        return (self.facts.get("device_bytes") or resident) / 2**30
+
+    def runs(self, ours: "Trainer") -> bool:
+        if "skipped" in self.facts:
+            print(f"{self.name} is left out: {self.facts['skipped']}")
+            self.finish()
+        elif self.facts["parameters"] != ours.facts["parameters"]:
+            sys.exit(f"These are not the same model: {ours.facts} and {self.facts}")
+        return "skipped" not in self.facts
 
     def _reply(self) -> dict:
         return json.loads(self.process.stdout.readline() or sys.exit("A trainer failed"))
@@ -58,36 +76,52 @@ def cpu_name() -> str:
     return f"{facts.get('model name', platform.processor())}{family}, {os.cpu_count()} cores"
 
 
+def with_spread(ratios: list[float]) -> str:
+    low, middle, high = statistics.quantiles(ratios, method="inclusive")
+    return f"{middle:.2f} ({low:.2f} to {high:.2f})"
+
+
+def start_trainers(options: argparse.Namespace) -> list[Trainer]:
+    job, here = JOBS[options.job], [sys.executable]
+    trainers = [ours := Trainer(here, "slicewise_worker.py", job, "none")]
+    trainers += [Trainer(here, "slicewise_worker.py", job, mode) for mode in options.quantize]
+    for dtype in ("float32", "bfloat16"):
+        for env in ({}, HUGE_PAGES):
+            peer = Trainer([options.peer_python], "torch_worker.py", job, dtype, **env)
+            if not peer.runs(ours):
+                break
+            trainers.append(peer)
+    if options.maxtext_python:
+        python = [*UNSHARE, options.maxtext_python]
+        shipped = Trainer(python, "maxtext_worker.py", job, **OFFLINE)
+        ours_too = HUGE_PAGES | {"XLA_FLAGS": ours.facts["xla_flags"]} | OFFLINE
+        tuned = Trainer(python, "maxtext_worker.py", job, "remat_policy=none", **ours_too)
+        trainers += [peer for peer in (shipped, tuned) if peer.runs(ours)]
+    return trainers
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peer-python", default=sys.executable, help="has torch and transformers")
-    parser.add_argument("--rounds", type=int, default=20)
+    parser.add_argument("--maxtext-python", help="has MaxText, which is left out without this")
+    parser.add_argument("--job", choices=JOBS, default="36m")
+    parser.add_argument("--quantize", action="append", default=[], choices=["int8", "fp8"])
+    parser.add_argument("--rounds", type=int, default=10)
     options = parser.parse_args()
 
     print(f"{cpu_name()}; Slicewise on Python {platform.python_version()}")
-    trainers = [ours := Trainer(sys.executable, "slicewise_worker.py")]
-    for dtype in ("float32", "bfloat16"):
-        for huge_pages in (False, True):
-            peer = Trainer(options.peer_python, "torch_worker.py", dtype, huge_pages=huge_pages)
-            if "skipped" in peer.facts:
-                print(f"{peer.name} is left out: {peer.facts['skipped']}")
-                peer.finish()
-            elif peer.facts["parameters"] != ours.facts["parameters"]:
-                sys.exit(f"These are not the same model: {ours.facts} and {peer.facts}")
-            else:
-                trainers.append(peer)
-
-    rounds = [{t: t.step() for t in trainers} for _ in range(2 + options.rounds)][2:]
-    seconds = {t: statistics.median(turn[t] for turn in rounds) for t in trainers}
-    memory = {t: t.finish() for t in trainers}
-    tokens = JOB["data"]["batch_size"] * JOB["data"]["seq_len"]
-    for t in trainers:
-        print(f"{t.name:45}{tokens / seconds[t]:7,.0f} tokens/s{memory[t]:6.2f} GiB")
-    best = min(trainers[1:], key=seconds.__getitem__)
-    low, middle, high = statistics.quantiles(turn[best] / turn[ours] for turn in rounds)
-    print(f"Slicewise against {best.name}:")
-    print(f"  {middle:.2f} times the speed (quartiles {low:.2f} and {high:.2f})")
-    print(f"  {memory[ours] / memory[best]:.2f} times the peak memory")
+    trainers = start_trainers(options)
+    ours = trainers[0]
+    limit = Trainer([sys.executable], "matmul_worker.py", ours.facts["flops"], **HUGE_PAGES)
+    turns = range(WARM_UP + options.rounds)
+    rounds = [{t: t.step() for t in (limit, *trainers)} for _ in turns][WARM_UP:]
+    memory = {t: t.finish() for t in (limit, *trainers)}
+    data = JOBS[options.job]["data"]
+    print(f"{'':50}Tokens/s   GiB  Slicewise's speed over it (quartiles)")
+    for t in (*trainers, limit):
+        speed = data["batch_size"] * data["seq_len"] / statistics.median(turn[t] for turn in rounds)
+        ratio = with_spread([turn[t] / turn[ours] for turn in rounds]) * (t is not ours)
+        print(f"{t.name:50}{speed:8,.0f}{f'{memory[t]:.2f}' * (t is not limit):>6}  {ratio}")
 
 
 if __name__ == "__main__":

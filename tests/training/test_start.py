@@ -76,3 +76,16 @@ def test_a_step_past_a_limit_changes_nothing(limit):
         state, figures = program.compile()(state, {}, batch, controls)
     assert figures["skipped"] == 1
     jax.tree.map(np.testing.assert_array_equal, jax.device_get(state), before)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(jax.default_backend() != "gpu", reason="it needs a GPU")
+@pytest.mark.parametrize("quantize", ["none", "int8", "fp8"])
+def test_a_gpus_fast_paths_learn_as_the_plain_ones_do(quantize):
+    keys = [f"data.train={write_corpus(documents=400)}", "model.width=128", "data.seq_len=128"]
+    keys += ["model.kv_heads=2", "run.steps=40"]
+    fast = train(
+        *keys, "compute.dtype=auto", f"compute.quantize={quantize}", "run.dir=a", devices=None
+    )
+    plain = train(*keys, "compute.attention=reference", "run.dir=b", devices=None)
+    assert fast["eval_loss"] == pytest.approx(plain["eval_loss"], rel=0.05)
