@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from slicewise.inference.trained import Model
     from slicewise.spec.config_file import ConfigSource, Overrides
 
-__all__ = ["InputError", "RunError", "analyze", "load", "train"]
+__all__ = ["InputError", "RunError", "analyze", "load", "plan", "train"]
 
 
 def train(
@@ -35,6 +35,35 @@ def train(
     from slicewise.training import run
 
     return run.train(resolve_config(config, overrides), devices, Terminal(quiet=quiet), began)
+
+
+def plan(
+    config: ConfigSource = None,
+    overrides: Overrides = (),
+    *,
+    on: str | Sequence[str],
+    verify: bool = False,
+    yaml: str | os.PathLike[str] | None = None,
+    html: str | os.PathLike[str] | None = None,
+    **options: Any,
+) -> dict[str, Any]:
+    """Rank layouts and clusters, and return what `slicewise plan --json` prints.
+
+    The `options` are the command's: `slices`, `precision`, `deadline`, `budget`, `critical_batch`,
+    `mtbf`, `prices` (by accelerator), `hardware`, `calibrate` and `top`. `yaml` and `html` are
+    files to write. A layout's `overrides` can be added to those given to `train`.
+    """
+    from slicewise.planning.plan import Question, make_plan
+    from slicewise.report.analysis import check_outputs
+    from slicewise.report.plan import as_result, save_plan
+
+    inputs = [x for x in (config, options.get("hardware")) if isinstance(x, str | os.PathLike)]
+    files = check_outputs(inputs, html=html, yaml=yaml)
+    found = make_plan(config, overrides, Question(on, **options))
+    if verify:
+        found.verify()
+    save_plan(found, files)
+    return as_result(found)
 
 
 def load(
@@ -63,12 +92,13 @@ def analyze(
     `precision` be. `html` and `csv` are files to write.
     """
     from slicewise.analysis.study import study
+    from slicewise.planning.measured import add_predictions
     from slicewise.report.analysis import as_result, check_outputs, save_study
 
     inputs = [paths] if isinstance(paths, str | os.PathLike) else list(paths)
     files = check_outputs(inputs, html=html, csv=csv)
     bases = [base] if isinstance(base, str) else base
     precisions = {"": precision} if isinstance(precision, str) else precision
-    found = study(inputs, bases, prices, peaks, precisions, target_loss)
+    found = add_predictions(study(inputs, bases, prices, peaks, precisions, target_loss))
     save_study(found, files)
     return as_result(found)

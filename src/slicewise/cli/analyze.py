@@ -42,18 +42,19 @@ def analyze(
     """
     with command(as_json) as output:
         from slicewise.analysis.study import study
+        from slicewise.planning.measured import add_predictions
         from slicewise.report.analysis import as_result, check_outputs, save_study, show_study
 
         files = check_outputs(paths, html=html, csv=csv)
-        prices, peaks, precisions = map(_by_name, (price, peak, precision))
-        found = study(paths, base or (), prices, peaks, precisions, target_loss)
+        prices, peaks, precisions = map(by_name, (price, peak, precision))
+        found = add_predictions(study(paths, base or (), prices, peaks, precisions, target_loss))
         save_study(found, files)
         if not as_json:
             show_study(found, output)
         output.result(as_result(found))
 
 
-def _by_name(options: Repeated) -> dict[str, str]:
+def by_name(options: Repeated) -> dict[str, str]:
     """`a=1,b=2` is two settings. The comma of `a=2,70` is left for the error to show."""
     settings = [
         setting

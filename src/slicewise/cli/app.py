@@ -14,6 +14,7 @@ from slicewise.cli import (
     export,
     generate,
     launch,
+    plan,
     prepare,
     sweep,
     train,
@@ -30,6 +31,7 @@ app = typer.Typer(
 )
 app.command("train")(train.train)
 app.command("launch")(launch.launch)
+app.command("plan")(plan.plan)
 app.command("compile")(compile.compile_step)
 app.command("prepare")(prepare.prepare)
 app.command("eval")(evaluate.evaluate)

@@ -46,6 +46,7 @@ _MEASURES: Columns = {
     "minutes_range": ("Runs", _spread),
     "tokens_per_second": ("Tokens/s", amount),
     "steady_tokens_per_second": ("Steady", amount),
+    "predicted_tokens_per_second": ("Predicted", amount),
     "mfu": ("MFU", "{:.1%}".format),
     "emfu": ("EMFU", "{:.1%}".format),
     "goodput": ("Goodput", "{:.1%}".format),
@@ -64,14 +65,14 @@ _SCALING: Columns = {
 
 def grids(rows: list[Row]) -> Iterator[Grid]:
     """A series' measures, and its scaling. A column with nothing in it is left out."""
-    yield _grid("System", rows, _MEASURES)
+    yield grid_of("System", rows, _MEASURES)
     if any(row["throughput_scaling"] or row["convergence_scaling"] for row in _others(rows)):
         base = next(row for row in rows if row["is_base"])
-        yield _grid(f"Scaling from {counted(base['chips'], 'chip')}", rows, _SCALING)
+        yield grid_of(f"Scaling from {counted(base['chips'], 'chip')}", rows, _SCALING)
 
 
-def _grid(title: str, rows: list[Row], columns: Columns) -> Grid:
-    shown = {key: how for key, how in columns.items() if any(row[key] is not None for row in rows)}
+def grid_of(title: str, rows: list[Row], columns: Columns) -> Grid:
+    shown = {key: how for key, how in columns.items() if any(r.get(key) is not None for r in rows)}
     cells = [
         [row["name"]] + ["-" if row[k] is None else form(row[k]) for k, (_, form) in shown.items()]
         for row in rows

@@ -29,6 +29,7 @@ from slicewise.runs import resume
 from slicewise.runs.folder import RunFolder
 from slicewise.spec.config import Config
 from slicewise.spec.errors import InputError
+from slicewise.spec.hardware import cpu_cores
 from slicewise.spec.parameters import parameter_count
 from slicewise.storage.checkpoints import Checkpoints
 from slicewise.training.executables import start_compiling
@@ -197,6 +198,7 @@ def _info(program: Program, tokenizer: Tokenizer, corpora: list[Corpus]) -> dict
             "devices": program.mesh.size,
             "chips": program.chips,
             "hosts": jax.process_count(),
+            "cores": cpu_cores(),
             "slices": program.slices,
             "mesh": dict(program.mesh.shape),
         },

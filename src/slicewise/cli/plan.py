@@ -1,0 +1,99 @@
+"""`slicewise plan`."""
+
+from typing import Annotated
+
+import typer
+
+from slicewise.cli.analyze import Repeated, by_name
+from slicewise.cli.shared import Json, Settings, command, split_settings
+from slicewise.spec.errors import InputError
+
+File = str | None
+
+
+def plan(
+    settings: Settings = None,
+    on: Annotated[
+        Repeated, typer.Option(metavar="SLICE,...", help="Such as v6e-256, h100-8 or cpu-4.")
+    ] = None,
+    slices: Annotated[
+        Repeated, typer.Option(metavar="N,...", help="How many. By default mesh.slices, or 1.")
+    ] = None,
+    precision: Annotated[
+        Repeated, typer.Option(metavar="TYPE,...", help="Compare any of bf16, int8 and fp8.")
+    ] = None,
+    deadline: Annotated[
+        float | None, typer.Option(metavar="HOURS", help="Find the cheapest in this time.")
+    ] = None,
+    budget: Annotated[
+        float | None, typer.Option(metavar="USD", help="Find the fastest at this cost.")
+    ] = None,
+    critical_batch: Annotated[
+        File, typer.Option(metavar="N|SWEEP", help="Count the tokens that a larger batch needs.")
+    ] = None,
+    mtbf: Annotated[
+        float | None, typer.Option(metavar="HOURS", help="One chip's mean time between failures.")
+    ] = None,
+    price: Annotated[
+        Repeated, typer.Option(metavar="CHIP=USD", help="A chip-hour's price, not the list price.")
+    ] = None,
+    hardware: Annotated[
+        File, typer.Option(metavar="FILE", help="A CSV that changes or adds accelerators.")
+    ] = None,
+    calibrate: Annotated[
+        Repeated, typer.Option(metavar="RUN", help="Correct the times by a run of your own.")
+    ] = None,
+    top: Annotated[int, typer.Option(metavar="N", help="The layouts to keep of each cluster.")] = 3,
+    verify: Annotated[
+        bool, typer.Option("--verify", help="Compile the three best, for TPUs.")
+    ] = False,
+    check: Annotated[
+        File, typer.Option(metavar="RUNS.csv", help="Predict a table of measured runs instead.")
+    ] = None,
+    yaml: Annotated[
+        File, typer.Option(metavar="FILE", help="Write the best layout's config.")
+    ] = None,
+    html: Annotated[File, typer.Option(metavar="FILE", help="Write a page.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Predict the best layout, time and cost of a run, with no hardware.
+
+    Keys that you set stay fixed.
+
+    \b
+    Example:
+      slicewise plan gpt3-175b --on v6e-256,v5p-1024 --slices 1,2,4 --yaml best.yaml
+    """
+    with command(as_json) as output:
+        from slicewise.planning.check import check as check_runs
+        from slicewise.planning.clusters import Market
+        from slicewise.planning.plan import Question, make_plan
+        from slicewise.planning.published import read_runs
+        from slicewise.report import plan as report
+        from slicewise.report.analysis import check_outputs
+
+        source, overrides = split_settings(settings)
+        inputs = [path for path in (source, check, hardware) if path]
+        files = check_outputs(inputs, html=html, yaml=yaml)
+        if check:
+            if settings or on or slices or yaml or verify or calibrate:
+                raise InputError(
+                    "--check takes its runs from the table; give only --hardware, --html or --json"
+                )
+            result = check_runs(read_runs(check, Market(hardware)))
+            report.save_check(result, files)
+            if not as_json:
+                report.show_check(result, output)
+            output.result(result)
+            return
+        question = Question(
+            on, slices, precision, deadline=deadline, budget=budget, critical_batch=critical_batch,
+            mtbf=mtbf, prices=by_name(price), hardware=hardware, calibrate=calibrate, top=top,
+        )  # fmt: skip
+        found = make_plan(source, overrides, question)
+        if verify:
+            found.verify(output.waiting)
+        report.save_plan(found, files)
+        if not as_json:
+            report.show_plan(found, output)
+        output.result(report.as_result(found))

@@ -1,0 +1,1 @@
+"""Prediction: the time, memory and cost of a run, before it is made."""

@@ -1,0 +1,113 @@
+"""A step's arithmetic and memory traffic on one device, in seconds at the chip's peaks."""
+
+from typing import NamedTuple
+
+from slicewise.planning.job import Job, expert_rows
+
+_MOMENTS = {"adamw": 2, "muon": 1}
+_LAYER_SECONDS = 100e-6  # to launch one layer's kernels, both ways
+
+
+class Compute(NamedTuple):
+    matmul: float
+    eight_bit: float
+    experts: float
+    eight_bit_experts: float
+    attention: float  # in a fused kernel
+    scores: float  # the traffic of attention that is not fused
+    streaming: float  # all other traffic to memory
+    routing: float  # that of moving tokens to their experts and back
+    launches: float
+    optimizer: float
+    redone: float  # the share of the layers' forward matmuls that is computed twice
+
+
+def moments(job: Job) -> int:
+    """The optimizer's arrays for each weight. Another package's is taken to be like Adam."""
+    optim = job.placement.work.config.optim
+    return int(optim.momentum > 0) if optim.name == "sgd" else _MOMENTS.get(optim.name, 2)
+
+
+def count_compute(job: Job) -> Compute:
+    place, size = job.placement, job.bytes
+    work, cluster, tensor = place.work, place.cluster, place.tensor
+    model, tile, tokens = work.model, cluster.chip.tile, place.tokens
+    bandwidth = cluster.chip.memory_bandwidth / cluster.chip.devices_per_chip
+    wide = cluster.peak("float32" if size == 4 else "bfloat16")
+    passes, backward = job.accumulate * job.microbatches, 1 if work.frozen else 2
+    in_stage = tokens / place.stages
+
+    dense = routed = moved = forward = again = 0.0
+    rows = expert_rows(place) if work.sparse_layers else 0
+    for matrix in work.matrices:
+        inputs = matrix.inputs / tensor if matrix.splits_inputs else matrix.inputs
+        outputs = matrix.outputs if matrix.splits_inputs else matrix.outputs / tensor
+        flops = 2 * _padded(inputs, tile) * _padded(outputs, tile) * matrix.layers
+        flops *= model.experts_per_token if matrix.routed else 1
+        redo = job.redoes(matrix.name)
+        forward, again = forward + flops, again + flops * redo
+        if matrix.routed:
+            routed += flops * (1 + backward + redo)
+        else:
+            dense += flops * (1 + backward + redo)
+        # At best, all elementwise work is fused into the reading and writing of these.
+        moved += (inputs + outputs) * matrix.layers * (3 + redo) * (rows if matrix.routed else 1)
+    redone = again / forward if forward else 0
+    # Two norms read and write the residual stream, and two additions read it.
+    moved += (
+        6 * model.width * model.layers * (3 + redone) / (tensor if job.sequence_parallel else 1)
+    )
+    weights = (place.dense.used + place.experts.used) * passes * (3 + redone)
+
+    # Slicewise's stages share the output head. Elsewhere the last has it all, and sets the pace.
+    logits = (in_stage if place.own else tokens) * model.vocab_size / tensor
+    head = 2 * (1 + backward) * logits * model.width
+    fused, plain, scores = _attention(job)
+    updated = place.trained.held / (place.degree("data") if job.zero_stage in (1, 2) else 1)
+    short = _padded(job.microbatch_tokens, tile) / job.microbatch_tokens
+    scale, narrow = in_stage * short / cluster.peak(job.precision), job.precision in ("int8", "fp8")
+    return Compute(
+        matmul=(head + plain * in_stage) / wide + dense * scale * (not narrow),
+        eight_bit=dense * scale * narrow,
+        experts=routed * scale * (not narrow),
+        eight_bit_experts=routed * scale * narrow,
+        attention=fused * in_stage / wide,
+        scores=scores * in_stage * size / bandwidth,
+        streaming=((moved * in_stage + weights) * size + 8 * logits) / bandwidth,
+        routing=4
+        * rows
+        * model.width
+        * work.sparse_layers
+        * (3 + redone)
+        * in_stage
+        * size
+        / bandwidth,
+        launches=_LAYER_SECONDS * passes * model.layers / place.stages,
+        # Reading and writing the weights and the moments, and adding up the gradients.
+        optimizer=(updated * (16 + 8 * moments(job)) + place.trained.held * 12 * (passes - 1))
+        / bandwidth,
+        redone=redone,
+    )
+
+
+def _attention(job: Job) -> tuple[float, float, float]:
+    """For a token: FLOPs in a fused kernel, FLOPs in plain matmuls, and scores read or written."""
+    place = job.placement
+    model, length, tile = place.work.model, place.work.seq_len, place.cluster.chip.tile
+    heads, redo = model.heads / place.tensor, job.redoes("attended")
+    if job.attention == "reference":
+        pairs = heads * length * model.layers
+    else:  # the blocks on the diagonal are computed whole
+        keys = (
+            min(window - window**2 / (2 * length) + 2 * tile, length) * layers
+            for window, layers in place.work.windows.items()
+        )
+        pairs = heads * sum(keys)
+    flops = 4 * pairs * _padded(model.head_dim, tile)
+    if job.attention == "fused":  # whose backward pass makes the scores again
+        return flops * (3.5 + redo), 0, 0
+    return 0, flops * (3 + redo), 4 * pairs * (3 + redo)
+
+
+def _padded(size: float, tile: int) -> float:
+    return -(-size // tile) * tile

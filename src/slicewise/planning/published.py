@@ -1,0 +1,230 @@
+"""A table of measured runs, by any trainer, as jobs to predict."""
+
+import math
+import os
+import re
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from slicewise.analysis.numbers import Cell, read_number
+from slicewise.analysis.sheet import Form, read_sheet
+from slicewise.planning.clusters import Cluster, Market
+from slicewise.planning.job import Job, Placement, Workload
+from slicewise.planning.memory import saved_bytes
+from slicewise.spec.config import Config
+from slicewise.spec.config_file import make_config
+from slicewise.spec.errors import InputError
+from slicewise.spec.hardware import precision_name
+from slicewise.spec.parameters import Parameter, Table, parameter_table
+from slicewise.spec.remat import KEPT
+
+_KEYS = {
+    "layers": "model.layers",
+    "d_model": "model.width",
+    "d_ff": "model.mlp_width",
+    "heads": "model.heads",
+    "kv_heads": "model.kv_heads",
+    "head_dim": "model.head_dim",
+    "vocab": "model.vocab_size",
+    "experts": "model.experts",
+    "experts_per_token": "model.experts_per_token",
+    "shared_experts": "model.shared_experts",
+    "moe_d_ff": "model.expert_width",
+    "seq_len": "data.seq_len",
+    "global_batch_seqs": "data.batch_size",
+}
+# From the axis that needs the fastest links to the one that needs the least.
+_AXES = {
+    "tp": "tensor",
+    "cp": "context",
+    "ep": "expert",
+    "fsdp": "fsdp",
+    "dp": "data",
+    "pp": "pipeline",
+}
+_NEEDED = ("layers", "d_model", "seq_len", "global_batch_seqs", "accelerator", "chips")
+_FORM = Form(
+    (
+        *("id", "group", "date", "framework", "model", "gated", "tied_embeddings", "arch_extra"),
+        *("accelerator", "remat", "attention", "precision", "notes"),
+    ),
+    (*_KEYS, *_AXES, "chips", "slices", "micro_batch_seqs", "pp_interleave", "zero_stage"),
+    ("step_seconds",),
+    [[column] for column in _NEEDED],
+    f"a table of runs needs the columns {', '.join(_NEEDED)}",
+    settings=("remat",),
+)
+
+_QKV, _MLP_IN = KEPT["qkv"], ("gate", "up", "expert_gate", "expert_up", "shared_gate", "shared_up")
+_MLP_OUT = ("down", "expert_down", "shared_down")
+_DOTS = (*_QKV, "attention_out", *_MLP_IN, *_MLP_OUT)
+# The words of MaxText's, Megatron's and PyTorch's policies, and the activations that each names.
+_WORDS = {
+    **{word: (name,) for name in (*_QKV, "input") for word in (name, name[0])},
+    **dict.fromkeys(("context", "flash"), ("attended",)),
+    **dict.fromkeys(("minimal", "dot", "dots", "selective"), _DOTS),
+    "qkv": _QKV,
+    "kv": _QKV[1:],
+    "out": ("attention_out",),
+    "full": (),
+    "mlpwi": _MLP_IN,
+    "mlpwo": _MLP_OUT,
+    "mlp": _MLP_IN + _MLP_OUT,
+}
+_FUSED_ATTENTION_SINCE = "2023-07"  # before, a trainer that doesn't name its kernel had none
+_SEQUENCE_PARALLEL_SINCE = "2023"
+
+
+class Run(NamedTuple):
+    id: str
+    group: str
+    seconds: float | None  # as measured, which no prediction reads
+    job: Job | None
+    notes: list[str]  # what was assumed, or why there is no job
+
+
+def read_runs(file: str | os.PathLike[str], market: Market) -> list[Run]:
+    sheet, runs = read_sheet(Path(os.path.expanduser(file)), _FORM), []
+    for line, record in sheet.records:
+        row: dict[str, Any] = {key: record[key].lower() for key in _FORM.texts if key in record}
+        job = None
+        notes: list[str] = []
+        try:
+            for column in record.keys() - row.keys():
+                cell = Cell(line, column, record[column], column in _FORM.whole)
+                if value := read_number(cell, sheet.mark):
+                    row[column] = int(value) if cell.whole else value
+                elif not re.fullmatch(r"0+([.,]0*)?", cell.text):
+                    raise InputError(f"{cell} should be a positive {'whole ' * cell.whole}number")
+            seconds = row.pop("step_seconds", None)
+            job = _job(row, market, notes)
+        except InputError as error:
+            seconds, notes = None, [str(error)]
+        runs.append(
+            Run(record.get("id", f"line {line}"), record.get("group", ""), seconds, job, notes)
+        )
+    return runs
+
+
+def _job(row: dict[str, Any], market: Market, notes: list[str]) -> Job:
+    if missing := [column for column in _NEEDED if column not in row]:
+        raise InputError(f"the row has no {missing[0]}")
+    if not (chip := market.find(row["accelerator"])):
+        raise InputError(f"{row['accelerator']} is not in the catalogue; add it with --hardware")
+    slices = row.get("slices", 1 if chip.torus_axes else 0) if chip.torus_axes else 0
+    slices = slices or -(-row["chips"] // chip.largest_slice)
+    slices = max(slices, -(-row["chips"] // chip.largest_slice) if chip.torus_axes == 2 else 1)
+    cluster = Cluster(chip, max(row["chips"] // slices, 1), slices)
+    stack = re.sub(r"[^a-z]|(?<=megatron).*", "", row.get("framework", "")).replace(
+        "nemo", "megatron"
+    )
+    config = _config(row)
+    work = Workload(config, _table(config, row.get("arch_extra", "")))
+    place = Placement(work, cluster, _mesh(row, cluster), stack)
+
+    date, remat = row.get("date", "9999"), row.get("remat", "")
+    plain = bool(re.search(r"dot.?product|eager|naive|reference", row.get("attention", "")))
+    plain = plain or ("attention" not in row and date < _FUSED_ATTENTION_SINCE)
+    # A table may leave the precision empty, and say in its notes what it probably was.
+    said = re.search(r"(fp|float|int)8", row.get("precision", row.get("notes", "")))
+    precision = precision_name(said[0] if said else row.get("precision", ""))
+    parts = max(
+        round(place.rows / row.get("micro_batch_seqs", 1 if place.stages > 1 else place.rows)), 1
+    )
+    depth = work.model.layers // place.stages
+    job = Job(
+        place,
+        precision if precision in ("int8", "fp8", "float32") else "bfloat16",
+        4 if precision == "float32" else 2,
+        "reference" if plain else "fused",
+        accumulate=1 if place.stages > 1 else parts,
+        microbatches=parts if place.stages > 1 else 1,
+        interleave=row.get("pp_interleave", max(min(depth, 4), 1)),
+        zero_stage=row.get("zero_stage", 3 if place.degree("fsdp") > 1 else 0),
+        sequence_parallel="sequence" in remat
+        or stack == "maxtext"
+        or date >= _SEQUENCE_PARALLEL_SINCE,
+        skips_unused=stack == "maxtext" or bool(chip.torus_axes),
+    )
+    if (known := _with_remat(job, remat)) is not None:
+        return known
+    # In a pipeline, the first stage holds as many microbatches as there are stages.
+    saved = saved_bytes(job, None) * min(place.stages / job.microbatches, 1) / (1 + job.bubble)
+    full = saved > chip.memory / chip.devices_per_chip / 2
+    if remat:
+        notes.append(f"remat {remat!r} is taken as {'full' if full else 'none'}, by its memory")
+    return job.with_remat("full" if full else "none")
+
+
+def _with_remat(job: Job, text: str) -> Job | None:
+    """From a description such as `save_dot_except_mlp` or `offload:layer_input+q+k+v`."""
+    if text in ("none", "no", "false", "off") or text in ("matmuls", *KEPT):
+        return job.with_remat(text if text in ("matmuls", *KEPT) else "none")
+    kept: set[str] = {"input"}
+    offloaded: set[str] = set()
+    known = leaving = False
+    on_host = "offloaded" in text
+    for word in re.findall(r"[a-z]+", text):
+        on_host = word == "offload" or (on_host and word not in ("save", "device"))
+        leaving = word == "except" or (leaving and word != "with")
+        known, names = known or word in _WORDS, set(_WORDS.get(word, ()))
+        kept = kept - names if leaving else kept | names
+        offloaded |= names if on_host else set()
+    return (
+        job._replace(kept=frozenset(kept), offloaded=frozenset(offloaded & kept)) if known else None
+    )
+
+
+def _mesh(row: dict[str, Any], cluster: Cluster) -> dict[str, int]:
+    """An empty `fsdp`, or else `dp`, takes the devices that are left."""
+    degrees = {axis: row.get(column, 1) for column, axis in _AXES.items()}
+    rest = cluster.devices * cluster.slices // math.prod(degrees.values())
+    degrees["data" if "fsdp" in row and "dp" not in row else "fsdp"] *= max(rest, 1)
+    mesh, left = {}, cluster.devices
+    for axis, degree in degrees.items():
+        mesh[axis] = math.gcd(degree, left)
+        mesh[f"dcn_{axis}"], left = degree // mesh[axis], left // mesh[axis]
+    return mesh
+
+
+def _config(row: dict[str, Any]) -> Config:
+    keys = {"model.heads": max(row["d_model"] // 128, 1), "model.vocab_size": 50_000}
+    keys |= {key: row[column] for column, key in _KEYS.items() if column in row}
+    keys.setdefault("model.head_dim", row["d_model"] // keys["model.heads"] // 2 * 2)
+    keys["model.gated_mlp"] = row.get("gated", str(row.get("d_ff") != 4 * row["d_model"]))
+    keys["model.tie_embeddings"] = row.get("tied_embeddings", False)
+    extra = row.get("arch_extra", "")
+    if dense := re.search(r"first (\d+ )?layers? (is |are )?dense", extra):
+        keys["model.dense_layers"] = tuple(range(int(dense[1] or 1)))
+    if every := re.search(r"every (\d+|other|second)\D*layer", extra if "experts" in row else ""):
+        keys["model.experts_every"] = every[1] if every[1].isdecimal() else 2
+    if window := re.search(r"(window|chunked attention)\D*(\d+)", extra):
+        ratio = re.search(r"(\d+)( local)? ?: ?1\b", extra)
+        keys["model.window"] = window[2]
+        mixed = ratio or re.search("local|alternat|chunked", extra)
+        keys["model.window_pattern"] = "L" * (int(ratio[1]) if ratio else 1) + "G" * bool(mixed)
+    return make_config(keys)
+
+
+def _table(config: Config, extra: str) -> Table:
+    """With DeepSeek's latent attention (arXiv 2405.04434), where the row has it."""
+    model, table = config.model, parameter_table(config.model)
+    if latent := re.search(r"kv_rank (\d+)", extra):
+        layers, width, heads = model.layers, model.width, model.heads
+        query_rank, value = re.search(r"q_rank (\d+)", extra), re.search(r"\bv (\d+)", extra)
+        rank, queries = int(latent[1]), int(query_rank[1]) if query_rank else 0
+        values = heads * (int(value[1]) if value else model.head_dim)
+        shapes = {
+            "latent": (width, rank + queries),
+            "query": (queries or width, heads * model.head_dim),
+            "key": (rank, values),
+            "value": (rank, values),
+            "attention_out": (values, width),
+        }
+        like: Parameter = table["layers.query"]
+        for name, shape in shapes.items():
+            table[f"layers.{name}"] = replace(
+                table.get(f"layers.{name}", like), shape=(layers, *shape)
+            )
+    return table

@@ -1,0 +1,225 @@
+"""The fastest layouts of one config on one cluster, among those that `train` accepts."""
+
+import math
+from collections.abc import Iterator, Mapping
+from functools import cache
+from itertools import product
+from typing import Any, NamedTuple
+
+from slicewise.planning.clusters import Cluster
+from slicewise.planning.job import OWN, Job, Placement, Workload
+from slicewise.planning.memory import count_memory, host_bytes
+from slicewise.planning.step import constants_for, count_work, step_parts
+from slicewise.spec.config import Config, DcnConfig, IciConfig
+from slicewise.spec.errors import InputError
+from slicewise.spec.mesh import mesh_shape, splittable
+
+USABLE = 0.9  # of a chip's memory: the rest covers this model's error, and the runtime's own
+_HOST_BYTES = 3  # at least, for each byte of the chip's
+_REMATS = ("matmuls", "attention", "qkv", "full")  # `none` is no faster than the first
+_SHORTEST_STRIPE = 1024  # unless the batch leaves no other way
+_LAPS = (1, 2, 4)
+
+Keys = dict[str, Any]
+
+
+class Layout(NamedTuple):
+    seconds: float
+    job: Job
+    keys: Keys
+
+
+class Search:
+    """`fixed` has the keys that the user set. `fit` is for trying other constants."""
+
+    def __init__(
+        self, work: Workload, cluster: Cluster, fixed: Mapping[str, Any], fit: Any = None
+    ) -> None:
+        self.constants = constants_for(cluster.chip.name, OWN, fit)
+        self.work, self.cluster, self.fixed, self.config = work, cluster, fixed, work.config
+        self.capacity = cluster.chip.memory / cluster.chip.devices_per_chip
+        self.least_bytes = math.inf  # of all layouts that were too large
+        self.refusal = ""  # `train`'s, of the last mesh that it would not take
+
+    def best(self, count: int) -> list[Layout]:
+        """One for each mesh. Remat, accumulation and offload only add time, so a mesh that is too
+        slow without them is not looked into."""
+        starts = [start for mesh in self._meshes() for start in self._starts(mesh)]
+        found: dict[int, Layout] = {}
+        bar = math.inf
+        for start in sorted(starts, key=lambda start: start.seconds):
+            if start.seconds >= bar:
+                break
+            best, mesh = self._tune(start.job), id(start.job.placement)
+            if best and best.seconds < min(bar, found[mesh].seconds if mesh in found else bar):
+                if self._accepted(best.keys):
+                    found[mesh] = best
+                if len(found) >= count:
+                    bar = sorted(one.seconds for one in found.values())[count - 1]
+        return sorted(found.values(), key=lambda one: one.seconds)[:count]
+
+    def why_none(self) -> str:
+        if self.least_bytes < math.inf:
+            return (
+                f"the leanest layout needs {self.least_bytes / 2**30:,.1f} GiB on each device, and "
+                f"a plan may use {USABLE:.0%} of its {self.capacity / 2**30:,.0f}"
+            )
+        self._accepted({})
+        return self.refusal or "no mesh divides the model and the batch"
+
+    def _choices(self, key: str, options: Any) -> Any:
+        section, name = key.split(".")
+        return [getattr(getattr(self.config, section), name)] if key in self.fixed else options
+
+    def _meshes(self) -> list[dict[str, int]]:
+        """Pure FSDP comes first, to win a tie. Meshes that are seldom any good come only when there
+        is no other."""
+        model, config = self.work.model, self.config
+        alike = len(model.sparse_layers) in (0, model.layers)
+        stages, apart = model.layers if alike else 1, not config.diloco.sync_every
+        ici = {"tensor": splittable(model), "context": self.work.seq_len}
+        ici |= {"expert": model.experts if model.sparse_layers else 1, "pipeline": stages}
+        dcn = {"pipeline": stages if apart else 1, "fsdp": 0 if apart else 1, "data": 0}
+        inner = list(self._factors("ici", ici | {"data": 0, "fsdp": 0}, self.cluster.devices))
+        outer = list(self._factors("dcn", dcn, self.cluster.slices))
+        usual: list[dict[str, int]] = []
+        others: list[dict[str, int]] = []
+        for within, across in product(inner, outer):
+            piped = within["pipeline"] * across["pipeline"]
+            shards = within["data"] * within["fsdp"] * within["expert"]
+            if self.work.batch % (shards * across["data"] * across["fsdp"]) or model.layers % piped:
+                continue
+            odd = (
+                (within["context"] > 1 and self.work.seq_len < _SHORTEST_STRIPE * within["context"])
+                or min(within["pipeline"], across["pipeline"]) > 1
+                or (within["data"] > 1 and piped * within["context"] * across["fsdp"] > 1)
+                or (across["fsdp"] > 1 and piped > 1)
+            )
+            (others if odd else usual).append(within | {f"dcn_{a}": n for a, n in across.items()})
+        return usual or others
+
+    def _factors(self, network: str, limits: dict[str, int], left: int) -> Iterator[dict[str, int]]:
+        """Degrees that multiply to `left`, each dividing its limit. Any divides 0."""
+        (axis, limit), *rest = limits.items()
+        wanted = getattr(getattr(self.config.mesh, network), axis)
+        free = f"mesh.{network}.{axis}" not in self.fixed or wanted == -1
+        for degree in divisors(math.gcd(limit, left)):
+            if (free or degree == wanted) and rest:
+                for more in self._factors(network, dict(rest), left // degree):
+                    yield {axis: degree} | more
+            elif (free or degree == wanted) and degree == left:
+                yield {axis: degree}
+
+    def _starts(self, mesh: dict[str, int]) -> Iterator[Layout]:
+        """The mesh at its fastest, whatever that needs of memory."""
+        place = Placement(self.work, self.cluster, mesh)
+        plain = Job.of(place, self.config.compute)
+        depth = self.work.model.layers // place.stages
+        for laps in self._choices("compute.interleave", _LAPS) if place.stages > 1 else [1]:
+            if depth % laps == 0 and (ways := self._splits(plain._replace(interleave=laps))):
+                seconds = min(self._seconds(job) for job in ways[0])
+                yield Layout(seconds, ways[0][0], {})
+
+    def _splits(self, job: Job) -> list[list[Job]]:
+        """For each amount of accumulation, the microbatches worth trying."""
+        rows, stages, found = round(job.placement.rows), job.placement.stages, []
+        for parts in self._choices("optim.accumulate", divisors(rows)):
+            counts = divisors(rows // parts) if rows % parts == 0 else []
+            counts = [n for n in counts if job.interleave == 1 or n % stages == 0]
+            usual = {max((n for n in counts if n <= each * stages), default=0) for each in (4, 16)}
+            wanted = self._choices("compute.microbatches", sorted(usual)) if stages > 1 else [1]
+            if jobs := [
+                job._replace(accumulate=parts, microbatches=n) for n in wanted if n in counts
+            ]:
+                found.append(jobs)
+        return found
+
+    def _tune(self, start: Job) -> Layout | None:
+        """The optimizer goes to the host only if nothing else fits."""
+        splits, cpu, best = self._splits(start), self.cluster.is_cpu, None
+        may_offload = not (cpu or self.config.diloco.sync_every or start.interleave > 1)
+        policies = [_REMATS, *[[f"{name}_offloaded" for name in _REMATS]] * (not cpu)]
+        for offload in self._choices("compute.offload_optimizer", (False, True)[: 1 + may_offload]):
+            for remats in policies[: 1 if "compute.remat" in self.fixed else 2]:
+                # A leaner policy is of use only if it allows less accumulation.
+                ways = splits
+                for remat in self._choices("compute.remat", remats):
+                    while ways and (
+                        fitting := self._first_fitting(ways, remat, offload and not cpu)
+                    ):
+                        ways, jobs = ways[: fitting[0]], fitting[1]
+                        for job in jobs:
+                            seconds = self._seconds(job)
+                            if best is None or seconds < best.seconds:
+                                best = Layout(seconds, job, {"compute.remat": remat})
+            if best:
+                return best._replace(keys=self._keys(best.job) | best.keys)
+        return None
+
+    def _first_fitting(
+        self, ways: list[list[Job]], remat: str, offload: bool
+    ) -> tuple[int, list[Job]] | None:
+        def fitting(jobs: list[Job]) -> list[Job]:
+            changed = (job.with_remat(remat)._replace(offload_optimizer=offload) for job in jobs)
+            return [job for job in changed if self._fits(job)]
+
+        # Without accumulation there is no sum to keep, so the first may fit where the last doesn't.
+        if jobs := fitting(ways[0]):
+            return 0, jobs
+        if ways[1:] and fitting(ways[-1]):
+            return next((n, jobs) for n in range(1, len(ways)) if (jobs := fitting(ways[n])))
+        return None
+
+    def _seconds(self, job: Job) -> float:
+        return sum(step_parts(count_work(job), self.constants).values())
+
+    def _fits(self, job: Job) -> bool:
+        needed = sum(count_memory(job).values())
+        if needed > USABLE * self.capacity:
+            self.least_bytes = min(self.least_bytes, needed)
+            return False
+        return host_bytes(job) <= min(_HOST_BYTES * self.capacity, 100e9)
+
+    def _keys(self, job: Job) -> Keys:
+        """Those that differ from their defaults."""
+        mesh, piped = job.placement.mesh, job.placement.stages > 1
+        keys: Keys = {"mesh.slices": self.cluster.slices}
+        for axis, degree in reversed([*mesh.items()]):
+            key = "mesh." + (axis.replace("_", ".") if "_" in axis else f"ici.{axis}")
+            if degree > 1 or axis == "fsdp" or (axis == "dcn_data" and self.cluster.slices > 1):
+                keys[key] = degree
+        keys["optim.accumulate"] = job.accumulate
+        keys |= (
+            {"compute.microbatches": job.microbatches, "compute.interleave": job.interleave}
+            if piped
+            else {}
+        )
+        return keys | ({"compute.offload_optimizer": True} if job.offload_optimizer else {})
+
+    def _accepted(self, keys: Keys) -> bool:
+        cluster = self.cluster
+        try:
+            mesh_shape(
+                with_keys(self.config, keys), cluster.devices * cluster.slices, cluster.slices
+            )
+        except InputError as error:
+            self.refusal = str(error)
+            return False
+        return True
+
+
+def with_keys(config: Config, keys: Keys) -> Config:
+    """Without opening `model.load` again. None of these keys changes another's default."""
+    for key, value in keys.items():
+        section, *network, name = key.split(".")
+        if network:
+            degrees: IciConfig | DcnConfig = getattr(config.mesh, network[0])
+            name, value = network[0], degrees.model_copy(update={name: value})
+        config = config.replace(section, **{name: value})
+    return config
+
+
+@cache
+def divisors(number: int) -> list[int]:
+    low = [n for n in range(1, math.isqrt(number) + 1) if number % n == 0]
+    return sorted({*low, *(number // n for n in low)})

@@ -1,0 +1,32 @@
+"""A layout, passed to the real compiler."""
+
+import json
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from slicewise.spec.errors import InputError, RunError
+
+
+def compile_layout(config: str, cluster: str, slices: int) -> dict[str, Any]:
+    """In a process of its own: the compiler's settings must be in place before JAX is imported."""
+    with tempfile.TemporaryDirectory() as folder:
+        (file := Path(folder, "plan.yaml")).write_text(config, "utf-8")
+        command = [sys.executable, "-m", "slicewise", "compile", str(file), "--on", cluster]
+        done = subprocess.run(
+            [*command, "--slices", str(slices), "--json"], capture_output=True, text=True
+        )
+    if done.returncode:
+        failure = InputError if done.returncode == 2 else RunError
+        raise failure(f"--verify: {done.stderr.rpartition('Error: ')[2].strip()[-2000:]}")
+    result = json.loads(done.stdout)
+    dcn = [one for one in result["collectives"] or () if one["network"] == "dcn"]
+    return {
+        "fits": result["fits"],
+        "hbm_gib": result["hbm_gib"],
+        "dcn_bytes": sum(one["bytes"] * one["times_per_step"] for one in dcn)
+        if result["collectives"] is not None
+        else None,
+    }
