@@ -42,11 +42,15 @@ def change_replica(state, device):
 
 
 def hang():
+    from slicewise.training.watchdog import Watchdog
+
+    def hang_for_ever():
+        Watchdog._exit = end
+        threading.Event().wait()
+
+    # Until the hang, a loaded machine may be as slow as it likes.
+    end, Watchdog._exit = Watchdog._exit, lambda _: None
     before_steps(setattr, lambda call, state: state if call < 3 else hang_for_ever())
-
-
-def hang_for_ever():
-    threading.Event().wait()
 
 
 def bad_chip():

@@ -103,7 +103,7 @@ def test_a_rollback_goes_on_from_the_checkpoint_with_the_data_after_the_spike(ke
     with monkeypatch.context() as patch:
         spoil_batches(patch, [40], targets=2)
         result = train(*keys, "faults.spikes=rollback")
-    assert [(row["spike"]) for row in events("rollback")] == [40]
+    assert [row["spike"] for row in events("rollback")] == [40]
     assert result["wall_seconds"]["lost"] > 0
 
     read = TrainSet.batch  # the same run by other means: batches 31 to 40 are not in the data
@@ -185,9 +185,9 @@ def test_a_host_stands_out_only_by_a_margin():
 def test_a_hang_becomes_exit_code_76_with_every_threads_stack(keys):
     script = Path(__file__).parents[1] / "faults.py"
     arguments = [sys.executable, script, "hang", "train", *TINY, *keys, "run.steps=1e6"]
-    ended = subprocess.run([*arguments, "faults.hang_seconds=20"], capture_output=True, text=True)
+    ended = subprocess.run([*arguments, "faults.hang_seconds=2"], capture_output=True, text=True)
     assert ended.returncode == 76
-    assert "no progress for 20 seconds after step" in ended.stderr.splitlines()[-1]
+    assert "no progress for 2 seconds after step" in ended.stderr.splitlines()[-1]
     (failure,) = events("failure")
     for stacks in (ended.stderr, failure["stacks"]):
         assert "Thread MainThread" in stacks and "in hang" in stacks

@@ -13,13 +13,16 @@ from typing import Any, NamedTuple
 import psutil
 
 from slicewise.parallel.pulse import SUPERVISED
-from slicewise.spec.errors import HostLost
+from slicewise.spec.errors import HostLost, Hung
 from slicewise.training.signals import SIGNALS
 
 # Time is counted in polls, so a machine that slept or was starved has no frozen hosts.
 _POLL_SECONDS = 0.05
 _FROZEN_SECONDS = 5
 _EXPLAIN_SECONDS = 10  # for the cause to show, once a host has lost touch with another
+# These are also what another host's failure looks like, so any other cause ranks before them.
+_EFFECTS = (Hung.cause, "crashed", HostLost.cause)
+_RANKS = {"killed": -1, "frozen": -1} | {cause: rank for rank, cause in enumerate(_EFFECTS, 1)}
 
 
 class Failure(NamedTuple):
@@ -90,7 +93,7 @@ class Host:
         how = f"was killed by {_signal_name(-code)}" if code < 0 else f"exited with code {code}"
         self._log.seek(max(self._log.seek(0, os.SEEK_END) - 2000, 0))
         if words := self._log.read().decode(errors="replace").strip():
-            how += f", after writing:\n{words}\n"
+            how += f", after writing:\n{words}"
         # JAX aborts a host whose coordinator has gone, so that may be an effect and no cause.
         killed = code < 0 and code != -signal.SIGABRT
         return Failure("killed" if killed else "crashed", self.number, f"{name} {how}")
@@ -134,13 +137,11 @@ def _watch(hosts: list[Host], stop: Callable[[], int | None]) -> Failure | int |
         for host in hosts:
             if host.stopped_by and (ended or "result" not in host.told):
                 return host.stopped_by
-        failures = [failure for host in hosts if (failure := host.failure)]
-        effects = ("crashed", HostLost.cause)
-        failures.sort(key=lambda one: (one.cause in effects, one.cause not in ("killed", "frozen")))
-        if failures:
+        if failures := [failure for host in hosts if (failure := host.failure)]:
             unexplained_seconds += _POLL_SECONDS
-            if ended or failures[0].cause not in effects or unexplained_seconds > _EXPLAIN_SECONDS:
-                return failures[0]
+            first = min(failures, key=lambda failure: _RANKS.get(failure.cause, 0))
+            if ended or first.cause not in _EFFECTS or unexplained_seconds > _EXPLAIN_SECONDS:
+                return first
         elif ended:
             return None
 

@@ -50,12 +50,9 @@ class Slices:
         self._lost: dict[int, float] = {}  # with the time at which to look again
         self._benched = [0] * count
 
-    def check(self, slices: list[int]) -> None:
-        for one in slices:
-            if self._healthy(one):
-                self._lost.pop(one, None)
-            else:
-                self._lost[one] = time.monotonic() + _CHECK_SECONDS
+    def suspect(self, slices: list[int]) -> None:
+        """Have these checked before they are next used."""
+        self._lost = dict.fromkeys(slices, 0.0) | self._lost
 
     def bench(self, one: int) -> None:
         if self._count - len(self._lost.keys() | {one}) >= min(self._sizes):
@@ -64,7 +61,10 @@ class Slices:
 
     def usable(self) -> list[int]:
         """The most that a layout fits, or none."""
-        self.check([one for one, due in self._lost.items() if due <= time.monotonic()])
+        for one in [one for one, due in self._lost.items() if due <= time.monotonic()]:
+            self._lost[one] = time.monotonic() + _CHECK_SECONDS
+            if self._healthy(one):
+                del self._lost[one]
         left = [one for one in range(self._count) if one not in self._lost]
         return left[: max((size for size in self._sizes if size <= len(left)), default=0)]
 

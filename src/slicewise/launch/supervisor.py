@@ -21,6 +21,8 @@ from slicewise.training.signals import StopRequest
 _TRAIN = (sys.executable, "-m", "slicewise", "train")
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.5, 30
 _UNTOLD = ("killed", "frozen", "crashed")  # which the host can't record itself
+_FAULTS = ("killed", "frozen", Corrupted.cause)  # which point to one host's hardware
+_OWN = (RunError.cause, Diverged.cause)  # which the program raises
 
 
 @dataclass(frozen=True)
@@ -68,17 +70,17 @@ class _Supervisor:
                 return result
             if self._stop.signal:
                 raise Interrupted(self._stop.signal, result)
-            if isinstance(ending, Failure):
+            if isinstance(ending, Failure) and not result:
                 self._recover(ending)
-            elif not self._reason_to_stop():
-                raise Interrupted(ending or signal.SIGTERM, result)
+            elif not self._reason_to_stop():  # a host was preempted
+                raise Interrupted(ending if isinstance(ending, int) else signal.SIGTERM, result)
 
     def _reason_to_stop(self) -> int | None:
         grown = len(self._slices.usable()) > len(self._using)
         return self._stop.signal or (signal.SIGTERM if grown else None)
 
     def _choose_slices(self) -> None:
-        self._slices.check(self._using)
+        self._slices.suspect(self._using)
         if not self._slices.usable():
             self._terminal.say("Too few slices pass --health-check; waiting for more")
         while not (usable := self._slices.usable()):
@@ -105,19 +107,16 @@ class _Supervisor:
         if failure.cause == InputError.cause:
             raise InputError(failure.message)
         failure, before = failure._replace(host=self._using[failure.host]), self._failures
-        own = (RunError.cause, Diverged.cause)
-        if failure.cause in own and any(f.cause in own and f.step == failure.step for f in before):
+        repeated = any(one.cause in _OWN and one.step == failure.step for one in before)
+        if failure.cause in _OWN and repeated:
             raise RunError(f"{failure.message}. This happened twice, so it is not tried again")
         if len(before) >= self._job.restarts:
-            tried = f" after {counted(len(before), 'restart')} with no new checkpoint" * bool(
-                before
+            tried = f" after {counted(len(before), 'restart')} with no new checkpoint"
+            raise RunError(
+                f"{failure.message}. Stopped{tried if before else ''}; the same command resumes"
             )
-            raise RunError(f"{failure.message}. Stopped{tried}; the same command resumes")
-        faults = ("killed", "frozen", Corrupted.cause)
         self._failures = [*before, failure]
-        if before and all(
-            f.cause in faults and f.host == failure.host for f in self._failures[-2:]
-        ):
+        if [one.host for one in self._failures[-2:] if one.cause in _FAULTS] == [failure.host] * 2:
             self._slices.bench(failure.host)
         pause = min(_FIRST_PAUSE_SECONDS * 2 ** min(len(before), 20), _LONGEST_PAUSE_SECONDS)
         start = f"step {self._saved:,}" if self._saved else "the start"

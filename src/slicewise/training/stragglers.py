@@ -57,7 +57,7 @@ def outliers(hosts: list[list[float]]) -> dict[tuple[int, str], str]:
 
 
 def _matmul_seconds(device: Device) -> float:
-    """The best of a few, of some milliseconds each, on this device alone."""
+    """The best of a few, on this device alone."""
     size, dtype = (512, jnp.float32) if device.platform == "cpu" else (4096, jnp.bfloat16)
     times = []
     with jax.set_mesh(None):
