@@ -12,6 +12,7 @@ from slicewise.cli import (
     compile,
     evaluate,
     export,
+    from_maxtext,
     generate,
     launch,
     plan,
@@ -39,6 +40,7 @@ app.command("generate")(generate.generate)
 app.command("export")(export.export)
 app.command("analyze")(analyze.analyze)
 app.command("sweep")(sweep.sweep)
+app.command("from-maxtext")(from_maxtext.from_maxtext)
 
 
 def _show_version(asked: bool) -> None:

@@ -5,21 +5,23 @@ from typing import Annotated
 
 import typer
 
+from slicewise.cli.from_maxtext import MaxText, translated
 from slicewise.cli.shared import Json, Settings, command, read_config
 from slicewise.spec.errors import InputError
 
 
 def compile_step(
-    on: Annotated[
-        str, typer.Option(metavar="SLICE", help="Such as v6e-256, or h100-8 for a host.")
-    ],
     settings: Settings = None,
+    on: Annotated[
+        str | None, typer.Option(metavar="SLICE", help="Such as v6e-256, or h100-8 for a host.")
+    ] = None,
     slices: Annotated[
         int | None, typer.Option(help="How many of them. By default mesh.slices, or 1.")
     ] = None,
     save: Annotated[
         str | None, typer.Option(metavar="FILE", help="Keep a TPU step, for compute.executable.")
     ] = None,
+    maxtext: MaxText = False,
     as_json: Json = False,
 ) -> None:
     """Compile the train step for chips that are not there, and see whether it fits.
@@ -42,6 +44,10 @@ def compile_step(
 
         if slices is not None and slices < 1:
             raise InputError(f"--slices {slices} should be 1 or more")
+        if maxtext:
+            settings, on = translated(settings, output, on=on, slices=slices)
+        if not on:
+            raise InputError("say which slice to compile for, as in --on v6e-256")
         config, target = read_config(settings), parse_slice(on)
         count = slices or config.mesh.slices or 1
         config = config.replace("mesh", slices=count)

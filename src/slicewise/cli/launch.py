@@ -4,6 +4,7 @@ from typing import Annotated
 
 import typer
 
+from slicewise.cli.from_maxtext import MaxText, translated
 from slicewise.cli.shared import Json, Settings, command, read_config
 
 
@@ -22,6 +23,7 @@ def launch(
         str | None,
         typer.Option(metavar="COMMAND", help="Exits 0 if slice $SLICEWISE_SLICE can be used."),
     ] = None,
+    maxtext: MaxText = False,
     as_json: Json = False,
 ) -> None:
     """Train as several hosts on this machine: real processes, joined over loopback.
@@ -36,4 +38,6 @@ def launch(
         from slicewise.launch.supervisor import Job, supervise
 
         job = Job(hosts, devices, cores, restarts, min_hosts, health_check)
+        if maxtext:  # once, so that the batch stays the same when slices are lost
+            settings, _ = translated(settings, output, devices=max(hosts * devices, 1))
         output.result(supervise(settings or [], read_config(settings), job, output))

@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from slicewise.cli.analyze import Repeated, by_name
+from slicewise.cli.from_maxtext import MaxText, for_planning
 from slicewise.cli.shared import Json, Settings, command, split_settings
 from slicewise.spec.errors import InputError
 
@@ -54,6 +55,7 @@ def plan(
         File, typer.Option(metavar="FILE", help="Write the best layout's config.")
     ] = None,
     html: Annotated[File, typer.Option(metavar="FILE", help="Write a page.")] = None,
+    maxtext: MaxText = False,
     as_json: Json = False,
 ) -> None:
     """Predict the best layout, time and cost of a run, with no hardware.
@@ -72,6 +74,8 @@ def plan(
         from slicewise.report import plan as report
         from slicewise.report.analysis import check_outputs
 
+        if maxtext:
+            settings, on = for_planning(settings or [], output, on, slices)
         source, overrides = split_settings(settings)
         inputs = [path for path in (source, check, hardware) if path]
         files = check_outputs(inputs, html=html, yaml=yaml)

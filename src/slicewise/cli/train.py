@@ -3,12 +3,16 @@
 import os
 import sys
 import time
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from slicewise.cli.shared import Devices, Json, Settings, command, read_config
+from slicewise.cli.from_maxtext import MaxText, translated
+from slicewise.cli.shared import Devices, Json, Output, Settings, command, read_config
 from slicewise.parallel.pulse import pulse
+
+if TYPE_CHECKING:
+    from slicewise.spec.config import Config
 
 
 def train(
@@ -19,6 +23,7 @@ def train(
     ] = None,
     hosts: Annotated[int | None, typer.Option(help="The number of hosts in the job.")] = None,
     host_id: Annotated[int | None, typer.Option(help="This host's number, from 0.")] = None,
+    maxtext: MaxText = False,
     as_json: Json = False,
 ) -> None:
     """Train a model, or resume the run in run.dir.
@@ -35,13 +40,26 @@ def train(
     job = {"COORDINATOR": coordinator, "HOSTS": hosts, "HOST_ID": host_id}
     os.environ.update({f"SLICEWISE_{key}": str(v) for key, v in job.items() if v is not None})
     with command(as_json) as output:
-        config = read_config(settings)
+        config = None if maxtext else read_config(settings)
         from slicewise.parallel.hosts import find_job
         from slicewise.training import run
 
         if find_job(os.environ) is not None:
             _reserve_standard_output(devices is not None or os.getenv("JAX_PLATFORMS") == "cpu")
+        config = config or _from_maxtext(settings, devices, output)
         output.result(run.train(config, devices, output, began))
+
+
+def _from_maxtext(words: list[str] | None, simulated: int | None, output: Output) -> "Config":
+    """Its batch is per device, so the job's devices are found first."""
+    import jax
+
+    from slicewise.parallel.devices import start_devices
+
+    devices = start_devices(simulated, join=True)
+    if jax.process_index():
+        output.mute()
+    return read_config(translated(words, output, devices=len(devices))[0])
 
 
 def _reserve_standard_output(on_cpu: bool) -> None:

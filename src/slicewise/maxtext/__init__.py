@@ -1,0 +1,1 @@
+"""MaxText's command lines and checkpoints, in our terms. See docs/maxtext.md."""

@@ -1,0 +1,174 @@
+"""A MaxText checkpoint as a MODEL: `PATH`, or `PATH@key=value,...` with MaxText's own keys."""
+
+import hashlib
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from slicewise.files.places import Place, is_file, locate
+from slicewise.maxtext.line import Keys, Line, named_models, read_line
+from slicewise.maxtext.model import FOLDED_QUERIES, model_keys, pairs_are_neighbours
+from slicewise.spec.config import LoraConfig, ModelConfig
+from slicewise.spec.config_file import load_config
+from slicewise.spec.errors import InputError
+from slicewise.spec.parameters import parameter_table
+
+# What decides the arithmetic, and does not show in the arrays' shapes.
+_UNSEEN = re.compile(
+    r"decoder_block|mlp_activations|normaliz.*|.*rope_.*|sliding_window_size|.*_soft_cap"
+)
+
+
+def address_of(line: Line) -> str:
+    usual = read_line([line.shown("model_name")], {}) if line.model_name in named_models() else None
+    keys = [k for k, default in (usual or Line({})).keys.items() if line.keys[k] != default]
+    words = [line.shown(key) for key in keys if _UNSEEN.fullmatch(key)]
+    name = line.model_name if usual else "default"
+    return f"{line.load_parameters_path}@{','.join([f'model_name={name}', *words])}"
+
+
+def open_checkpoint(name: str) -> "Checkpoint | None":
+    """If it names the `items` of a step, the step, or a run, whose newest step is taken."""
+    path, *keys = re.split(r"@(?=\w+=)", name, maxsplit=1)
+    folder = locate(path)
+    steps = [step for step in (folder / "checkpoints").glob("*") if step.name.isdecimal()]
+    newest = sorted(steps, key=lambda step: -int(step.name))
+    for items in (folder, *(step / "items" for step in (folder, *newest))):
+        if is_file(items / "_METADATA"):
+            return Checkpoint(path, items, re.split(r",(?=\w+=)", keys[0]) if keys else [])
+    if keys:
+        raise InputError(f"{path} is not a MaxText checkpoint; give RUN/checkpoints/STEP/items")
+    return None
+
+
+class Checkpoint:
+    """It holds no config. The shape is read from the arrays, and the rest is given or known."""
+
+    lora, text_only = LoraConfig(), False
+
+    def __init__(self, name: str, items: Place, words: list[str]) -> None:
+        from slicewise.maxtext.arrays import open_arrays
+
+        self.name = name
+        self.remarks: list[str] = []
+        self.origin: dict[str, Any] = {}
+        with self._reading():
+            self._arrays = open_arrays(items)
+            shape = self._shape()
+            words = words or [f"model_name={self._recognize(shape)}"]
+            self._line = line = read_line([*words, "override_model_config=true"], {})
+            line.keys |= shape
+            line.keys["base_num_decoder_layers"] //= 2 if line.decoder_block == "gemma2" else 1
+            self.model: ModelConfig = load_config(
+                {"model": model_keys(line)}, ["data.seq_len=1"]
+            ).model
+            self._table = parameter_table(self.model)
+            self._check()
+        self.address = f"{items}@{','.join(words)}"
+        self.context = max(self.model.max_positions, line.max_target_length)
+        beside = str(items) if (items / "tokenizer.json").is_file() else None
+        self.tokenizer: str | None = line.tokenizer_path or beside
+        self.dtype: str = self._arrays["embedding"][None].dtype.name
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """From the norms, which any training changes, and which are small."""
+        paths = [path for path, one in self._table.items() if one.role == "scale"]
+        norms = (self.read(path, (slice(None),) * len(self._table[path].shape)) for path in paths)
+        return hashlib.sha256(b"".join(norm.tobytes() for norm in norms)).hexdigest()[:16]
+
+    def read(self, path: str, index: tuple[slice, ...]) -> np.ndarray:
+        """A part of one of our parameters, in float32. Only that part is read."""
+        import tensorstore as ts
+
+        one, size, own = self._table[path], self.model.head_dim, self._arrays[path]
+        part = [slice(*cut.indices(n)[:2]) for cut, n in zip(index, one.shape, strict=True)]
+        arrays = [own[n] for n in one.layers[part.pop(0)]] if one.layers else [own[None]]
+        axes, features = one.axes[bool(one.layers) :], None
+        if "heads" in axes:
+            axis = axes.index("heads")
+            heads, within = np.divmod(np.arange(part[axis].start, part[axis].stop), size)
+            if pairs_are_neighbours(self._line) and re.search("query|key", path):
+                within = 2 * within % size + 2 * within // size
+            part[axis : axis + 1] = slice(heads[0], heads[-1] + 1), slice(None)
+            features = (heads - heads[0]) * size + within
+        # Layers that share a chunk of the file are fetched, and unpacked, together.
+        with self._reading(), ts.Batch() as batch:
+            reads = [array[tuple(part)].read(batch=batch) for array in arrays]
+        with self._reading():
+            layers = [read.result() for read in reads]
+        if features is not None:
+            merged = (*layers[0].shape[:axis], -1, *layers[0].shape[axis + 2 :])
+            layers = [layer.reshape(merged).take(features, axis) for layer in layers]
+        return self._unfolded(path, np.array(layers if one.layers else layers[0], np.float32))
+
+    def _unfolded(self, path: str, values: np.ndarray) -> np.ndarray:
+        """MaxText keeps some constants in its weights, and others in its arithmetic."""
+        model, line, root = self.model, self._line, self.model.width**0.5
+        scale = self._table[path].role == "scale"
+        values += scale and line.decoder_block == "gpt3"
+        if path == "layers.query" and line.decoder_block in FOLDED_QUERIES:
+            values *= model.head_dim**0.5
+        if path == "embedding" and model.scale_embeddings:
+            values /= root
+        if path.startswith("final_norm") and model.tie_embeddings:
+            values *= root ** (model.scale_embeddings - line.normalize_embedding_logits)
+        values -= scale and model.norm == "rmsnorm1p"
+        return values
+
+    def _shape(self) -> Keys:
+        first = {path: min(own.items())[1].shape for path, own in self._arrays.items()}
+        (vocabulary, width), (_, heads, size) = first["embedding"], first["layers.query"]
+        return {
+            "global_parameter_scale": 1,
+            "base_num_decoder_layers": len(self._arrays["layers.query"]),
+            "base_emb_dim": width,
+            "base_num_query_heads": heads,
+            "base_num_kv_heads": first["layers.key"][1],
+            "head_dim": size,
+            "base_mlp_dim": first["layers.up"][1],
+            "vocab_size": vocabulary,
+            "logits_via_embedding": "head" not in first,
+            "trainable_position_size": first.get("positions", [-1])[0],
+            "use_qk_norm": "layers.query_norm" in first,
+            "attention_bias": "layers.query_bias" in first,
+            "use_post_attn_norm": "layers.attention_out_norm" in first,
+            "use_post_ffw_norm": "layers.mlp_out_norm" in first,
+        }
+
+    def _recognize(self, shape: Keys) -> str:
+        sizes = ("base_emb_dim", "base_num_query_heads", "base_mlp_dim", "vocab_size")
+        names = [n for n, keys in named_models().items() if all(keys[k] == shape[k] for k in sizes)]
+        if names[1:]:
+            raise InputError(f"it may be {' or '.join(names)}; add @model_name={names[0]} or so")
+        self.remarks.append(f"read as MaxText's {names[0] if names else 'default'} model")
+        return names[0] if names else "default"
+
+    def _check(self) -> None:
+        for path in sorted(self._table.keys() | self._arrays.keys()):
+            one, own = self._table.get(path), self._arrays.get(path, {})
+            places: Any = (one.layers or [None]) if one else ()
+            wanted = {n: np.prod(one.shape[bool(one.layers) :]) for n in places if one}
+            if {n: array.size for n, array in own.items()} != wanted:
+                found = "has" if not one else "has another shape for" if own else "lacks"
+                raise InputError(
+                    f"it {found} {path}, unlike a {self._line.shown('decoder_block')} model with "
+                    f"{self._line.shown('mlp_activations')}; add the keys that it was trained "
+                    "with, as in PATH@model_name=qwen3-8b or PATH@mlp_activations=[relu]"
+                )
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except InputError as error:
+            raise InputError(f"{self.name}: {error}") from None
+        except (OSError, ValueError, KeyError, IndexError) as error:
+            cause = str(error).partition(" [")[0][:300]
+            raise InputError(
+                f"{self.name} is incomplete or damaged ({cause}); copy it again"
+            ) from None

@@ -1,0 +1,97 @@
+# MaxText's named models, in series that share all keys but the shape.
+# A row has these columns; the last, where there is one, is the tokenizer that MaxText takes.
+columns: [base_num_decoder_layers, base_emb_dim, base_num_query_heads, base_num_kv_heads, head_dim,
+          base_mlp_dim, vocab_size, tokenizer]
+all: {decoder_block: llama2, mlp_activations: [silu, linear], logits_via_embedding: false,
+      normalization_layer_epsilon: 1.0e-5}
+series:
+  - keys: {decoder_block: gemma, mlp_activations: [gelu, linear], logits_via_embedding: true,
+           normalization_layer_epsilon: 1.0e-6}
+    gemma-2b: [18, 2048, 8, 1, 256, 16384, 256128]
+    gemma-7b: [28, 3072, 16, 16, 256, 24576, 256128]
+  - keys: {decoder_block: gemma2, mlp_activations: [gelu, linear], logits_via_embedding: true,
+           normalization_layer_epsilon: 1.0e-6, sliding_window_size: 4096, attn_logits_soft_cap: 50,
+           final_logits_soft_cap: 30, use_post_attn_norm: true, use_post_ffw_norm: true}
+    gemma2-2b: [13, 2304, 8, 4, 256, 9216, 256128, google/gemma-2-2b]
+    gemma2-9b: [21, 3584, 16, 8, 256, 14336, 256128, google/gemma-2-9b]
+    gemma2-27b: [23, 4608, 32, 16, 128, 36864, 256128, google/gemma-2-27b]
+  - keys: {decoder_block: gemma3, mlp_activations: [gelu, linear], logits_via_embedding: true,
+           normalization_layer_epsilon: 1.0e-6, sliding_window_size: 1024, use_post_attn_norm: true,
+           use_post_ffw_norm: true, rope_max_timescale: 1000000, local_rope_max_timescale: 10000,
+           rope_linear_scaling_factor: 8}
+    gemma3-4b: [34, 2560, 8, 4, 256, 10240, 262144, google/gemma-3-4b-it]
+    gemma3-12b: [48, 3840, 16, 8, 256, 15360, 262144, google/gemma-3-12b-it]
+    gemma3-27b: [62, 5376, 32, 16, 128, 21504, 262144, google/gemma-3-27b-it]
+  - keys: {decoder_block: gpt3, mlp_activations: [gelu], logits_via_embedding: true,
+           normalize_embedding_logits: false, trainable_position_size: 16384,
+           target_eval_loss: 2.69, dataset_path: 'gs://mlperf-llm-public2',
+           dataset_name: 'c4/en:3.0.4', eval_dataset_name: 'c4/en:3.0.5', opt_type: adam_pax}
+    gpt3-175b: [96, 12288, 96, 96, 128, 49152, 50304]
+  - keys: {decoder_block: gpt3, mlp_activations: [gelu], logits_via_embedding: true,
+           normalize_embedding_logits: false, trainable_position_size: 16384,
+           max_target_length: 1024, opt_type: adam_pax}
+    gpt3-6b: [48, 3072, 12, 12, 256, 12288, 32768]
+    gpt3-22b: [48, 6144, 24, 24, 256, 24576, 32768]
+  - keys: {decoder_block: gpt3, mlp_activations: [gelu], logits_via_embedding: true,
+           normalize_embedding_logits: false, trainable_position_size: 2048, opt_type: adam_pax}
+    gpt3-52k: [1, 16, 2, 2, 8, 64, 1024]
+  - keys: {}
+    llama2-7b: [32, 4096, 32, 32, 128, 11008, 32000]
+    llama2-13b: [40, 5120, 40, 40, 128, 13824, 32000]
+    llama2-70b: [80, 8192, 64, 8, 128, 28672, 32000]
+  - keys: {rope_max_timescale: 500000}
+    llama3-8b: [32, 4096, 32, 8, 128, 14336, 128256]
+    llama3.1-8b: [32, 4096, 32, 8, 128, 14336, 128256, meta-llama/Llama-3.1-8B]
+    llama3-70b: [80, 8192, 64, 8, 128, 28672, 128256]
+    llama3.1-70b: [80, 8192, 64, 8, 128, 28672, 128256, meta-llama/Llama-3.1-70B]
+    llama3.3-70b: [80, 8192, 64, 8, 128, 28672, 128256]
+    llama3-405b: [126, 16384, 128, 8, 128, 53248, 128256]
+    llama3.1-405b: [126, 16384, 128, 8, 128, 53248, 128256, meta-llama/Llama-3.1-405B]
+  - keys: {decoder_block: mistral, rope_max_timescale: 1000000}
+    mistral-7b: [32, 4096, 32, 8, 128, 14336, 32000, mistralai/Mistral-7B-v0.1]
+  - keys: {decoder_block: mixtral, rope_max_timescale: 1000000, num_experts: 8,
+           num_experts_per_tok: 2, base_moe_mlp_dim: 16384}
+    mixtral-8x22b: [56, 6144, 48, 8, 128, 16384, 32768, mistralai/Mixtral-8x22B-Instruct-v0.1]
+  - keys: {decoder_block: mixtral, rope_max_timescale: 1000000, num_experts: 8,
+           num_experts_per_tok: 2, base_moe_mlp_dim: 14336}
+    mixtral-8x7b: [32, 4096, 32, 8, 128, 14336, 32000, mistralai/Mixtral-8x7B-Instruct-v0.1]
+  - keys: {decoder_block: qwen2, logits_via_embedding: true, normalize_embedding_logits: false,
+           normalization_layer_epsilon: 1.0e-6, attention_bias: true, rope_max_timescale: 1000000}
+    qwen2.5-1.5b: [28, 1536, 12, 2, 128, 8960, 151936, Qwen/Qwen2.5-1.5B-Instruct]
+  - keys: {decoder_block: qwen2, normalize_embedding_logits: false,
+           normalization_layer_epsilon: 1.0e-6, attention_bias: true, rope_max_timescale: 1000000}
+    qwen2.5-7b: [28, 3584, 28, 4, 128, 18944, 152064, Qwen/Qwen2.5-7B-Instruct]
+    qwen2.5-14b: [48, 5120, 40, 8, 128, 13824, 152064, Qwen/Qwen2.5-14B-Instruct]
+  - keys: {decoder_block: qwen3, logits_via_embedding: true, normalize_embedding_logits: false,
+           normalization_layer_epsilon: 1.0e-6, use_qk_norm: true, rope_max_timescale: 1000000}
+    qwen3-0.6b: [28, 1024, 16, 8, 128, 3072, 151936, Qwen/Qwen3-0.6B]
+    qwen3-1.7b: [28, 2048, 16, 8, 128, 6144, 151936, Qwen/Qwen3-1.7B]
+    qwen3-1.7b-base: [28, 2048, 16, 8, 128, 6144, 151936, Qwen/Qwen3-1.7B-Base]
+    qwen3-4b: [36, 2560, 32, 8, 128, 9728, 151936, Qwen/Qwen3-4B]
+    qwen3-4b-base: [36, 2560, 32, 8, 128, 9728, 151936, Qwen/Qwen3-4B-Base]
+  - keys: {decoder_block: qwen3, normalize_embedding_logits: false,
+           normalization_layer_epsilon: 1.0e-6, use_qk_norm: true, rope_max_timescale: 1000000}
+    qwen3-8b: [36, 4096, 32, 8, 128, 12288, 151936, Qwen/Qwen3-8B]
+    qwen3-8b-base: [36, 4096, 32, 8, 128, 12288, 151936, Qwen/Qwen3-8B-Base]
+    qwen3-14b: [40, 5120, 40, 8, 128, 17408, 151936, Qwen/Qwen3-14B]
+    qwen3-14b-base: [40, 5120, 40, 8, 128, 17408, 151936, Qwen/Qwen3-14B-Base]
+    qwen3-32b: [64, 5120, 64, 8, 128, 25600, 151936, Qwen/Qwen3-32B]
+  - keys: {decoder_block: qwen3_moe, normalization_layer_epsilon: 1.0e-6, use_qk_norm: true,
+           rope_max_timescale: 5000000, num_experts: 128, num_experts_per_tok: 8,
+           base_moe_mlp_dim: 1536, load_balance_loss_weight: 0.001}
+    qwen3-235b-a22b: [94, 4096, 64, 4, 128, 1536, 151936, Qwen/Qwen3-235B-A22B-Thinking-2507]
+  - keys: {decoder_block: qwen3_moe, normalization_layer_epsilon: 1.0e-6, use_qk_norm: true,
+           rope_max_timescale: 10000000, num_experts: 128, num_experts_per_tok: 8,
+           base_moe_mlp_dim: 768}
+    qwen3-30b-a3b: [48, 2048, 32, 4, 128, 768, 151936, Qwen/Qwen3-30B-A3B-Thinking-2507]
+  - keys: {decoder_block: qwen3_moe, normalization_layer_epsilon: 1.0e-6, use_qk_norm: true,
+           rope_max_timescale: 1000000, num_experts: 128, num_experts_per_tok: 8,
+           base_moe_mlp_dim: 768}
+    qwen3-30b-a3b-base: [48, 2048, 32, 4, 128, 768, 151936, Qwen/Qwen3-30B-A3B-Base]
+  - keys: {decoder_block: qwen3_moe, normalization_layer_epsilon: 1.0e-6, use_qk_norm: true,
+           rope_max_timescale: 10000000, num_experts: 160, num_experts_per_tok: 8,
+           base_moe_mlp_dim: 2560}
+    qwen3-480b-a35b: [62, 6144, 96, 8, 128, 2560, 151936, Qwen/Qwen3-Coder-480B-A35B-Instruct]
+  - keys: {decoder_block: qwen3, logits_via_embedding: true, normalize_embedding_logits: false,
+           normalization_layer_epsilon: 1.0e-6, use_qk_norm: true, rope_max_timescale: 5000000}
+    qwen3-4b-thinking-2507: [36, 2560, 32, 8, 128, 9728, 151936, Qwen/Qwen3-4B-Thinking-2507]
