@@ -7,6 +7,7 @@ import subprocess
 import sys
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
+from typing import Any
 
 from slicewise.report.sweep import ending
 from slicewise.report.terminal import Terminal
@@ -14,9 +15,10 @@ from slicewise.runs.metrics import recent_rows
 from slicewise.runs.trials import Outcome, Trial
 from slicewise.studies.devices import Share
 from slicewise.studies.trials import flops_by
+from slicewise.training.signals import StopRequest
 
 # The compiled step is the same whatever these are.
-_AT_RUN_TIME = {
+_AT_RUN_TIME: Any = {
     **dict.fromkeys(("run", "eval", "checkpoint"), True),
     "optim": {"lr", "warmup_steps", "schedule", "final_lr_fraction", "decay_fraction"},
 }
@@ -51,13 +53,17 @@ class Worker:
         """Readable once the trial has ended, or the process has."""
         return self.process.stdout.fileno()  # type: ignore[union-attr]
 
-    def finish(self, interrupted: bool) -> Trial:
+    def interrupt(self) -> None:
+        if self.process:
+            self.process.terminate()
+
+    def finish(self) -> Trial:
         trial, process, self.trial = self.trial, self.process, None
         assert trial and process
         if not os.read(self.fileno(), 1):
             code = process.wait()
             self.close()
-            if not interrupted and trial.outcome().status == "waiting":
+            if trial.outcome().status == "waiting":
                 how = f"was killed by {signal.Signals(-code).name}" if code < 0 else "failed"
                 trial.end(Outcome("crashed", f"its process {how}; see its log.txt"))
         return trial
@@ -71,42 +77,37 @@ class Worker:
 
 def run_trials(trials: list[Trial], workers: list[Worker], terminal: Terminal) -> int | None:
     """Returns the signal that cut them short, if one did. Running trials have saved by then."""
-    waiting, received, compiled = list(trials), list[int](), set[str]()
-    programs = {t.label: t.config.model_dump_json(exclude=_AT_RUN_TIME) for t in trials}  # type: ignore[arg-type]
-    total, done, ended = sum(map(flops_by, trials)), 0, 0
+    waiting, compiled, done, ended = list(trials), set[str](), 0, 0
+    programs = {one.label: one.config.model_dump_json(exclude=_AT_RUN_TIME) for one in trials}
 
-    def pass_on(number: int, _: object) -> None:
-        for process in filter(None, (worker.process for worker in workers)):
-            process.send_signal(signal.SIGKILL if received else signal.SIGTERM)
-        received.append(number)
-
-    def running() -> list[Trial]:
-        return [worker.trial for worker in workers if worker.trial]
+    def running() -> dict[Worker, Trial]:
+        return {worker: worker.trial for worker in workers if worker.trial}
 
     with ExitStack() as stack:
-        for number in (signal.SIGINT, signal.SIGTERM):
-            stack.callback(signal.signal, number, signal.signal(number, pass_on))
+        stop = stack.enter_context(StopRequest())
         for worker in workers:
             stack.callback(worker.close)
-        advance = stack.enter_context(terminal.progress("Sweeping", total))
-        while running() or (waiting and not received):
-            for worker in (one for one in workers if not one.trial and not received):
+        advance = stack.enter_context(terminal.progress("Sweeping", sum(map(flops_by, trials))))
+        while (waiting or running()) and not stop.signal:
+            for worker in (one for one in workers if not one.trial):
                 # A trial whose step another is compiling waits, and then finds it in the cache.
-                compiling = {programs[trial.label] for trial in running()} - compiled
-                if ready := [t for t in waiting if programs[t.label] not in compiling]:
+                compiling = {programs[trial.label] for trial in running().values()} - compiled
+                if ready := [one for one in waiting if programs[one.label] not in compiling]:
                     waiting.remove(ready[0])
                     worker.start(ready[0])
-            for worker in select.select([one for one in workers if one.trial], [], [], 1)[0]:
-                trial = worker.finish(bool(received))
-                compiled |= {programs[trial.label]} if _last_step(trial) else set()
-                done, ended = done + flops_by(trial), ended + 1
-                if not received:
-                    terminal.say(f"[{ended}/{len(trials)}] {trial.label}: {ending(trial)}")
-            begun = [(trial, step) for trial in running() if (step := _last_step(trial))]
+            finished = select.select(running(), [], [], 1)[0]
+            begun = [(trial, step) for trial in running().values() if (step := _last_step(trial))]
             compiled |= {programs[trial.label] for trial, _ in begun}
-            if begun:
+            if begun and not finished:
                 advance(done + sum(flops_by(*one) for one in begun), f"{ended} of {len(trials)}")
-    return received[0] if received else None
+            for trial in map(Worker.finish, finished):
+                done, ended = done + flops_by(trial), ended + 1
+                terminal.say(f"[{ended}/{len(trials)}] {trial.label}: {ending(trial)}")
+        for worker in running():
+            worker.interrupt()
+        for worker in running():
+            os.read(worker.fileno(), 1)
+    return stop.signal
 
 
 def worker_command(*arguments: object) -> list[str]:

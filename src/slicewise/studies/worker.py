@@ -12,7 +12,6 @@ from collections.abc import Iterator
 
 import jax
 
-from slicewise.parallel.hosts import gather
 from slicewise.report.terminal import Terminal
 from slicewise.runs.folder import RunFolder
 from slicewise.runs.history import History, read_history
@@ -36,8 +35,13 @@ class StopIfLosing(StopRequest):
     def due(self, step: int) -> bool:
         steps = self.trial.config.steps
         tenth = max(steps // 10, 1)
-        if self._rivals and step % tenth == 0 and 3 * tenth <= step <= steps - tenth:
-            self.reason = gather(self._behind(step))[0]  # hosts may read at different moments
+        if (
+            jax.process_index() == 0
+            and self._rivals
+            and step % tenth == 0
+            and 3 * tenth <= step <= steps - tenth
+        ):
+            self.reason = self.reason or self._behind(step)
         return super().due(step) or bool(self.reason)
 
     def _behind(self, step: int) -> str:
@@ -65,7 +69,7 @@ def run_trial(trial: Trial, rivals: list[Trial], devices: int | None) -> Outcome
         traceback.print_exc()
         return Outcome("crashed", f"{error!r}; its output has the traceback")
     if result["status"] == "interrupted":
-        return Outcome("stopped", stop.reason)
+        return Outcome("stopped", stop.reason) if stop.reason else Outcome()
     # Adam's steps are bounded, so a run can blow up and stay finite.
     if result["eval_loss"] > 2 * math.log(trial.config.model.vocab_size):
         return Outcome("diverged", f"its loss ended at {result['eval_loss']:.3g}, far above chance")
