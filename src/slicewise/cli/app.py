@@ -17,6 +17,7 @@ from slicewise.cli import (
     launch,
     plan,
     prepare,
+    scale,
     sweep,
     train,
 )
@@ -40,6 +41,7 @@ app.command("generate")(generate.generate)
 app.command("export")(export.export)
 app.command("analyze")(analyze.analyze)
 app.command("sweep")(sweep.sweep)
+app.command("scale")(scale.scale)
 app.command("from-maxtext")(from_maxtext.from_maxtext)
 
 
