@@ -144,7 +144,7 @@ class Market:
         if target.chips > (most := chip.largest_slice):
             hosts = -(-target.chips // most) * slices
             raise InputError(
-                f"a slice of {family} has {most} chips; use {family}-{most} --slices {hosts}"
+                f"a slice of {family} has {most} chips; use --on {family}-{most} --slices {hosts}"
             )
         return Cluster(chip, target.chips, slices)
 

@@ -10,6 +10,7 @@ from typing import NamedTuple, Self
 from slicewise.planning.clusters import Cluster
 from slicewise.spec.axes import RULES, mesh_axes
 from slicewise.spec.config import ComputeConfig, Config, ModelConfig
+from slicewise.spec.mesh import mesh_shape, microbatches
 from slicewise.spec.parameters import Table, adapter_table, parameter_table
 from slicewise.spec.remat import KEPT
 
@@ -184,6 +185,13 @@ class Job(NamedTuple):
         return (
             self.kept is not None and name not in self.kept and not (unused and self.skips_unused)
         )
+
+
+def job_for(cluster: Cluster, config: Config) -> Job:
+    """As `train` would run this config there."""
+    mesh = mesh_shape(config, cluster.devices * cluster.slices, cluster.slices)
+    compute = config.compute.model_copy(update={"microbatches": microbatches(config, mesh)})
+    return Job.of(Placement(Workload(config), cluster, mesh), compute, config.optim.accumulate)
 
 
 @cache

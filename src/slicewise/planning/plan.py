@@ -146,6 +146,10 @@ def make_plan(source: ConfigSource, overrides: Overrides, question: Question) ->
             yield Search(workload(*keys.items()), cluster, fixed | keys), keys
 
     for cluster, precision in ((c, p) for c in clusters.values() for p in precisions):
+        narrow = precision.get("compute.quantize")
+        if narrow and cluster.peak(narrow) <= cluster.peak("bfloat16"):
+            plan.problems.append(f"{cluster.chip.short_name} is no faster in {narrow}; use bf16.")
+            continue
         tried = list(searches(cluster, precision))
         rows = [
             _row(plan, one, keys) for search, keys in tried for one in search.best(question.top)
@@ -162,6 +166,7 @@ def make_plan(source: ConfigSource, overrides: Overrides, question: Question) ->
                     else ". Nor does a larger one: set fewer keys, or try another accelerator"
                 )
             plan.problems.append(problem + ".")
+    plan.problems = list(dict.fromkeys(plan.problems))
     if not plan.layouts:
         raise InputError(" ".join(plan.problems[:3]).removesuffix("."))
     _rank(plan)

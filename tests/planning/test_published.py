@@ -1,0 +1,121 @@
+import csv
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from support import ROOT
+from typer.testing import CliRunner
+
+from slicewise.cli.app import app
+from slicewise.planning.check import check
+from slicewise.planning.clusters import Market
+from slicewise.planning.published import read_runs
+from slicewise.planning.step import fitted
+
+PUBLISHED = ROOT / "benchmarks/published_runs.csv"
+ROWS = {row["id"]: row for row in csv.DictReader(PUBLISHED.read_text().splitlines())}
+QKV = {"query", "key", "value"}
+
+
+def runs_of(*rows, **dialect):
+    with open("runs.csv", "w", newline="") as file:
+        writer = csv.DictWriter(file, list(rows[0]), **dialect)
+        writer.writeheader()
+        writer.writerows(rows)
+    return read_runs("runs.csv", Market())
+
+
+def predictions(*rows):
+    return [run["predicted_step_seconds"] for run in check(runs_of(*rows))["runs"]]
+
+
+def test_the_command_predicts_every_published_run():
+    arguments = ["plan", "--check", str(PUBLISHED), "--json", "--html", "p.html"]
+    result = json.loads(CliRunner().invoke(app, arguments).stdout)
+    assert [run["id"] for run in result["runs"]] == list(ROWS)
+    misses = sorted(
+        abs(run["predicted_step_seconds"] / float(ROWS[run["id"]]["step_seconds"]) - 1)
+        for run in result["runs"]
+    )
+    assert result["median_error"] == pytest.approx((misses[90] + misses[91]) / 2)
+    assert result["median_error"] < 0.07
+    (megatron,) = [group for group in result["groups"] if group["group"] == "megatron-a100"]
+    assert megatron["mean_error"] <= 0.0365  # Calculon's
+    assert "megatron-a100-08" in Path("p.html").read_text()
+
+
+def test_a_prediction_reads_neither_the_measured_time_nor_the_names():
+    rows = list(ROWS.values())[::7]
+    blind = [row | {"step_seconds": "", "model": "x", "group": "y", "id": "z"} for row in rows]
+    assert predictions(*blind) == predictions(*rows)
+    assert check(runs_of(*blind))["median_error"] is None
+
+
+@pytest.mark.parametrize("name", ["tpu-recipes-v6e-13", "megatron-a100-03", "llm-foundry-h100-01"])
+def test_any_one_optional_cell_may_be_empty(name):
+    row = ROWS[name]
+    optional = row.keys() - {
+        "layers",
+        "d_model",
+        "seq_len",
+        "global_batch_seqs",
+        "accelerator",
+        "chips",
+    }
+    whole, *others = predictions(row, *(row | {column: ""} for column in optional))
+    assert all(whole / 3 < other < whole * 3 for other in others)
+
+
+@pytest.mark.parametrize(
+    ("text", "kept", "on_host"),
+    [
+        ("Full", set(), set()),
+        ("save_qkv_proj", QKV, set()),
+        ("qkv_proj_offloaded", QKV, QKV),
+        ("save_dot_with_context_except_mlp", QKV | {"attended", "attention_out"}, set()),
+        ("save:context; offload:layer_input+q", {"attended", "query"}, {"input", "query"}),
+    ],
+)
+def test_remat_is_read_from_its_words(text, kept, on_host):
+    (run,) = runs_of(ROWS["tpu-recipes-v6e-01"] | {"remat": text})
+    assert (run.job.kept, run.job.offloaded, run.notes) == (kept | {"input"}, on_host, [])
+
+
+def test_an_unseen_remat_is_taken_from_what_fits_and_is_noted():
+    names = ("tpu-recipes-v6e-09", "llmq-01")
+    large, small = runs_of(*(ROWS[name] | {"remat": "thrifty"} for name in names))
+    assert (large.job.kept, small.job.kept) == ({"input"}, None)
+    assert "'thrifty' is taken as full" in large.notes[0]
+
+
+def test_a_bad_row_gives_its_reason_and_spares_the_others():
+    changes = ({"accelerator": "gaudi2"}, {"layers": "many"}, {"chips": ""}, {})
+    *bad, good = runs_of(*(ROWS["llmq-01"] | change for change in changes))
+    assert good.job is not None
+    for run, reason in zip(bad, ("--hardware", "'many' (layers, line 3)", "no chips"), strict=True):
+        assert run.job is None
+        assert reason in run.notes[0]
+
+
+def test_semicolons_and_decimal_commas_change_nothing():
+    row = ROWS["small-models-04"]
+    (run,) = runs_of(row | {"step_seconds": "1,7192"}, delimiter=";")
+    assert (run.seconds, run.job.kept) == (1.7192, None)
+    assert [check([run])["runs"][0]["predicted_step_seconds"]] == predictions(row)
+
+
+@pytest.mark.slow
+def test_the_fit_meets_its_targets_on_runs_left_out_and_is_the_one_shipped():
+    script = [sys.executable, ROOT / "benchmarks/fit_planner.py"]
+    printed = subprocess.run(script, capture_output=True, text=True, check=True).stdout
+    _, median, _, p90, _ = map(float, re.findall(r"([\d.]+)%", re.search(r"\| All .*", printed)[0]))
+    assert median <= 7
+    assert p90 <= 20
+    shipped = fitted()["left_out"]
+    assert [median, p90] == pytest.approx([100 * error for error in shipped.values()], abs=0.1)
+    mlperf = re.findall(r"([\d.]+)% in throughput", printed)
+    assert len(mlperf) == 7
+    assert max(map(float, mlperf)) <= 12
