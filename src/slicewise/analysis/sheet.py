@@ -54,6 +54,8 @@ def read_sheet(path: Path, form: Form) -> Sheet:
         return Sheet(header, records, decimal_mark(cells, delimiter))
     except (InputError, csv.Error) as error:
         raise InputError(f"{path}: {error}") from None
+    except OSError as error:
+        raise InputError(f"can't read {path}: {error.strerror}; give a CSV file") from None
 
 
 def _text(path: Path) -> str:
