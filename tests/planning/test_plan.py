@@ -13,8 +13,8 @@ import slicewise
 from slicewise.cli.app import app
 from slicewise.planning.clusters import Market
 from slicewise.planning.job import job_for
-from slicewise.planning.memory import count_memory
-from slicewise.planning.search import USABLE
+from slicewise.planning.memory import count_memory, host_bytes
+from slicewise.planning.search import USABLE, host_capacity
 from slicewise.planning.step import predict
 from slicewise.spec.config_file import load_config
 from slicewise.spec.errors import InputError
@@ -67,7 +67,8 @@ def test_the_search_finds_what_trying_everything_finds():
     every = list(product(*options.values()))
     for values in every:
         job = job_for(cluster, load_config(None, [*BATCH, *map(str.format, options, values)]))
-        if sum(count_memory(job).values()) <= USABLE * cluster.chip.memory:
+        needed = sum(count_memory(job).values())
+        if needed <= USABLE * cluster.chip.memory and host_bytes(job) <= host_capacity(cluster):
             times.append(sum(predict(job).values()))
     assert 0 < len(times) < len(every)
     assert layouts(on="v5e-32", slices=2)[0]["step_seconds"] <= min(times) * (1 + 1e-9)

@@ -157,7 +157,7 @@ def make_plan(source: ConfigSource, overrides: Overrides, question: Question) ->
         plan.layouts += sorted(rows, key=lambda row: row["hours"])[: question.top]
         if not rows:
             problem = f"Nothing fits {cluster}: {tried[0][0].why_none()}"
-            if tried[0][0].least_bytes < math.inf:
+            if tried[0][0].lacks_memory:
                 larger = (c for c in _larger(cluster) if next(searches(c, precision))[0].best(1))
                 smallest = next(larger, None)
                 problem += (

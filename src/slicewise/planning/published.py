@@ -177,10 +177,11 @@ def _with_remat(job: Job, text: str) -> Job | None:
 
 
 def _mesh(row: dict[str, Any], cluster: Cluster) -> dict[str, int]:
-    """An empty `fsdp`, or else `dp`, takes the devices that are left."""
+    """An empty cell takes the devices that are left."""
     degrees = {axis: row.get(column, 1) for column, axis in _AXES.items()}
     rest = cluster.devices * cluster.slices // math.prod(degrees.values())
-    degrees["data" if "fsdp" in row and "dp" not in row else "fsdp"] *= max(rest, 1)
+    empty = [column for column in ("fsdp", "dp", "pp", "tp") if column not in row]
+    degrees[_AXES[empty[0]] if empty else "data"] *= max(rest, 1)
     mesh, left = {}, cluster.devices
     for axis, degree in degrees.items():
         mesh[axis] = math.gcd(degree, left)

@@ -15,7 +15,6 @@ from slicewise.spec.errors import InputError
 from slicewise.spec.mesh import mesh_shape, splittable
 
 USABLE = 0.9  # of a chip's memory: the rest covers this model's error, and the runtime's own
-_HOST_BYTES = 3  # at least, for each byte of the chip's
 _REMATS = ("matmuls", "attention", "qkv", "full")  # `none` is no faster than the first
 _SHORTEST_STRIPE = 1024  # unless the batch leaves no other way
 _LAPS = (1, 2, 4)
@@ -38,7 +37,7 @@ class Search:
         self.constants = constants_for(cluster.chip.name, OWN, fit)
         self.work, self.cluster, self.fixed, self.config = work, cluster, fixed, work.config
         self.capacity = cluster.chip.memory / cluster.chip.devices_per_chip
-        self.least_bytes = math.inf  # of all layouts that were too large
+        self.least_bytes = math.inf  # of all layouts that were tried
         self.refusal = ""  # `train`'s, of the last mesh that it would not take
 
     def best(self, count: int) -> list[Layout]:
@@ -58,14 +57,19 @@ class Search:
                     bar = sorted(one.seconds for one in found.values())[count - 1]
         return sorted(found.values(), key=lambda one: one.seconds)[:count]
 
+    @property
+    def lacks_memory(self) -> bool:
+        return USABLE * self.capacity < self.least_bytes < math.inf
+
     def why_none(self) -> str:
-        if self.least_bytes < math.inf:
+        if self.lacks_memory:
             return (
                 f"the leanest layout needs {self.least_bytes / 2**30:,.1f} GiB on each device, and "
                 f"a plan may use {USABLE:.0%} of its {self.capacity / 2**30:,.0f}"
             )
-        self._accepted({})
-        return self.refusal or "no mesh divides the model and the batch"
+        if not self.refusal:
+            self._accepted({})
+        return self.refusal or "what is offloaded is too large for the hosts; offload less"
 
     def _choices(self, key: str, options: Any) -> Any:
         section, name = key.split(".")
@@ -175,10 +179,10 @@ class Search:
 
     def _fits(self, job: Job) -> bool:
         needed = sum(count_memory(job).values())
-        if needed > USABLE * self.capacity:
+        if host_bytes(job) <= host_capacity(self.cluster):
             self.least_bytes = min(self.least_bytes, needed)
-            return False
-        return host_bytes(job) <= min(_HOST_BYTES * self.capacity, 100e9)
+            return needed <= USABLE * self.capacity
+        return False
 
     def _keys(self, job: Job) -> Keys:
         """Those that differ from their defaults."""
@@ -206,6 +210,11 @@ class Search:
             self.refusal = str(error)
             return False
         return True
+
+
+def host_capacity(cluster: Cluster) -> float:
+    """A device's share of its host's memory, taken low: the catalogue doesn't have it."""
+    return min(3 * cluster.chip.memory, 100e9) / cluster.chip.devices_per_chip
 
 
 def with_keys(config: Config, keys: Keys) -> Config:

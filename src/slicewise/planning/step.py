@@ -60,14 +60,16 @@ def step_parts(work: Work, of: Constants) -> dict[str, float]:
     parts["bubble"] = busy * work.bubble
     parts["optimizer"] = compute.optimizer / of.streaming
 
-    def exposed(seconds: float, overlap: float) -> float:
-        hidable = (seconds + busy - abs(seconds - busy)) / 2  # the lesser of the two
-        return seconds - overlap * hidable
-
-    parts["ici"] = exposed(traffic.ici / of.ici, of.overlap) + traffic.ici_blocking / of.ici
-    parts["ici"] += exposed(traffic.tensor / of.ici, of.tensor_overlap)
-    parts["dcn"] = exposed(traffic.dcn / of.dcn, of.overlap) + traffic.dcn_blocking / of.dcn
-    parts["host"] = exposed(traffic.host, of.overlap) + traffic.host_blocking
+    # Compute hides a share of the traffic that may run beside it, for as long as it lasts.
+    tensor, ici, dcn = traffic.tensor / of.ici, traffic.ici / of.ici, traffic.dcn / of.dcn
+    wanted = of.overlap * (ici + dcn + traffic.host) + of.tensor_overlap * tensor
+    room = of.overlap * busy
+    granted = 2 * room / (wanted + room + abs(wanted - room))  # min(room / wanted, 1)
+    exposed = 1 - of.overlap * granted
+    parts["ici"] = tensor * (1 - of.tensor_overlap * granted) + ici * exposed
+    parts["ici"] += traffic.ici_blocking / of.ici
+    parts["dcn"] = dcn * exposed + traffic.dcn_blocking / of.dcn
+    parts["host"] = traffic.host * exposed + traffic.host_blocking
     parts["stragglers"] = sum(parts.values()) * (of.in_step**-work.doublings - 1)
     return parts
 
