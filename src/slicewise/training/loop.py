@@ -125,7 +125,8 @@ class Trainer:
                         metrics.sync()
                         self.checkpoints.save(step, *program.memory.to_stored(state), examples)
                     saving = False
-                    votes.saved()
+                    if not wishes.save:
+                        votes.restart_clock()
                     if ending or stopping:
                         break
         return state

@@ -60,13 +60,15 @@ class Votes:
             self._open = own, _most(ballots)
         return decided
 
-    def saved(self) -> None:
+    def restart_clock(self) -> None:
+        """After a save that the clock did not call for."""
         self._saved = time.monotonic()
 
     def _wishes(self, stop: bool) -> Wishes:
         now, leads = time.monotonic(), jax.process_index() == 0
         if save := leads and 0 < self._save_seconds <= now - self._saved:
-            self._saved = now
+            # From when it was due, so that long steps don't stretch the interval.
+            self._saved = max(self._saved + self._save_seconds, now - self._save_seconds / 2)
         if roll_call := leads and now - self._called > min(max((now - self._began) / 10, 5), 300):
             self._called = now
         overdue, self._voted = now - self._voted > _VOTE_SECONDS, now
