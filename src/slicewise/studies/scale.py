@@ -1,5 +1,6 @@
 """A scaling study: one config at several host counts, here or as jobs for a cluster."""
 
+import shlex
 import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -75,7 +76,9 @@ def scale(
         top.replace("report.html", as_page(found).encode())
         terminal.say()
         show_study(found, terminal)
-        terminal.say(f"\nPage  {top.name}/report.html")
+        terminal.say()
+        again = shlex.join(["slicewise", "analyze", folder.name])
+        terminal.facts({"Page": f"{top.name}/report.html", "More options": again})
         result = as_result(found)
     if jobs:
         terminal.say("Submit these, with one host's resources, then give this command again:")

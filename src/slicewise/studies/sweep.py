@@ -16,7 +16,7 @@ from slicewise.runs.trials import FINISHED, Trial, write_trials
 from slicewise.spec.config_file import given_keys
 from slicewise.spec.hardware import find_device_kind
 from slicewise.studies.devices import Machine, find_machine, share_out, usable_cores
-from slicewise.studies.grid import read_grid
+from slicewise.studies.grid import Grid, read_grid
 from slicewise.studies.pool import Worker, run_trials, worker_command
 from slicewise.studies.slurm import srun, write_job
 from slicewise.studies.trials import flops_by, make_trials, study_folder
@@ -37,12 +37,7 @@ def sweep(
 ) -> tuple[dict[str, Any], int | None]:
     """The result so far, and the signal that stopped the sweep if one did."""
     grid = read_grid(source, overrides)
-    names = (
-        re.sub(r"\W+", "-", name.rpartition(".")[2]) for name in grid.axes if name != "run.seed"
-    )
-    folder = study_folder(
-        str(given_keys(grid.file, grid.fixed).get("run.dir") or "-".join(["runs/sweep", *names]))
-    )
+    folder = study_folder(_folder_name(grid))
     trials = make_trials(grid, folder, terminal.progress)
     settled = (*FINISHED, "diverged", *["stopped"] * options.stop_early)
     left = [trial for trial in trials if trial.outcome().status not in settled]
@@ -51,16 +46,7 @@ def sweep(
     shares = share_out(machine, trials, options.parallel) if machine else []
 
     report.show_trials(trials, left, terminal)
-    facts = {"Sweep": folder.name, "To run": _estimate(trials, left, machine, len(shares))}
-    if machine and left:
-        each = counted(shares[0].devices, f"{machine.kind} device")
-        facts["Devices"] = f"{counted(len(shares), 'trial')} at a time, on {each}" + " each" * (
-            len(shares) > 1
-        )
-    ours = {trial.folder.path for trial in trials}
-    if others := sum(file.parent not in ours for file in folder.path.glob("*/run.json")):
-        facts["Left out"] = f"{counted(others, 'earlier trial')} here, with other settings or data"
-    terminal.facts(facts)
+    terminal.facts(_facts(folder, trials, left, machine, len(shares)))
     if options.dry_run:
         return report.as_result(read_sweep(trials), folder), None
 
@@ -80,6 +66,25 @@ def sweep(
             terminal.say("\nSubmit this, with one trial's resources, then give the sweep again:")
             terminal.say(f"  {submit}")
     return report.as_result(found, folder), signal
+
+
+def _folder_name(grid: Grid) -> str:
+    names = [name.rpartition(".")[2] for name in grid.axes if name != "run.seed"]
+    usual = "runs/" + re.sub(r"\W+", "-", "-".join(["sweep", *names]))
+    return str(given_keys(grid.file, grid.fixed).get("run.dir", usual))
+
+
+def _facts(
+    folder: RunFolder, trials: list[Trial], left: list[Trial], machine: Machine | None, shares: int
+) -> dict[str, str]:
+    facts = {"Sweep": folder.name, "To run": _estimate(trials, left, machine, shares)}
+    if machine and left:
+        each = counted(machine.devices // shares, f"{machine.kind} device")
+        facts["Devices"] = f"{each} for a trial, {shares} at a time"
+    ours = {trial.folder.path for trial in trials}
+    if others := sum(file.parent not in ours for file in folder.path.glob("*/run.json")):
+        facts["Left out"] = f"{counted(others, 'earlier trial')} here, with other settings or data"
+    return facts
 
 
 def _write_array(

@@ -1,6 +1,7 @@
 """The process that trains a sweep's trials: one that is named, or each that its input names."""
 
 import argparse
+import io
 import math
 import os
 import queue
@@ -31,16 +32,11 @@ class StopIfLosing(StopRequest):
         super().__init__()
         self.trial, self.reason = trial, ""
         self._rivals = [one for one in rivals if one.config.data == trial.config.data]
+        tenths = range(3, 10) if self._rivals else ()
+        self._checks = {trial.config.steps * tenth // 10 for tenth in tenths}
 
     def due(self, step: int) -> bool:
-        steps = self.trial.config.steps
-        tenth = max(steps // 10, 1)
-        if (
-            jax.process_index() == 0
-            and self._rivals
-            and step % tenth == 0
-            and 3 * tenth <= step <= steps - tenth
-        ):
+        if step in self._checks and jax.process_index() == 0:
             self.reason = self.reason or self._behind(step)
         return super().due(step) or bool(self.reason)
 
@@ -62,7 +58,7 @@ def run_trial(trial: Trial, rivals: list[Trial], devices: int | None) -> Outcome
     try:
         result = train(trial.config, devices, Terminal(), time.time(), stop)
     except Diverged as error:
-        return Outcome("diverged", str(error).removeprefix("the run diverged: ").split(",")[0])
+        return Outcome("diverged", str(error).removeprefix("the run diverged: ").split(", and")[0])
     except (InputError, RunError) as error:
         return Outcome("crashed", str(error))
     except Exception as error:
@@ -81,8 +77,8 @@ def _requests() -> Iterator[str]:
     names: queue.Queue[str] = queue.Queue()
 
     def listen() -> None:
-        for line in sys.stdin:
-            names.put(line.strip())
+        for line in io.FileIO(0):  # unbuffered: a buffer's lock, held here, would abort the exit
+            names.put(line.decode().strip())
         os._exit(1)
 
     threading.Thread(target=listen, daemon=True).start()
