@@ -8,6 +8,8 @@ from slicewise.analysis.mlperf import is_checkers, read_result, result_files
 from slicewise.analysis.run_folder import read_run
 from slicewise.analysis.system import System
 from slicewise.analysis.table import read_table
+from slicewise.files.bucket import BucketPath
+from slicewise.files.places import Place, copy_of, locate
 from slicewise.spec.errors import InputError
 
 _KINDS = "give run folders, MLPerf results or a CSV file"
@@ -18,15 +20,16 @@ def read_systems(
     paths: Sequence[str | os.PathLike[str]], target_loss: float | None
 ) -> tuple[list[System], list[str]]:
     """The systems, and what is wrong with the paths that gave none. Each is read once."""
-    given = {Path(os.path.abspath(os.path.expanduser(path))): os.fspath(path) for path in paths}
+    given = {locate(path): os.fspath(path) for path in paths}
+    local = [path for path in given if isinstance(path, Path)]
     for path, name in given.items():
-        if not os.path.exists(path):
+        if not (os.path.exists(path) if isinstance(path, Path) else path.exists()):
             raise InputError(f"{name} does not exist; {_KINDS}")
     systems: dict[object, list[System]] = {}
     problems = []
     for path, name in given.items():
         try:
-            found = dict(_read(path, list(given), target_loss))
+            found = dict(_read(path, local, target_loss))
             if not found:
                 raise InputError(f"{name} holds no results; {_KINDS}")
             systems |= found
@@ -38,9 +41,17 @@ def read_systems(
 
 
 def _read(
-    path: Path, given: list[Path], target_loss: float | None
+    path: Place, given: list[Path], target_loss: float | None
 ) -> Iterator[tuple[object, list[System]]]:
-    if path.is_dir():
+    if isinstance(path, BucketPath):
+        if path.is_file():
+            yield from _read(copy_of(path), [], target_loss)
+        elif (path / "run.json").exists():
+            yield path, [read_run(path, target_loss)]
+        else:
+            for inner in filter(BucketPath.is_dir, path.glob("[!.]*")):
+                yield from _read(inner, [], target_loss)
+    elif path.is_dir():
         for folder, names in _walk(path):
             if "run.json" in names:
                 yield folder.resolve(), [read_run(folder, target_loss)]

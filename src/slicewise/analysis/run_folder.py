@@ -1,12 +1,11 @@
 """A Slicewise run as a system."""
 
-from pathlib import Path
-
 import numpy as np
 
 from slicewise.analysis.goodput import measure_goodput
 from slicewise.analysis.numbers import positive
 from slicewise.analysis.system import Point, System, Unknown
+from slicewise.files.places import Place
 from slicewise.runs.folder import RunFolder
 from slicewise.runs.history import History, read_history
 from slicewise.spec.config import ComputeConfig, DataConfig
@@ -15,7 +14,7 @@ from slicewise.spec.errors import InputError
 _CURVE_POINTS = 500
 
 
-def read_run(path: Path, target_loss: float | None = None) -> System:
+def read_run(path: Place, target_loss: float | None = None) -> System:
     folder = RunFolder(path)
     try:
         return _system(folder, target_loss)

@@ -4,11 +4,11 @@ import json
 import os
 from collections.abc import Sequence
 from datetime import datetime
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from slicewise.data.sandbox import CLOSE, OPEN, render
 from slicewise.data.tokenizer import TEMPLATE, Tokenizer
+from slicewise.files.places import copy_of, locate
 from slicewise.spec.errors import InputError
 
 Message = dict[str, Any]
@@ -102,7 +102,7 @@ def with_template(tokenizer: Tokenizer, choice: str | None) -> Tokenizer:
     if choice:
         built_in = {"simple": _SIMPLE, "none": ""}.get(choice.lower())
         try:
-            path = Path(os.path.expanduser(choice))
+            path = copy_of(locate(choice))
             source = path.read_text("utf-8-sig") if built_in is None else built_in
         except (OSError, ValueError):
             raise InputError(

@@ -1,6 +1,6 @@
 """Batches as a pure function of the data, the seed and the examples' indices."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,6 +9,10 @@ from slicewise.data.batch import Batch
 from slicewise.data.examples import Examples
 from slicewise.data.order import Mixture, key_of, shuffled
 from slicewise.data.packing import Span, Window, pack
+from slicewise.data.prefetch import Result, prefetch
+from slicewise.data.store import TokenStore
+
+_REQUESTS = 32
 
 
 @dataclass(frozen=True)
@@ -19,7 +23,7 @@ class TrainSet:
     seed: int
 
     def batch(self, examples: Iterable[int]) -> Batch[np.ndarray]:
-        return pack([self._window(example) for example in examples], self.seq_len)
+        return pack(_each(self._window, examples, self.spans), self.seq_len)
 
     def epochs(self, examples: int) -> list[float]:
         """How often each source is gone through in so many examples."""
@@ -52,7 +56,17 @@ class EvalSet:
     def batch(self, examples: Iterable[int], part: int = 0) -> Batch[np.ndarray]:
         """Examples past the part's end are padding."""
         span, length = self.spans[part], self.seq_len
-        windows = [
-            span.window(row, length) if row < span.rows(length) else None for row in examples
-        ]
-        return pack(windows, length)
+
+        def window(row: int) -> Window | None:
+            return span.window(row, length) if row < span.rows(length) else None
+
+        return pack(_each(window, examples, [span]), length)
+
+
+def _each(
+    read: Callable[[int], Result], rows: Iterable[int], spans: Sequence[Span | Examples]
+) -> list[Result]:
+    """A row from a bucket is mostly a wait, so many are read at once."""
+    if any(isinstance(span.store, TokenStore) and span.store.remote for span in spans):
+        return list(prefetch(read, rows, _REQUESTS, _REQUESTS))
+    return [read(row) for row in rows]

@@ -3,10 +3,9 @@
 import errno
 import hashlib
 import json
-import os
-import shutil
+import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, ExitStack, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,24 +16,23 @@ from filelock import FileLock
 from slicewise.data.prefetch import prefetch
 from slicewise.data.readers import Piece, holds_lists, read_pieces
 from slicewise.data.sources import Part
-from slicewise.data.store import VERSION, StoreWriter, Tokens, TokenStore
+from slicewise.data.store import MANIFEST, VERSION, StoreWriter, Tokens, TokenStore
 from slicewise.data.supervised import Supervised
 from slicewise.data.tokenizer import Tokenizer
+from slicewise.files.bucket import BucketPath
+from slicewise.files.lease import RENEWAL_SECONDS, Lease
+from slicewise.files.places import Place, locate, remove_folder
+from slicewise.spec.cache import cache_root
 from slicewise.spec.config import DataConfig
 from slicewise.spec.errors import InputError, RunError
 
 # Takes a label and a total, and gives a function to call with the amount done and a remark.
 Progress = Callable[[str, int], AbstractContextManager[Callable[[int, str], None]]]
-Reader = Callable[[Path], Iterator[tuple[Any, int]]]  # things with a `text`, and the bytes read
+Reader = Callable[[Place], Iterator[tuple[Any, int]]]  # things with a `text`, and the bytes read
 Encoder = Callable[[list[Any]], Tokens]
 
 _GROUP_CHARACTERS = 2**21  # tokenized in one call, on every core
 _WORKERS = 2  # one keeps the cores busy while the other turns its result into an array
-
-
-def cache_folder(data: DataConfig) -> Path:
-    usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "slicewise")
-    return Path(os.path.expanduser(data.cache or os.getenv("SLICEWISE_CACHE") or usual), "tokens")
 
 
 def find_store(part: Part, data: DataConfig, tokenizer: Tokenizer) -> TokenStore | None:
@@ -53,37 +51,49 @@ def check_files(part: Part, data: DataConfig, tokenizer: Tokenizer) -> None:
 def build_store(
     part: Part, data: DataConfig, tokenizer: Tokenizer, progress: Progress
 ) -> TokenStore:
-    """Built aside and renamed when whole. Of two processes, one builds and the other waits."""
+    """Built aside, and put in place when whole. Of two processes, one builds and one waits."""
     folder = _address(part, data, tokenizer)
-    draft = folder.with_suffix(".partial")
+    local = folder if isinstance(folder, Path) else cache_root() / "tokens" / folder.name
+    bucket, draft = None if isinstance(folder, Path) else folder, local.with_suffix(".partial")
     try:
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(folder.with_suffix(".lock")):
+        local.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(local.with_suffix(".lock")), ExitStack() as stack:
+            if bucket:
+                lease = Lease(bucket.with_suffix(".lock"))
+                while not (bucket / MANIFEST).exists() and not lease.take():
+                    time.sleep(RENEWAL_SECONDS)
+                stack.callback(lease.release)
             if store := find_store(part, data, tokenizer):
                 return store
-            for damaged in (folder, draft):
-                shutil.rmtree(damaged, ignore_errors=True)
+            remove_folder(draft)
             draft.mkdir()
-            try:
-                _tokenize(part, data, tokenizer, draft, progress)
-                draft.rename(folder)
-            finally:
-                shutil.rmtree(draft, ignore_errors=True)
+            stack.callback(remove_folder, draft)
+            _tokenize(part, data, tokenizer, StoreWriter(draft, tokenizer.size, bucket), progress)
+            if not bucket:
+                remove_folder(local)
+                draft.rename(local)
     except OSError as error:
         raise (RunError if error.errno == errno.ENOSPC else InputError)(
-            f"can't write the token store in {folder.parent}: {error.strerror}; "
-            "set data.cache to a writable folder with room"
+            f"can't write the token store in {local.parent}: {error.strerror}; "
+            f"set {'SLICEWISE_CACHE' if bucket else 'data.cache'} to a writable folder with room"
         ) from None
     return TokenStore(folder)
 
 
-def _address(part: Part, data: DataConfig, tokenizer: Tokenizer) -> Path:
+def _address(part: Part, data: DataConfig, tokenizer: Tokenizer) -> Place:
     """Named after all that decides its contents. `ctime` shows an edit that kept the date."""
-    stats = [(str(file), file.stat()) for file in part.files]
-    files = [(name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats]
+
+    def version(file: Place) -> tuple[Any, ...]:
+        if isinstance(file, BucketPath):
+            return file.stat()
+        stat = file.stat()
+        return stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
+
+    files = [(str(file), *version(file)) for file in part.files]
     chats = [data.prompt_field, tokenizer.chat_template, tokenizer.special_tokens]
     inputs = json.dumps([VERSION, tokenizer.fingerprint, data.field, chats, files])
-    return cache_folder(data) / hashlib.sha256(inputs.encode()).hexdigest()[:24]
+    name = hashlib.sha256(inputs.encode()).hexdigest()[:24]
+    return locate(data.cache or cache_root()) / "tokens" / name
 
 
 def _reading(part: Part, data: DataConfig, tokenizer: Tokenizer) -> tuple[Reader, Encoder]:
@@ -94,10 +104,10 @@ def _reading(part: Part, data: DataConfig, tokenizer: Tokenizer) -> tuple[Reader
 
 
 def _tokenize(
-    part: Part, data: DataConfig, tokenizer: Tokenizer, folder: Path, progress: Progress
+    part: Part, data: DataConfig, tokenizer: Tokenizer, writer: StoreWriter, progress: Progress
 ) -> None:
     read, encode = _reading(part, data, tokenizer)
-    writer, groups = StoreWriter(folder, tokenizer.size), _groups(part.files, read)
+    groups = _groups(part.files, read)
     with progress("Tokenizing", sum(file.stat().st_size for file in part.files)) as advance:
         for run, done in prefetch(lambda g: (encode(g[0]), g[1]), groups, _WORKERS, _WORKERS):
             writer.append(run)
@@ -105,7 +115,7 @@ def _tokenize(
     writer.finish()
 
 
-def _groups(files: Sequence[Path], reader: Reader) -> Iterator[tuple[list[Any], int]]:
+def _groups(files: Sequence[Place], reader: Reader) -> Iterator[tuple[list[Any], int]]:
     """Enough texts for one call of the tokenizer, and the bytes of the files read so far."""
     group: list[Any] = []
     characters = before = 0

@@ -6,12 +6,12 @@ import re
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from itertools import count
-from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, TextIO
 
 import pyarrow as pa
 
 from slicewise.data.records import RIEGELI, array_records, example_fields, tf_records
+from slicewise.files.places import Place
 from slicewise.spec import limits
 from slicewise.spec.errors import InputError
 
@@ -46,7 +46,7 @@ class Piece(NamedTuple):
     last: bool
 
 
-def named_format(path: Path) -> str | None:
+def named_format(path: Place) -> str | None:
     return next((kind for kind, name in _NAMES.items() if name.search(path.name)), None)
 
 
@@ -55,7 +55,7 @@ class Row(NamedTuple):
     values: dict[str, Any]
 
 
-def read_pieces(path: Path, field: str) -> Iterator[tuple[Piece, int]]:
+def read_pieces(path: Place, field: str) -> Iterator[tuple[Piece, int]]:
     """Each piece, with the number of the file's bytes read so far."""
     with _opened(path) as file:
         for record in _records(file, path, [field]):
@@ -64,7 +64,7 @@ def read_pieces(path: Path, field: str) -> Iterator[tuple[Piece, int]]:
                 yield piece, file.tell()
 
 
-def read_rows(path: Path, fields: list[str]) -> Iterator[tuple[Row, int]]:
+def read_rows(path: Place, fields: list[str]) -> Iterator[tuple[Row, int]]:
     with _opened(path) as file:
         for record in _records(file, path, fields):
             if not isinstance(record, Row):
@@ -72,7 +72,7 @@ def read_rows(path: Path, fields: list[str]) -> Iterator[tuple[Row, int]]:
             yield record, file.tell()
 
 
-def holds_lists(path: Path, field: str) -> bool:
+def holds_lists(path: Place, field: str) -> bool:
     """Whether the field's first value is a list of objects, as a chat's messages are."""
     with _opened(path) as file:
         for record in _records(file, path, [field]):
@@ -84,7 +84,7 @@ def holds_lists(path: Path, field: str) -> bool:
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[BinaryIO]:
+def _opened(path: Place) -> Iterator[BinaryIO]:
     if other := _OTHER_FORMATS.search(path.name):
         raise InputError(
             f"{path} is a .{other[1].lower()} file; unpack or convert it to text, "
@@ -103,7 +103,7 @@ def _opened(path: Path) -> Iterator[BinaryIO]:
         ) from None
 
 
-def _records(file: BinaryIO, path: Path, fields: list[str]) -> Iterator[Row | Iterable[str]]:
+def _records(file: BinaryIO, path: Place, fields: list[str]) -> Iterator[Row | Iterable[str]]:
     """Rows that have these fields, or the one document of a text file, in chunks."""
     start = file.read(8)
     file.seek(0)
@@ -139,7 +139,7 @@ def _records(file: BinaryIO, path: Path, fields: list[str]) -> Iterator[Row | It
 
 
 class _Unpacked(io.RawIOBase):
-    def __init__(self, file: BinaryIO, compression: str, path: Path) -> None:
+    def __init__(self, file: BinaryIO, compression: str, path: Place) -> None:
         self._file, self._path, self._size = file, path, 0
         self._stream = pa.CompressedInputStream(file, compression)
 
@@ -152,7 +152,7 @@ class _Unpacked(io.RawIOBase):
         return int(size)
 
 
-def _check_expansion(path: Path, unpacked: int, packed: int) -> None:
+def _check_expansion(path: Place, unpacked: int, packed: int) -> None:
     if unpacked > max(limits.FREE_EXPANSION, limits.EXPANSION * packed):
         raise InputError(
             f"{path} expands past the limit of {limits.EXPANSION} times its size; "
@@ -167,7 +167,7 @@ def _too_long(where: str) -> InputError:
     )
 
 
-def _chunks(text: TextIO, path: Path) -> Iterator[str]:
+def _chunks(text: TextIO, path: Place) -> Iterator[str]:
     line = 1
     while chunk := text.read(PIECE_CHARACTERS):
         try:
@@ -201,7 +201,7 @@ def _not_text(where: str, error: UnicodeEncodeError) -> InputError:
     return InputError(f"{where}: not UTF-8 text; save the file as UTF-8")
 
 
-def _json_lines(lines: TextIO, path: Path, fields: list[str]) -> Iterator[Row]:
+def _json_lines(lines: TextIO, path: Place, fields: list[str]) -> Iterator[Row]:
     for number, line in enumerate(iter(lambda: lines.readline(limits.DOCUMENT + 1), ""), 1):
         if len(line) > limits.DOCUMENT:
             raise _too_long(f"{path}, line {number}")
@@ -225,7 +225,7 @@ def _json_lines(lines: TextIO, path: Path, fields: list[str]) -> Iterator[Row]:
 
 
 def _examples(
-    records: Iterator[bytes], file: BinaryIO, path: Path, fields: list[str]
+    records: Iterator[bytes], file: BinaryIO, path: Place, fields: list[str]
 ) -> Iterator[Row]:
     size = 0
     for number in count(1):
@@ -243,7 +243,7 @@ def _examples(
         yield Row(where, values)
 
 
-def _table(kind: str, file: BinaryIO, path: Path, fields: list[str]) -> Iterator[Row]:
+def _table(kind: str, file: BinaryIO, path: Place, fields: list[str]) -> Iterator[Row]:
     whole, size, numbers = file.seek(0, 2), 0, count(1)
     file.seek(0)
     for rows in (_parquet if kind == "parquet" else _arrow)(file, path, fields):
@@ -254,7 +254,7 @@ def _table(kind: str, file: BinaryIO, path: Path, fields: list[str]) -> Iterator
             yield Row(f"{path}, row {number}", {name: _present(one) for name, one in row.items()})
 
 
-def _parquet(file: BinaryIO, path: Path, fields: list[str]) -> Iterator[Any]:
+def _parquet(file: BinaryIO, path: Place, fields: list[str]) -> Iterator[Any]:
     from pyarrow.parquet import ParquetFile
 
     table = ParquetFile(file, buffer_size=2**20, pre_buffer=False)
@@ -266,7 +266,7 @@ def _parquet(file: BinaryIO, path: Path, fields: list[str]) -> Iterator[Any]:
     return table.iter_batches(rows, columns=columns, use_threads=False)
 
 
-def _arrow(file: BinaryIO, path: Path, fields: list[str]) -> Iterator[Any]:
+def _arrow(file: BinaryIO, path: Place, fields: list[str]) -> Iterator[Any]:
     """Hugging Face's data sets are saved as Arrow streams, and Feather files have an index."""
     indexed = file.read(6) == b"ARROW1"
     file.seek(0)
@@ -276,7 +276,7 @@ def _arrow(file: BinaryIO, path: Path, fields: list[str]) -> Iterator[Any]:
     return (rows.select(columns) for rows in batches)
 
 
-def _columns(path: Path, fields: list[str], names: list[str]) -> list[str]:
+def _columns(path: Place, fields: list[str], names: list[str]) -> list[str]:
     _require(str(path), fields, names)
     return fields + ["tools"] * ("tools" in names)
 

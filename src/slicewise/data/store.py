@@ -2,18 +2,21 @@
 
 import hashlib
 import json
-import os
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from functools import lru_cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+
+from slicewise.files.bucket import BucketPath
+from slicewise.files.places import Place, fetched, files_in, sync, write_whole
 
 VERSION = 1
 SHARD_TOKENS = 2**27
 MANIFEST = "manifest.json"
+COPIED_BYTES = 2**33  # of a store in a bucket; a larger one is read a row at a time
 
 
 class Tokens(NamedTuple):
@@ -42,13 +45,15 @@ class Manifest:
 class TokenStore:
     """All documents, end to end, and where each starts."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Place) -> None:
         """Raises OSError or ValueError unless the store is whole."""
         self.folder = folder
         self.manifest = Manifest(**json.loads((folder / MANIFEST).read_bytes()))
-        for name, size in self.manifest.sizes.items():
-            if (folder / name).stat().st_size != size:
-                raise ValueError(f"{folder / name} has the wrong size")
+        sizes = {name: file.stat().st_size for name, file in files_in(folder).items()}
+        if not self.manifest.sizes.items() <= sizes.items():
+            raise ValueError(f"{folder} lacks a file, or has one of the wrong size")
+        # Rows are shuffled over all shards, so a host would copy every one of them sooner or later.
+        self.remote = isinstance(folder, BucketPath) and sum(sizes.values()) > COPIED_BYTES
         self.tokens, self.fingerprint = self.manifest.tokens, self.manifest.fingerprint
         # Each mapping holds a file open, and a large store has more shards than a process may open.
         self._shard = lru_cache(maxsize=64)(self._map)
@@ -80,20 +85,39 @@ class TokenStore:
             yield self._shard(index), low, high, index * size - start
 
     def _map(self, index: int) -> list[np.ndarray]:
-        def mapped(name: str, dtype: str) -> np.ndarray:
+        folder = self.folder if self.remote else fetched(self.folder, _names(index))
+
+        def mapped(name: str, dtype: str) -> Any:
             if not self.manifest.sizes.get(name):  # the middle of a long document has no starts
                 return np.empty(0, dtype)
-            return np.asarray(np.memmap(self.folder / name, dtype, "r"))
+            if isinstance(file := folder / name, Path):
+                return np.asarray(np.memmap(file, dtype, "r"))
+            searched = name.startswith("starts")
+            return np.frombuffer(file.read_bytes(), dtype) if searched else _Ranges(file, dtype)
 
         return list(map(mapped, _names(index), (self.manifest.dtype, "<u4", "?")))
 
 
+@dataclass(frozen=True)
+class _Ranges:
+    """An array in a bucket, of which a slice is a request."""
+
+    file: BucketPath
+    dtype: str
+
+    def __getitem__(self, part: slice) -> np.ndarray:
+        size = np.dtype(self.dtype).itemsize
+        return np.frombuffer(self.file.read_bytes(part.start * size, part.stop * size), self.dtype)
+
+
 class StoreWriter:
-    def __init__(self, folder: Path, vocab_size: int) -> None:
+    def __init__(self, folder: Path, vocab_size: int, bucket: BucketPath | None = None) -> None:
+        """With a `bucket`, each shard moves there when it is full, so the disk holds only one."""
         self.folder, self.dtype = folder, "<u2" if vocab_size <= 2**16 else "<u4"
         self.tokens = self.documents = self.text_bytes = self.largest_token = 0
         self._digests = [hashlib.sha256() for _ in _names(0)]
-        self._supervised = False
+        self._supervised, self._bucket = False, bucket
+        self._sizes: dict[str, int] = {}
 
     def append(self, run: Tokens) -> None:
         tokens, starts = (
@@ -116,13 +140,11 @@ class StoreWriter:
                 with (self.folder / name).open("ab") as file:
                     file.write(values.tobytes())
             self.tokens, done = self.tokens + taken.stop - done, taken.stop
+            if self.tokens % SHARD_TOKENS == 0:
+                self._close_shard(index)
 
     def finish(self) -> None:
-        sizes = {}
-        for path in sorted(self.folder.glob("*.bin")):
-            with path.open("ab") as file:
-                os.fsync(file.fileno())  # or a power cut could leave the manifest without its data
-                sizes[path.name] = file.tell()
+        self._close_shard(self.tokens // SHARD_TOKENS)
         fingerprint = hashlib.sha256(b"".join(digest.digest() for digest in self._digests))
         manifest = Manifest(
             version=VERSION,
@@ -134,9 +156,19 @@ class StoreWriter:
             largest_token=self.largest_token,
             supervised=self._supervised,
             fingerprint=fingerprint.hexdigest()[:16],
-            sizes=sizes,
+            sizes=self._sizes,
         )
-        (self.folder / MANIFEST).write_text(json.dumps(asdict(manifest), indent=2))
+        text = json.dumps(asdict(manifest), indent=2)
+        write_whole((self._bucket or self.folder) / MANIFEST, text.encode())
+
+    def _close_shard(self, index: int) -> None:
+        for path in filter(Path.exists, map(self.folder.joinpath, _names(index))):
+            self._sizes[path.name] = path.stat().st_size
+            if self._bucket:
+                (self._bucket / path.name).copy_from(path)
+                path.unlink()
+            else:
+                sync(path)  # or a power cut could leave the manifest without its data
 
 
 def _names(index: int) -> tuple[str, str, str]:

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from datetime import datetime
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,6 +11,7 @@ from slicewise.data.chat import Rendered, Template, as_messages, as_tools
 from slicewise.data.readers import Row, read_rows
 from slicewise.data.store import Tokens
 from slicewise.data.tokenizer import Tokenizer
+from slicewise.files.places import Place
 from slicewise.spec.config import DataConfig
 from slicewise.spec.errors import InputError
 
@@ -24,7 +24,7 @@ class Supervised:
     def __init__(self, data: DataConfig, tokenizer: Tokenizer) -> None:
         self._data, self._tokenizer = data, tokenizer.portable
 
-    def read(self, path: Path) -> Iterator[tuple[Rendered, int]]:
+    def read(self, path: Place) -> Iterator[tuple[Rendered, int]]:
         """Each example, with the number of the file's bytes read so far."""
         fields = [name for name in (self._data.prompt_field, self._data.field) if name]
         for row, done in read_rows(path, fields):

@@ -14,6 +14,7 @@ import numpy as np
 
 from slicewise.data import portable
 from slicewise.data.hub import download, is_hub_id
+from slicewise.files.places import fetched, is_file, locate
 from slicewise.spec.errors import InputError
 
 MODELS = ("tokenizer.json", "tokenizer.model", "spiece.model")
@@ -160,7 +161,14 @@ def load_tokenizer(name: str) -> Tokenizer:
     """`bytes`, a file, a folder that holds one, a run folder or a hub id."""
     if name.lower() == "bytes":
         return Bytes()
-    path = Path(os.path.expanduser(name))
+    place = locate(name)
+    in_run = is_file(place / "run.json")
+    if isinstance(place, Path):
+        path = place
+    elif place.is_dir():
+        path = fetched(place / "tokenizer" if in_run else place, FILES)
+    else:
+        path = fetched(place.parent, [place.name, *FILES]) / place.name
     if not os.path.exists(path):
         if name.lower().endswith((".json", ".model", ".tiktoken")) or not is_hub_id(name):
             raise InputError(
@@ -169,8 +177,7 @@ def load_tokenizer(name: str) -> Tokenizer:
             )
         path = download(name, FILES)
     folder = path if path.is_dir() else path.parent
-    in_run = (path / "run.json").is_file()
-    folder = folder / "tokenizer" if in_run else folder
+    folder = folder / "tokenizer" if in_run and path == place else folder
     model = next((folder / n for n in MODELS if (folder / n).is_file()), None)
     model = model if path.is_dir() else path
     if model is None and not in_run:

@@ -3,6 +3,7 @@
 from typing import Any
 
 from slicewise.families.source import Source, Trained, open_source
+from slicewise.files.places import copy_of, in_bucket, locate
 from slicewise.runs.folder import RunFolder
 from slicewise.spec.config import OPTIMIZERS, Config
 from slicewise.spec.config_file import ConfigSource, Overrides, flatten, given_keys, make_config
@@ -15,7 +16,7 @@ _TUNING_LENGTH = 512
 
 
 def resolve_config(source: ConfigSource = None, overrides: Overrides = ()) -> Config:
-    keys = given_keys(source, overrides)
+    keys = given_keys(copy_of(locate(str(source))) if in_bucket(source) else source, overrides)
     config = _on_base(keys, _open_base(keys)) if "model.load" in keys else make_config(keys)
     trained_table(config.model, config.lora)  # which knows the blocks and LoRA's targets
     if config.optim.name not in OPTIMIZERS:

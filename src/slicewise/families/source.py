@@ -14,6 +14,7 @@ from slicewise.data.hub import download, is_hub_id
 from slicewise.families import tensor_files
 from slicewise.families.catalogue import read_model
 from slicewise.families.family import Family, Json, Tensor
+from slicewise.files.places import fetched, in_bucket, is_file, locate
 from slicewise.runs.folder import RunFolder
 from slicewise.spec.config import LoraConfig, ModelConfig
 from slicewise.spec.errors import InputError
@@ -50,7 +51,9 @@ class Pretrained:
     def tensors(self) -> dict[Tensor, tensor_files.Stored]:
         """Downloads them if need be, and checks them all."""
         try:
-            if not os.path.isdir(self.address):
+            if in_bucket(self.address):
+                fetched(locate(self.address), tensor_files.shard_names(self.folder))
+            elif not os.path.isdir(self.address):
                 download(self.address, tensor_files.shard_names(self.folder), progress=True)
             stored = tensor_files.read_headers(self.folder)
             if self.text_only:
@@ -85,14 +88,15 @@ class Pretrained:
 
 
 class Trained:
-    """A run, as of its newest checkpoint."""
+    """A run, as of its newest checkpoint or of the one at `step`."""
 
     dtype = "float32"
     remarks: tuple[str, ...] = ()
 
-    def __init__(self, folder: RunFolder) -> None:
+    def __init__(self, folder: RunFolder, step: int = 0) -> None:
         self.name, self.folder, self.config = folder.name, folder, folder.config()
-        self.address = self.tokenizer = str(folder.path)
+        self.tokenizer = str(folder.path)
+        self.address = str(folder.saved[step] if step else folder.path)
         self.model, self.lora, self.context = (
             self.config.model,
             self.config.lora,
@@ -100,7 +104,10 @@ class Trained:
         )
         self._info = folder.info()
         self.origin: Json = self._info["base"]["origin"]
-        self.step = folder.latest_step
+        self.step = step or folder.latest_step
+        if step and step not in folder.saved.steps():
+            steps = ", ".join(map(str, folder.saved.steps())) or "none"
+            raise InputError(f"{folder.name} has no checkpoint of step {step}; it has {steps}")
         if not self.step:
             raise InputError(f"{folder.name} has no checkpoint yet; train it until it saves one")
 
@@ -128,12 +135,17 @@ Source = Pretrained | Trained
 
 def open_source(name: str | os.PathLike[str]) -> Source:
     name = os.fspath(name)
-    folder = Path(os.path.abspath(os.path.expanduser(name)))
-    address = str(folder)
-    if os.path.isfile(folder / "run.json"):
+    place = locate(name)
+    if is_file(place / "run.json"):
         return Trained(RunFolder(name))
-    if os.path.isfile(folder):
+    numbered = place.name.isdecimal() and place.parent.name == "checkpoints"
+    if numbered and is_file(place.parent.parent / "run.json"):
+        return Trained(RunFolder(place.parent.parent), int(place.name))
+    if is_file(place):
         raise InputError(f"{name} is a file; {_KINDS}")
+    if in_bucket(name) and not place.exists():
+        raise InputError(f"{name} does not exist; {_KINDS}")
+    address, folder = str(place), fetched(place, _SMALL_FILES + tokenizers.FILES)
     if not os.path.isdir(folder):
         # A path under a folder that exists is more likely a slip than an id.
         if not is_hub_id(name) or ("/" in name and os.path.isdir(folder.parent)):

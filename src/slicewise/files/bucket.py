@@ -16,7 +16,7 @@ class Stat(NamedTuple):
     version: str  # changes whenever the content does
 
 
-@dataclass(frozen=True, order=True)
+@dataclass(frozen=True)
 class BucketPath:
     """No `os.PathLike`, so it can't be taken for a folder named `s3:`. Unlike fsspec's own
     `exists`, it never takes an outage for a missing file, which could start a run afresh."""
@@ -28,6 +28,10 @@ class BucketPath:
         return self.url
 
     as_posix = __str__
+
+    def __lt__(self, other: object) -> bool:
+        """As paths sort, so that the same files make the same corpus on a disk and here."""
+        return self.url.split("/") < str(other).split("/")
 
     def joinpath(self, *names: str) -> "BucketPath":
         return BucketPath("/".join((self.url, *names)))

@@ -9,7 +9,7 @@ from typing import Any
 
 from slicewise.spec.errors import InputError, RunError, import_extra
 
-LONGEST_PAUSE = 4  # seconds between two tries
+_PAUSE = 4  # the most seconds between two tries
 _PATIENCE = "SLICEWISE_STORAGE_PATIENCE"
 _CREDENTIALS = {
     "s3": "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE",
@@ -60,7 +60,7 @@ def request(method: str, url: str, *arguments: Any, **options: Any) -> Any:
                     f"{url} has not answered for {last - first:.0f} s ({cause}); check the network "
                     f"and the endpoint, or raise {_PATIENCE}. Its checkpoints and data are intact"
                 ) from None
-            time.sleep(pause := min(2 * pause, LONGEST_PAUSE))
+            time.sleep(pause := min(2 * pause, _PAUSE))
         else:
             _outages.pop(bucket, None)
             _answered.add((bucket, method))
@@ -80,3 +80,35 @@ def client(scheme: str) -> Any:
     gcsfs = import_extra("gcsfs.core", "gcs", "a gs:// address")
     token = "anon" if os.environ.get("STORAGE_EMULATOR_HOST") else None
     return gcsfs.GCSFileSystem(use_listings_cache=False, token=token)
+
+
+def kvstore(url: str) -> dict[str, Any]:
+    """An address as TensorStore wants it, with the endpoint and the patience of `request`."""
+    scheme, _, bucket, path = url.split("/", 3)
+    store = {"bucket": bucket, "path": path}
+    retries = {"max_retries": int(patience() / _PAUSE) + 3, "max_delay": f"{_PAUSE}s"}
+    if scheme == "gs:":
+        if emulator := os.environ.get("STORAGE_EMULATOR_HOST"):
+            # Or Orbax would ask Google about the bucket, and TensorStore for a token.
+            endpoint = emulator if "://" in emulator else f"http://{emulator}"
+            os.environ["TENSORSTORE_GCS_HTTP_URL"] = endpoint
+            os.environ["TENSORSTORE_GCS_BACKEND"] = "gcs"
+            os.environ["GOOGLE_AUTH_TOKEN_FOR_TESTING"] = "none"
+        return {"driver": "gcs", "gcs_request_retries": retries, **store}
+    return {"driver": "s3", "s3_request_retries": retries, **store, **_s3_settings()}
+
+
+@cache
+def _s3_settings() -> dict[str, Any]:
+    """What botocore has found, wherever AWS's tools keep it."""
+    found = client("s3").s3.meta
+    from botocore.session import get_session
+
+    # TensorStore's own search logs an error for each place that has no credentials, at every save.
+    kinds = {"env": "environment", "shared-credentials-file": "profile", "iam-role": "imds"}
+    kind = kinds.get(get_session().get_credentials().method, "default")
+    # Its stand-in for conditional writes sends a header that SeaweedFS answers for ever with 412.
+    settings = {"aws_credentials": {"type": kind}, "use_conditional_write": True}
+    if not found.endpoint_url.endswith(".amazonaws.com"):
+        settings |= {"endpoint": found.endpoint_url.rstrip("/"), "aws_region": found.region_name}
+    return settings

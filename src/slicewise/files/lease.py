@@ -46,6 +46,7 @@ class Lease:
 
     def __init__(self, folder: BucketPath) -> None:
         self._folder, self.holder, self.previous = folder, uuid.uuid4().hex, ""
+        self._renewals: Repeated | None = None
 
     def take(self, dead: str | None = None) -> bool:
         """False if a living process has it. `dead` is a holder that need not be waited for."""
@@ -63,7 +64,7 @@ class Lease:
         if self._newest() != (number + 1, self.holder):
             return False
         (self._folder / str(number)).unlink()
-        self.renewals = Repeated(self._renew, lambda _: RENEWAL_SECONDS)
+        self._renewals = Repeated(self._renew, lambda _: RENEWAL_SECONDS)
         return True
 
     def confirm(self) -> None:
@@ -74,9 +75,15 @@ class Lease:
             )
 
     def release(self) -> None:
-        self.renewals.stop()
-        with suppress(StorageError):  # it will lapse
-            self._own.write_bytes(b"")
+        if self._renewals:
+            self._renewals.stop()
+            with suppress(StorageError):  # it will lapse
+                self._own.write_bytes(b"")
+
+    def check(self) -> None:
+        """Raise what a renewal has failed with."""
+        if self._renewals:
+            self._renewals.check()
 
     def _renew(self) -> None:
         self.confirm()

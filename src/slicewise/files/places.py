@@ -104,8 +104,10 @@ def fetched(folder: Place, names: Collection[str]) -> Path:
     return copy
 
 
-def copy_of(file: BucketPath) -> Path:
+def copy_of(file: Place) -> Path:
     """A small file on this machine, under its own name."""
+    if isinstance(file, Path):
+        return file
     try:
         content = file.read_bytes()
     except FileNotFoundError:

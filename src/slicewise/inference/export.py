@@ -21,9 +21,11 @@ from slicewise.families.catalogue import differences, write_model
 from slicewise.families.family import Family, Json
 from slicewise.families.peft import peft_adapter
 from slicewise.families.source import Pretrained, Source, Trained, open_source, stop_tokens
+from slicewise.files.places import in_bucket, locate
 from slicewise.inference.loading import read_adapters, read_weights
 from slicewise.parallel.devices import start_devices
 from slicewise.parallel.mesh import inference_mesh
+from slicewise.spec.cache import cache_root
 from slicewise.spec.errors import InputError, RunError
 from slicewise.spec.hardware import precision_name
 from slicewise.spec.parameters import parameter_count
@@ -62,7 +64,7 @@ def export(
         written = sorted(file.name for file in folder.iterdir())
     about = {"family": family.model_type, "dtype": dtype, "parameters": parameter_count(model)}
     about["notes"] = _adapter_notes(source) if adapter else _tokenizer_notes(family, tokenizer)
-    return {"dir": os.path.abspath(os.path.expanduser(target)), **about, "files": written}
+    return {"dir": str(locate(target)), **about, "files": written}
 
 
 def _tokenizer_notes(family: Family, tokenizer: Tokenizer | None) -> list[str]:
@@ -141,14 +143,17 @@ def _write_adapter(run: Trained, family: Family, dtype: str, folder: Path) -> Js
     narrow = {name: _narrowed(name, array, dtype) for name, array in tensors.items()}
     write_tensors(folder / "adapter_model.safetensors", narrow)
     base = str(run.model.load)
-    name, _, revision = (base, "", "") if os.path.isabs(base) else base.partition("@")
+    name, _, revision = (
+        (base, "", "") if os.path.isabs(base) or in_bucket(base) else base.partition("@")
+    )
     return config | {"base_model_name_or_path": name, "revision": revision or None}
 
 
 @contextmanager
 def _whole_or_nothing(target: str) -> Iterator[Path]:
-    folder = Path(os.path.realpath(os.path.expanduser(target)))
-    if folder.is_file() or any(folder.glob("*")):
+    place = locate(target)
+    folder = place.resolve() if isinstance(place, Path) else cache_root() / "export"
+    if place.is_file() or any(place.glob("*")):
         raise InputError(f"{target} is not empty; export to a new folder, or remove that one")
     draft = folder.with_name(f".{folder.name}.partial-{os.getpid()}")
     try:
@@ -157,7 +162,11 @@ def _whole_or_nothing(target: str) -> Iterator[Path]:
         raise InputError(f"{target} can't be written: {error.strerror}") from None
     try:
         yield draft
-        draft.replace(folder)
+        if isinstance(place, Path):
+            draft.replace(folder)
+        else:  # the config goes last, so that a folder which has it has all
+            for file in sorted(draft.iterdir(), key=lambda file: file.name == "config.json"):
+                (place / file.name).copy_from(file)
     except (OSError, SafetensorError) as error:
         raise RunError(f"{target} was not written: {error}") from None
     finally:

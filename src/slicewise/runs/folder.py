@@ -84,8 +84,7 @@ class RunFolder:
 
     def config(self) -> Config:
         self.info()
-        path = self.path / "config.yaml"
-        return load_config(path if isinstance(path, Path) else copy_of(path))
+        return load_config(copy_of(self.path / "config.yaml"))
 
     @property
     def latest_step(self) -> int:

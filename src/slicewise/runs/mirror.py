@@ -51,7 +51,7 @@ class Mirror:
         self._close()
 
     def check(self) -> None:
-        self._lease.renewals.check()
+        self._lease.check()
         self._sends.check()
 
     def send(self) -> None:

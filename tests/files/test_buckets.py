@@ -1,0 +1,260 @@
+import json
+import os
+import tempfile
+import time
+import uuid
+from pathlib import Path
+
+import jax
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from bucket_support import Server, free_ports
+from support import (
+    TINY,
+    column,
+    corpus_of,
+    documents_of,
+    finish,
+    rows_of,
+    saved_weights,
+    start_command,
+    train,
+    wait_until,
+    write_corpus,
+)
+from typer.testing import CliRunner
+
+import slicewise
+from slicewise import InputError
+from slicewise.cli.app import app
+from slicewise.data import store as stores
+from slicewise.files import clients, lease
+from slicewise.files.clients import StorageError
+from slicewise.files.places import files_in, locate
+from slicewise.runs.folder import RunFolder
+
+pytestmark = pytest.mark.slow
+both = pytest.mark.parametrize("server", ["s3", "gs"], indirect=True)
+FLAT = ["optim.schedule=constant", "optim.warmup_steps=1"]
+
+
+@pytest.fixture(scope="session")
+def servers(tmp_path_factory):
+    running = {}
+
+    def of(scheme):
+        if scheme not in running:
+            server = Server(scheme, tmp_path_factory.mktemp(scheme))
+            server.start()
+            running[scheme] = server
+        return running[scheme]
+
+    yield of
+    for server in running.values():
+        server.stop()
+
+
+@pytest.fixture
+def server(servers, request, monkeypatch):
+    server = servers(getattr(request, "param", "s3"))
+    for name, value in server.environment.items():
+        monkeypatch.setenv(name, value)
+    return server
+
+
+@pytest.fixture
+def bucket(server):
+    url = f"{server.scheme}://b{uuid.uuid4().hex[:8]}"
+    clients.request("mkdir", url, url[5:])
+    return locate(url)
+
+
+def upload(bucket, *files):
+    for file in files:
+        (bucket / str(file)).copy_from(Path(file))
+
+
+def downloaded(folder, name):
+    for key, file in files_in(folder).items():
+        Path(name, key).parent.mkdir(parents=True, exist_ok=True)
+        Path(name, key).write_bytes(file.read_bytes())
+    return name
+
+
+def answer(*arguments):
+    result = CliRunner().invoke(app, [*map(str, arguments), "--json"], catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    return json.loads(result.stdout)
+
+
+@both
+def test_data_and_its_token_store_in_a_bucket_are_as_on_a_disk(bucket, monkeypatch):
+    Path("d/a").mkdir(parents=True)
+    files = [write_corpus(f"d/{name}.jsonl", seed=len(name)) for name in ("a/b", "a-b", ".hidden")]
+    pq.write_table(pa.table({"text": ["one", "two"]}), "d/c.parquet")
+    Path("d/README.md").write_text("not data")
+    upload(bucket, *files, "d/c.parquet", "d/README.md")
+    monkeypatch.setattr(stores, "SHARD_TOKENS", 1000)
+    for source in ("d", "d/*.jsonl", "d/**/*b.jsonl", "d/c.parquet"):
+        assert documents_of(f"{bucket}/{source}") == documents_of(source)
+
+    keys = {"cache": f"{bucket}/cache"}
+    assert documents_of(f"{bucket}/d", **keys) == documents_of("d")
+    monkeypatch.setenv("SLICEWISE_CACHE", "another host")
+    monkeypatch.setattr(stores, "COPIED_BYTES", 0)
+    span = corpus_of(f"{bucket}/d", progress=pytest.fail, **keys).spans[0]
+    np.testing.assert_array_equal(
+        span.store.read(990, 2100), corpus_of("d", cache="c").spans[0].store.read(990, 2100)
+    )
+    assert not Path("another host").exists()
+
+    (bucket / "d/a-b.jsonl").write_text('{"text": "changed"}\n')
+    assert [*b"changed", 256] in documents_of(f"{bucket}/d", **keys)
+    for missing in ("e", "d/*.txt"):
+        with pytest.raises(InputError, match="no file matches"):
+            corpus_of(f"{bucket}/{missing}")
+
+
+@both
+def test_a_run_in_a_bucket_is_as_one_on_a_disk_to_every_command(bucket, monkeypatch):
+    upload(bucket, write_corpus())
+    keys = [*FLAT, "checkpoint.every=2", "checkpoint.keep=2", f"data.train={bucket}/corpus.jsonl"]
+    run = bucket / "runs" / "first"
+    train(*keys, "run.dir=whole", "run.steps=7")
+    train(*keys, f"run.dir={run}", "run.steps=6")
+    assert list(RunFolder(run).saved.steps()) == [6, 4]
+
+    # A flipped bit, and what a kill leaves of a later save.
+    file = max((run / "checkpoints/6").files(), key=lambda file: file.stat().st_size)
+    file.write_bytes(bytes([file.read_bytes()[0] ^ 1]) + file.read_bytes()[1:])
+    (run / "checkpoints/8/weights/_METADATA").write_text("{}")
+    RunFolder(run).record("failure", 1, error="seen from outside")
+    monkeypatch.setenv("SLICEWISE_CACHE", "another host")
+    slicewise.train(f"{run}/config.yaml", ["run.steps=7"], devices=1, quiet=True)
+    downloaded(run, "copy")
+    assert sorted(os.listdir("copy/checkpoints")) == ["6", "6.damaged", "7"]
+    assert column("copy", "loss") == column("whole", "loss")
+    events = [row["event"] for row in rows_of("copy", "events.jsonl")]
+    kinds = ("start", "stop", "failure", "damage")
+    assert [e for e in events if e in kinds] == [
+        "start",
+        "stop",
+        "failure",
+        "damage",
+        "start",
+        "stop",
+    ]
+    assert Path("copy/report.html").exists() and any(Path("copy/tensorboard").iterdir())
+    for same in (str(run), "copy"):
+        jax.tree.map(np.testing.assert_array_equal, saved_weights(same), saved_weights("whole"))
+
+    (system,) = answer("analyze", bucket)["systems"]
+    assert (
+        system["tokens_per_second"] == answer("analyze", "copy")["systems"][0]["tokens_per_second"]
+    )
+    answer("export", run, bucket / "exported")
+    scored = ["--data", bucket / "corpus.jsonl", "--seq-len=16", "--dtype=float32"]
+    loss = answer("eval", "whole", *scored)["loss"]
+    assert answer("eval", bucket / "exported", *scored)["loss"] == pytest.approx(loss, rel=1e-5)
+    assert answer("eval", run / "checkpoints/6", *scored)["loss"] > loss
+    sampled = ["--prompt=the", "--max-tokens=4", "--temperature=0"]
+    assert (
+        answer("generate", run, *sampled)["text"] == answer("generate", "whole", *sampled)["text"]
+    )
+    for name, base in {"a": "whole", "b": run, "c": bucket / "exported"}.items():
+        train(*keys, f"model.load={base}", f"run.dir={name}", "run.steps=1", "data.tokenizer=bytes")
+    assert column("a", "loss") == column("b", "loss") == pytest.approx(column("c", "loss"))
+
+
+@both
+def test_one_writer_holds_a_run_and_one_that_was_frozen_stops(bucket, monkeypatch):
+    monkeypatch.setattr(lease, "RENEWAL_SECONDS", 0.1)
+    monkeypatch.setattr(lease, "LAPSE_SECONDS", 300)
+    first = RunFolder(bucket / "run")
+    monkeypatch.setenv("SLICEWISE_CACHE", "another host")
+    second = RunFolder(bucket / "run")
+    with first.locked(), pytest.raises(InputError, match="another process"), second.locked():
+        pass
+    with second.locked():  # at once, or the test would take five minutes
+        pass
+
+    monkeypatch.setattr(lease.Lease, "_renew", lambda self: None)
+    monkeypatch.setattr(lease, "LAPSE_SECONDS", 0.3)
+    with pytest.raises(StorageError, match="taken over"), first.locked():
+        with second.locked():
+            second.record("start")
+        first.record("stop")
+    assert json.loads((bucket / "run/events.jsonl").read_bytes())["event"] == "start"
+
+
+def test_what_cannot_work_is_refused_by_name(bucket, monkeypatch):
+    for address, message in {
+        "az://box/run": "give a path, gs://",
+        "s3://": "give a path, gs://",
+        f"{bucket}/nothing": "does not exist",
+    }.items():
+        with pytest.raises(InputError, match=message):
+            slicewise.load(address)
+    (bucket / "mine/config.yaml").write_text("a: 1")
+    with pytest.raises(InputError, match=r"would overwrite its config\.yaml"):
+        train(f"run.dir={bucket}/mine")
+
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "wrong")
+    _, errors = finish(start_command("analyze", bucket / "run"), 2)
+    assert "was refused" in errors and "AWS_ACCESS_KEY_ID" in errors
+
+
+def test_a_run_outlasts_a_short_outage_and_reports_a_long_one(server, bucket, monkeypatch):
+    keys = [*FLAT, f"data.train={write_corpus()}", "checkpoint.every=20", "checkpoint.keep=1"]
+    run = RunFolder(bucket / "run")
+    arguments = ["train", *TINY, *keys, f"run.dir={run.path}", "run.steps=1e6"]
+    process = start_command(*arguments, env=os.environ | {"SLICEWISE_STORAGE_PATIENCE": "40"})
+    wait_until(lambda: run.latest_step, process)
+    server.stop()
+    time.sleep(3)
+    server.start()
+    step = run.latest_step
+    wait_until(lambda: run.latest_step > step + 20, process)
+    server.stop()
+    try:
+        _, errors = finish(process, 1)
+    finally:
+        server.start()
+    assert str(bucket) in errors.splitlines()[-1]
+    print(errors)
+
+    steps = f"run.steps={run.latest_step + 2}"
+    train(*keys, f"run.dir={run.path}", steps)
+    train(*keys, "run.dir=whole", steps)
+    assert column(downloaded(run.path, "copy"), "loss") == column("whole", "loss")
+
+
+def test_two_hosts_with_no_disk_in_common_are_killed_and_resume_from_empty_folders(bucket):
+    upload(bucket, write_corpus())
+    run = RunFolder(bucket / "run")
+    keys = [*TINY, *FLAT, f"data.train={bucket}/corpus.jsonl", f"data.cache={bucket}/cache"]
+    keys += [f"run.dir={run.path}", "checkpoint.every=5", "checkpoint.keep=1"]
+
+    def hosts(steps):
+        job = {"SLICEWISE_COORDINATOR": f"127.0.0.1:{free_ports(1)[0]}", "SLICEWISE_HOSTS": "2"}
+        for host in "01":
+            home = tempfile.mkdtemp(dir=Path.cwd())
+            own = job | {"SLICEWISE_HOST_ID": host, "SLICEWISE_CACHE": home}
+            arguments = ["train", "--devices=1", *keys, f"run.steps={steps}"]
+            yield start_command(*arguments, cwd=home, env=os.environ | own)
+
+    first = list(hosts(10**6))
+    try:
+        wait_until(lambda: run.latest_step >= 10, first[0])
+    finally:
+        for process in first:
+            process.kill()
+            process.communicate()
+    steps = run.latest_step + 7
+    for process in list(hosts(steps)):
+        finish(process)
+    assert column(downloaded(run.path, "copy"), "step") == list(range(1, steps + 1))
+    train(*keys, "run.dir=whole", f"run.steps={steps}")
+    assert column("copy", "loss") == pytest.approx(column("whole", "loss"), rel=1e-5)
