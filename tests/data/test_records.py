@@ -87,15 +87,11 @@ def test_a_missing_feature_and_one_of_numbers_are_named():
         corpus_of("a.tfrecord", field="id")
 
 
-@pytest.mark.parametrize(
-    "write, module",
-    [(tfrecord, "google_crc32c"), (arrayrecord, "array_record.python.array_record_module")],
-)
-def test_a_missing_extra_is_named(write, module, monkeypatch):
-    name = write("a", [example("text")])
-    monkeypatch.setitem(sys.modules, module, None)
-    with pytest.raises(InputError, match=rf"pip install 'slicewise\[{write.__name__}\]'"):
-        corpus_of(name)
+def test_a_missing_extra_is_named(monkeypatch):
+    arrayrecord("a", [example("text")])
+    monkeypatch.setitem(sys.modules, "array_record.python.array_record_module", None)
+    with pytest.raises(InputError, match=r"pip install 'slicewise\[arrayrecord\]'"):
+        corpus_of("a")
 
 
 @pytest.mark.parametrize("writer", [pa.ipc.new_stream, pa.ipc.new_file])

@@ -46,7 +46,7 @@ def from_maxtext(
         if not as_json:
             for note in map(printable, found.notes):
                 print(textwrap.fill(note, 100, initial_indent="# ", subsequent_indent="#   "))
-            print(yaml.safe_dump(nested(found.keys), sort_keys=False), end="")
+            print(yaml.safe_dump(nested(found.keys), sort_keys=False, allow_unicode=True), end="")
 
 
 def translated(words: list[str] | None, output: Output, **job: Any) -> tuple[list[str], str | None]:

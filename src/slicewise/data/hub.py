@@ -12,8 +12,8 @@ def is_hub_id(name: str) -> bool:
     return bool(re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?(@[\w./-]+)?", name))
 
 
-def download(name: str, files: Sequence[str], progress: bool = False) -> Path:
-    """The cached folder, named after its commit, with those of the files that the model has."""
+def download(name: str, files: Sequence[str], progress: bool = False, kind: str = "model") -> Path:
+    """The cached folder, named after its commit, with those of the files that it has."""
     from huggingface_hub import errors, snapshot_download
     from huggingface_hub.utils import are_progress_bars_disabled, tqdm
 
@@ -26,7 +26,11 @@ def download(name: str, files: Sequence[str], progress: bool = False) -> Path:
     try:
         return Path(
             snapshot_download(
-                model, revision=revision or None, allow_patterns=list(files), tqdm_class=Bar
+                model,
+                repo_type=kind,
+                revision=revision or None,
+                allow_patterns=list(files),
+                tqdm_class=Bar,
             )
         )
     except (OSError, ValueError) as error:
@@ -39,7 +43,7 @@ def download(name: str, files: Sequence[str], progress: bool = False) -> Path:
         elif status & {401, 403, 404} or isinstance(error, errors.HFValidationError):
             remedy = (
                 "is not on this disk, and the hub does not offer it; check the spelling, "
-                "and for a private model set HF_TOKEN"
+                f"and for a private {kind} set HF_TOKEN"
             )
         elif getattr(error, "errno", None):
             remedy = f"can't be downloaded ({error}); HF_HOME moves the cache"

@@ -10,8 +10,9 @@ from typing import Any, BinaryIO, NamedTuple, TextIO
 
 import pyarrow as pa
 
-from slicewise.data.records import RIEGELI, array_records, example_fields, tf_records
+from slicewise.data.records import RIEGELI, array_records, example_fields
 from slicewise.files.places import Place
+from slicewise.files.tfrecord import tf_records
 from slicewise.spec import limits
 from slicewise.spec.errors import InputError
 

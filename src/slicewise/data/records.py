@@ -1,8 +1,7 @@
-"""TFRecord and ArrayRecord files of `tf.Example`, read without TensorFlow."""
+"""ArrayRecord files, and the `tf.Example` in a record, read without TensorFlow."""
 
 import os
 import shutil
-import struct
 import tempfile
 from collections.abc import Iterator
 from contextlib import closing
@@ -31,24 +30,6 @@ message_type {
   name: "Texts" field { name: "values" number: 1 type: TYPE_BYTES label: LABEL_REPEATED }
 }
 """
-
-
-def tf_records(stream: IO[bytes]) -> Iterator[bytes]:
-    """Each is a length and its bytes, and a checksum follows both."""
-    crc32c = import_extra("google_crc32c", "tfrecord", "reading TFRecord files").value
-
-    def checked(size: int) -> bytes:
-        crc = crc32c(content := stream.read(size))
-        masked = ((crc >> 15 | crc << 17) + 0xA282EAD8) % 2**32
-        if stream.read(4) != struct.pack("<I", masked):
-            raise OSError("its checksum is wrong")
-        return content
-
-    while stream.peek(1):  # type: ignore[attr-defined]
-        (size,) = struct.unpack("<Q", checked(8))
-        if size > limits.DOCUMENT:
-            raise OverflowError
-        yield checked(size)
 
 
 def array_records(file: IO[bytes]) -> Iterator[bytes]:

@@ -9,6 +9,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
+from slicewise.data.hub_data import data_set_files, is_data_set
 from slicewise.data.readers import named_format
 from slicewise.files.bucket import BucketPath
 from slicewise.files.places import Place, files_in, in_bucket, is_file, locate
@@ -19,7 +20,8 @@ BUILT_IN = ("stdlib", "synthetic")
 
 # What lies beside data in a downloaded folder, without being data.
 _PAPERWORK = re.compile(
-    r"(readme|licen[sc]e|notice|changelog)(\.|$)|(dataset_(infos?|dict)|state|metadata)\.json$",
+    r"(readme|licen[sc]e|notice|changelog)(\.|$)|(dataset_(infos?|dict)|state|metadata)\.json$"
+    r"|features\.json$|cache-[\da-f]+.*\.arrow$",
     re.I,
 )
 _WILDCARD = re.compile(r"[*?[]")
@@ -86,6 +88,10 @@ def _part(names: list[str], weight: float, avoided: set[Place]) -> Part:
 
 def _expand(name: str) -> tuple[list[Place], list[Place]]:
     """The files to read, in an order that is the same everywhere, and those passed over."""
+    if is_data_set(name):
+        if not (chosen := _data_among(list(data_set_files(name)))):
+            raise InputError(f"{name} matches no data file; check it against the data set's page")
+        return chosen, []
     path = locate(name) if "://" in name else Path(os.path.expanduser(name))
     if is_file(path):
         if not path.stat().st_size:
@@ -104,7 +110,7 @@ def _expand(name: str) -> tuple[list[Place], list[Place]]:
     taken = [file for file in wanted if file.stat().st_size]
     if not taken:
         raise InputError(
-            f"{name} holds no text, JSON Lines or Parquet file with anything in it; "
+            f"{name} holds no text, JSON Lines, Parquet or other data file with anything in it; "
             "to read other files as text, use a glob such as 'src/**/*.py'"
         )
     return taken, sorted(set(found) - set(taken))

@@ -1,4 +1,4 @@
-"""A MODEL, which is a run folder, a Hugging Face folder or a hub id, opened without its weights."""
+"""A MODEL, opened without its weights: a run, a Hugging Face model or a MaxText checkpoint."""
 
 import json
 import os
@@ -15,12 +15,13 @@ from slicewise.families import tensor_files
 from slicewise.families.catalogue import read_model
 from slicewise.families.family import Family, Json, Tensor
 from slicewise.files.places import fetched, in_bucket, is_file, locate
+from slicewise.maxtext.checkpoint import Checkpoint, open_checkpoint
 from slicewise.runs.folder import RunFolder
 from slicewise.spec.config import LoraConfig, ModelConfig
 from slicewise.spec.errors import InputError
 
 _SMALL_FILES = ("config.json", "generation_config.json", "adapter_config.json", tensor_files.INDEX)
-_KINDS = "give a run folder, a Hugging Face folder or a hub id"
+_KINDS = "give a run folder, a Hugging Face folder, a hub id or a MaxText checkpoint"
 _VISION = re.compile(r"(model\.)?(vision_tower|multi_modal_projector)\.")
 _BYTE_SIZED = range(257, 513)
 
@@ -130,7 +131,7 @@ class Trained:
             ) from None
 
 
-Source = Pretrained | Trained
+Source = Pretrained | Trained | Checkpoint
 
 
 def open_source(name: str | os.PathLike[str]) -> Source:
@@ -141,6 +142,8 @@ def open_source(name: str | os.PathLike[str]) -> Source:
     numbered = place.name.isdecimal() and place.parent.name == "checkpoints"
     if numbered and is_file(place.parent.parent / "run.json"):
         return Trained(RunFolder(place.parent.parent), int(place.name))
+    if not is_file(place / "config.json") and (checkpoint := open_checkpoint(name)):
+        return checkpoint
     if is_file(place):
         raise InputError(f"{name} is a file; {_KINDS}")
     if in_bucket(name) and not place.exists():

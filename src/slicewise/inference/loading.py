@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 
 from slicewise.families.source import Pretrained, Source, Trained
+from slicewise.maxtext.checkpoint import Checkpoint
 from slicewise.model.layer import Weights
 from slicewise.model.weights import describe_weights, merged
 from slicewise.spec.errors import RunError
@@ -29,6 +30,8 @@ def read_weights(
     like = describe_weights(table, mesh, dtype)
     if isinstance(source, Pretrained):
         return read_pretrained(source.tensors, whole, like)
+    if isinstance(source, Checkpoint):
+        return {path: _in_parts(source, path, wanted) for path, wanted in like.items()}
     with jax.set_mesh(mesh):
         if not source.lora.rank:
             held = jnp.bfloat16 if dtype == jnp.uint16 else dtype
@@ -60,6 +63,15 @@ def _restore(run: Trained, like: Any) -> Weights:
     _verified.add(run)
     weights: Weights = restore(saved[run.step], weights=like)["weights"]
     return weights
+
+
+def _in_parts(source: Checkpoint, path: str, like: Any) -> jax.Array:
+    held = jnp.bfloat16 if like.dtype == jnp.uint16 else like.dtype
+    return jax.make_array_from_callback(
+        like.shape,
+        like.sharding,
+        lambda index: source.read(path, index).astype(held, copy=False).view(like.dtype),
+    )
 
 
 def _as(weight: jax.Array, dtype: Any) -> jax.Array:

@@ -8,7 +8,8 @@ from typing import Any
 
 import tensorstore as ts
 
-from slicewise.files.places import Place
+from slicewise.files.clients import kvstore
+from slicewise.files.places import Place, in_bucket
 from slicewise.spec.errors import InputError
 
 # By our parameter, and by its layer if it has one. Heads are still an axis of their own.
@@ -100,7 +101,7 @@ def _unfused(name: str, leaf: str, array: Any) -> list[tuple[str, Any]]:
 def _stored(items: Place) -> dict[str, Any]:
     """Orbax keeps each array in Zarr, under its keys joined by dots."""
     about = json.loads((items / "_METADATA").read_bytes())
-    base: Any = {"driver": "file", "path": f"{items}/"}
+    base = kvstore(f"{items}/") if in_bucket(items) else {"driver": "file", "path": f"{items}/"}
     if about.get("use_ocdbt", (items / "manifest.ocdbt").exists()):
         base = {"driver": "ocdbt", "base": base}
     files, opening = ts.KvStore.open(base).result(), {}

@@ -176,18 +176,18 @@ no_effect:
     *context_parallel_* ulysses_* prefetch_fsdp_* *_gather_once gather_scanned_kernels_once defer_*
     dense_grad_reduce dense_fsdp_* save_fsdp_* lm_head_fsdp_* decoder_layer_input_unalias
     inhomogeneous_layer_cycle_interval *batch_split* *lineage* max_inflight_computations warm*_in_init
-    warmup_skip_* *_before_run_start
+    use_tunix_gradient_accumulation warmup_skip_* *_before_run_start
   "data is tokenized once and then read from the token store; HF_TOKEN opens private data": >-
     grain_* hf_access_token tokenizer_type tokenizer_trust_remote_code use_truncation max_corpus_chars
     generate_padding_batch_* colocated_python_* train_shard_in_read train_interleave_* eval_cache_*
-    use_tunix_gradient_accumulation eval_per_device_batch_size data_replica_index
+    eval_per_device_batch_size data_replica_index
   "it is for decoding or serving; see slicewise generate": >-
     prompt default_prompt *prefill* decode_sampling_* autoregressive_decode_assert inference_* kv_quant_*
     quantize_kvcache *prefix_caching* generate_slice enable_model_warmup enable_llm_inference_pool
     multi_sampling return_log_prob return_routed_experts *_axis_order reshape_q pagedattn_* vllm_*
     rollout_* use_weight_* weight_sync_* use_raiden_ffi kv_tp_size
   "it belongs to a feature that is off, or that this model always or never has": >-
-    enable_dropout norm_topk_prob use_chat_template lora.* muon_* skip_step_interval mtp_* quantize_mtp distill_*
+    enable_dropout norm_topk_prob use_chat_template lora.lora_* muon_* skip_step_interval mtp_* quantize_mtp distill_*
     *_for_vit *_for_audio *image* *video* audio_* *_audio_column freeze_* dtype_mm vision_* mrope_section
     position_id_per_seconds *mla* *_lora_rank qk_*_head_dim v_head_dim *_wa_proj *indexer_* *index_share*
     prune_shared_indexers *csa_* o_groups compress* ds41_* engram* gdn* *_gdn *mhc* sinkhorn_* moba_*

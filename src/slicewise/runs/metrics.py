@@ -4,16 +4,15 @@ import json
 import math
 import mmap
 import os
-import struct
 import time
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import google_crc32c
-
 from slicewise.files.places import writing
+from slicewise.files.tfrecord import as_record
 from slicewise.runs.folder import RunFolder
+from slicewise.runs.tracker import open_tracker
 
 Row = dict[str, Any]
 
@@ -26,6 +25,7 @@ class MetricsWriter:
         from tensorboardX.proto.event_pb2 import Event
 
         self._event, self._path = Event, folder.metrics
+        self._tracker = open_tracker(folder)
         with writing(self._path):
             self._file = self._path.open("ab")
             self._file.truncate(_end_of(self._path, step))
@@ -46,6 +46,8 @@ class MetricsWriter:
             self._file.write(json.dumps(row).encode() + b"\n")
             self._file.flush()
             self._show(step=row["step"], summary={"value": scalars})
+        if self._tracker:
+            self._tracker.log({key: value for key, value in row.items() if value is not None})
 
     def sync(self) -> None:
         """Before a checkpoint, so that none exists whose steps could go missing from the log."""
@@ -56,15 +58,12 @@ class MetricsWriter:
         for file in (self._file, self._board):
             with suppress(OSError):  # only what `write` has already failed on is left to write
                 file.close()
+        if self._tracker:
+            self._tracker.finish()
 
     def _show(self, **fields: Any) -> None:
-        """A TFRecord: the length and the content, each followed by its masked checksum."""
         content = self._event(wall_time=time.time(), **fields).SerializeToString()
-        for part in (struct.pack("<Q", len(content)), content):
-            crc = google_crc32c.value(part)
-            self._board.write(
-                part + struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) % 2**32)
-            )
+        self._board.write(as_record(content))
         self._board.flush()
 
 

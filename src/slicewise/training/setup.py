@@ -27,6 +27,7 @@ from slicewise.report import training as report
 from slicewise.report.terminal import Terminal, counted
 from slicewise.runs import resume
 from slicewise.runs.folder import RunFolder
+from slicewise.runs.tracker import import_wandb
 from slicewise.spec.config import Config
 from slicewise.spec.errors import InputError
 from slicewise.spec.hardware import cpu_cores
@@ -67,6 +68,8 @@ def set_up(
     with together():
         tokenizer = tokenizer_for(config.data)
         config = with_vocabulary(config, tokenizer)
+        if config.run.wandb and leads:
+            import_wandb()
     saved = _with_absolute_paths(config)
     folder = RunFolder(config.run.dir or resume.default_folder(saved), leads)
     saved = saved.replace("run", dir=str(folder.path))
