@@ -65,6 +65,7 @@ def test_a_list_or_a_mixture_is_one_value():
     ("arguments", "message"),
     [
         ("optim.lr=1", "nothing to sweep"),
+        ("optim.lr=1,2 run.dir=gs://ours/sweep", "give a study a folder on a disk"),
         ("optim.lr=1,", "optim.lr has an empty value"),
         ("optim.lr=1,fast", "with optim.lr=fast: optim.lr=fast should be a valid number"),
         ("optim.rl=1,2", "did you mean optim.lr"),

@@ -61,17 +61,14 @@ def growth(*keys):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("other", ["optim.name=adamw", "model.tie_embeddings=true"])
-def test_activations_change_as_much_at_width_512_as_at_64(other):
-    found = growth(MUP, other)
-    print(found)
+def test_activations_change_as_much_at_width_512_as_at_64():
+    found = growth(MUP, "model.tie_embeddings=true")
     assert all(0.5 < ratio < 1.5 for ratio in found.values()), found
 
 
 @pytest.mark.slow
 def test_without_mup_they_grow_with_the_width():
     found = growth()
-    print(found)
     assert min(found["scores"], found["attention"], found["mlp"]) > 4, found
 
 

@@ -102,6 +102,7 @@ def _axis(key: str, values: Any) -> Axis:
 
 def _range(key: str, ends: Mapping[str, Any]) -> list[str]:
     """Evenly spaced on a log scale, with both ends."""
+    ends = {str(name).lower(): value for name, value in ends.items()}
     try:
         start, stop, count = (float(ends[name]) for name in ("from", "to", "count"))
         if len(ends) > 3 or not (0 < start < np.inf and 0 < stop < np.inf and 1 < count < 1000):

@@ -70,7 +70,7 @@ def scale(
                 job = Job(hosts=hosts, devices=options.devices, cores=cores or None)
                 supervise([f"{run.path}.yaml"], config, job, terminal)
     result: dict[str, Any] = {"systems": [], "comparisons": [], "findings": [], "problems": []}
-    if complete := [run.path for run in runs.values() if _is_complete(run)]:
+    if complete := [run.name for run in runs.values() if _is_complete(run)]:
         found = study(complete)
         found.problems.extend(notes)
         top.replace("report.html", as_page(found).encode())

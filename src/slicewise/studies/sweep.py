@@ -54,7 +54,7 @@ def sweep(
         write_trials(folder, trials)
         signal, flags = None, [folder.path, *["--stop-early"] * options.stop_early]
         if machine and left:
-            flags += ["--devices", shares[0].devices] if machine.platform == "cpu" else []
+            flags += ["--devices", str(shares[0].devices)] if machine.platform == "cpu" else []
             workers = [Worker(worker_command(*flags), share) for share in shares]
             signal = run_trials(left, workers, terminal)
         found = read_sweep(trials)

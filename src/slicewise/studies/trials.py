@@ -10,6 +10,7 @@ from slicewise.data.corpus import make_datasets, open_corpora, tokenizer_for, wi
 from slicewise.data.prepare import Progress
 from slicewise.families.resolve import resolve_config
 from slicewise.families.source import open_source
+from slicewise.files.places import in_bucket
 from slicewise.runs.folder import RunFolder
 from slicewise.runs.resume import settings
 from slicewise.runs.trials import Trial
@@ -29,11 +30,11 @@ def blamed_on(label: str) -> Iterator[None]:
 
 def study_folder(name: str) -> RunFolder:
     """The folder that holds a study's runs."""
+    if in_bucket(name):
+        raise InputError(f"run.dir={name} is in a bucket; give a study a folder on a disk")
     folder = RunFolder(name)
     if folder.exists:
         raise InputError(f"run.dir={name} holds one run, and a study makes many; choose another")
-    if "://" in name:
-        raise InputError(f"run.dir={name} is not on a disk, as a study's has to be")
     return folder
 
 
@@ -55,7 +56,7 @@ def make_trials(grid: Grid, sweep: RunFolder, progress: Progress) -> list[Trial]
             raise InputError(
                 f"{trials[key].label} and {' '.join(overrides)} are the same run; keep one"
             )
-        path = next(sweep.path.glob(f"*_{key}"), sweep.path / f"{_name(values)}_{key}")
+        path = [*sweep.path.glob(f"*_{key}"), sweep.path / f"{_name(values)}_{key}"][0]
         trials[key] = Trial(
             RunFolder(path), values, overrides, config.replace("run", dir=str(path))
         )
