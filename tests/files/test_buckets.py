@@ -1,8 +1,10 @@
 import json
 import os
+import re
 import tempfile
 import time
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import jax
@@ -30,6 +32,8 @@ import slicewise
 from slicewise import InputError
 from slicewise.cli.app import app
 from slicewise.data import store as stores
+from slicewise.data.datasets import TrainSet
+from slicewise.data.order import Mixture
 from slicewise.files import clients, lease
 from slicewise.files.clients import StorageError
 from slicewise.files.places import files_in, locate
@@ -83,6 +87,12 @@ def downloaded(folder, name):
     return name
 
 
+def flip_a_bit(folder):
+    file = max(folder.files(), key=lambda file: file.stat().st_size)
+    content = file.read_bytes()
+    file.write_bytes(bytes([content[0] ^ 1]) + content[1:])
+
+
 def answer(*arguments):
     result = CliRunner().invoke(app, [*map(str, arguments), "--json"], catch_exceptions=False)
     assert result.exit_code == 0, result.output
@@ -104,11 +114,12 @@ def test_data_and_its_token_store_in_a_bucket_are_as_on_a_disk(bucket, monkeypat
     assert documents_of(f"{bucket}/d", **keys) == documents_of("d")
     monkeypatch.setenv("SLICEWISE_CACHE", "another host")
     monkeypatch.setattr(stores, "COPIED_BYTES", 0)
+    local = corpus_of("d", cache="c").spans[0]
     span = corpus_of(f"{bucket}/d", progress=pytest.fail, **keys).spans[0]
-    np.testing.assert_array_equal(
-        span.store.read(990, 2100), corpus_of("d", cache="c").spans[0].store.read(990, 2100)
-    )
+    np.testing.assert_array_equal(span.store.read(990, 2100), local.store.read(990, 2100))
     assert not Path("another host").exists()
+    batches = [TrainSet([one], Mixture([1]), 16, 0).batch(range(40)) for one in (span, local)]
+    np.testing.assert_array_equal(*batches)
 
     (bucket / "d/a-b.jsonl").write_text('{"text": "changed"}\n')
     assert [*b"changed", 256] in documents_of(f"{bucket}/d", **keys)
@@ -118,7 +129,7 @@ def test_data_and_its_token_store_in_a_bucket_are_as_on_a_disk(bucket, monkeypat
 
 
 @both
-def test_a_run_in_a_bucket_is_as_one_on_a_disk_to_every_command(bucket, monkeypatch):
+def test_a_run_in_a_bucket_is_as_one_on_a_disk_to_every_command(server, bucket, monkeypatch):
     upload(bucket, write_corpus())
     keys = [*FLAT, "checkpoint.every=2", "checkpoint.keep=2", f"data.train={bucket}/corpus.jsonl"]
     run = bucket / "runs" / "first"
@@ -127,8 +138,7 @@ def test_a_run_in_a_bucket_is_as_one_on_a_disk_to_every_command(bucket, monkeypa
     assert list(RunFolder(run).saved.steps()) == [6, 4]
 
     # A flipped bit, and what a kill leaves of a later save.
-    file = max((run / "checkpoints/6").files(), key=lambda file: file.stat().st_size)
-    file.write_bytes(bytes([file.read_bytes()[0] ^ 1]) + file.read_bytes()[1:])
+    flip_a_bit(run / "checkpoints/6")
     (run / "checkpoints/8/weights/_METADATA").write_text("{}")
     RunFolder(run).record("failure", 1, error="seen from outside")
     monkeypatch.setenv("SLICEWISE_CACHE", "another host")
@@ -155,6 +165,8 @@ def test_a_run_in_a_bucket_is_as_one_on_a_disk_to_every_command(bucket, monkeypa
         system["tokens_per_second"] == answer("analyze", "copy")["systems"][0]["tokens_per_second"]
     )
     answer("export", run, bucket / "exported")
+    if server.scheme == "gs":
+        return  # the rest asks nothing new of a client
     scored = ["--data", bucket / "corpus.jsonl", "--seq-len=16", "--dtype=float32"]
     loss = answer("eval", "whole", *scored)["loss"]
     assert answer("eval", bucket / "exported", *scored)["loss"] == pytest.approx(loss, rel=1e-5)
@@ -189,6 +201,14 @@ def test_one_writer_holds_a_run_and_one_that_was_frozen_stops(bucket, monkeypatc
     assert json.loads((bucket / "run/events.jsonl").read_bytes())["event"] == "start"
 
 
+def test_of_many_that_ask_for_a_lease_at_once_one_gets_it(bucket):
+    leases = [lease.Lease(bucket / "lock") for _ in range(8)]
+    with ThreadPoolExecutor(8) as pool:
+        assert sum(pool.map(lease.Lease.take, leases)) == 1
+    for one in leases:
+        one.release()
+
+
 def test_what_cannot_work_is_refused_by_name(bucket, monkeypatch):
     for address, message in {
         "az://box/run": "give a path, gs://",
@@ -207,27 +227,33 @@ def test_what_cannot_work_is_refused_by_name(bucket, monkeypatch):
 
 
 def test_a_run_outlasts_a_short_outage_and_reports_a_long_one(server, bucket, monkeypatch):
-    keys = [*FLAT, f"data.train={write_corpus()}", "checkpoint.every=20", "checkpoint.keep=1"]
-    run = RunFolder(bucket / "run")
-    arguments = ["train", *TINY, *keys, f"run.dir={run.path}", "run.steps=1e6"]
-    process = start_command(*arguments, env=os.environ | {"SLICEWISE_STORAGE_PATIENCE": "40"})
-    wait_until(lambda: run.latest_step, process)
-    server.stop()
-    time.sleep(3)
-    server.start()
-    step = run.latest_step
-    wait_until(lambda: run.latest_step > step + 20, process)
-    server.stop()
-    try:
-        _, errors = finish(process, 1)
-    finally:
-        server.start()
-    assert str(bucket) in errors.splitlines()[-1]
-    print(errors)
+    keys = [*FLAT, f"data.train={write_corpus()}", "checkpoint.every=2", "checkpoint.keep=1"]
+    run, steps = RunFolder(bucket / "run"), []
 
-    steps = f"run.steps={run.latest_step + 2}"
-    train(*keys, f"run.dir={run.path}", steps)
-    train(*keys, "run.dir=whole", steps)
+    def outages():
+        wait_until(lambda: time.sleep(0.2) or run.latest_step, server.process)
+        server.stop()
+        time.sleep(2)
+        server.start()
+        steps.append(run.latest_step)
+        wait_until(lambda: time.sleep(0.2) or run.latest_step > steps[0] + 2, server.process)
+        monkeypatch.setenv("SLICEWISE_STORAGE_PATIENCE", "1")
+        wait_until(lambda: time.sleep(0.2) or run.latest_step > steps[0] + 4, server.process)
+        steps.append(run.latest_step)
+        server.stop()
+
+    with ThreadPoolExecutor() as pool:
+        faults = pool.submit(outages)
+        with pytest.raises(StorageError, match=re.escape(str(bucket))):
+            train(*keys, f"run.dir={run.path}", "run.steps=200")
+        faults.result()
+    server.start()
+    monkeypatch.delenv("SLICEWISE_STORAGE_PATIENCE")
+    assert run.latest_step >= steps[1]
+
+    length = f"run.steps={run.latest_step + 1}"
+    train(*keys, f"run.dir={run.path}", length)
+    train(*keys, "run.dir=whole", length, "checkpoint.every=0")
     assert column(downloaded(run.path, "copy"), "loss") == column("whole", "loss")
 
 
@@ -235,7 +261,7 @@ def test_two_hosts_with_no_disk_in_common_are_killed_and_resume_from_empty_folde
     upload(bucket, write_corpus())
     run = RunFolder(bucket / "run")
     keys = [*TINY, *FLAT, f"data.train={bucket}/corpus.jsonl", f"data.cache={bucket}/cache"]
-    keys += [f"run.dir={run.path}", "checkpoint.every=5", "checkpoint.keep=1"]
+    keys += [f"run.dir={run.path}", "checkpoint.every=5", "checkpoint.keep=2"]
 
     def hosts(steps):
         job = {"SLICEWISE_COORDINATOR": f"127.0.0.1:{free_ports(1)[0]}", "SLICEWISE_HOSTS": "2"}
@@ -247,14 +273,17 @@ def test_two_hosts_with_no_disk_in_common_are_killed_and_resume_from_empty_folde
 
     first = list(hosts(10**6))
     try:
-        wait_until(lambda: run.latest_step >= 10, first[0])
+        wait_until(lambda: time.sleep(0.2) or run.latest_step >= 10, first[0])
     finally:
         for process in first:
             process.kill()
             process.communicate()
-    steps = run.latest_step + 7
-    for process in list(hosts(steps)):
-        finish(process)
+    newest = run.latest_step
+    steps = newest + 2
+    flip_a_bit(run.saved[newest] / "optimizer/ocdbt.process_1")
+    assert sum(bool(run.saved.damage(newest, host, 2)) for host in range(2)) == 1
+    said = [" ".join(finish(process)[0].split()) for process in list(hosts(steps))]
+    assert re.search(rf"step {newest} is damaged .* resumed after step {newest - 5}", said[0])
     assert column(downloaded(run.path, "copy"), "step") == list(range(1, steps + 1))
-    train(*keys, "run.dir=whole", f"run.steps={steps}")
+    train(*keys, "run.dir=whole", f"run.steps={steps}", "checkpoint.every=0")
     assert column("copy", "loss") == pytest.approx(column("whole", "loss"), rel=1e-5)

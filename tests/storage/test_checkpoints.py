@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
-from support import TINY, column, finish, rows_of, saved_weights, start_command, train, write_corpus
+from support import TINY, column, finish, rows_of, saved_weights, train, write_corpus
 
 import slicewise
 from slicewise import InputError
@@ -181,16 +181,3 @@ def test_a_full_disk_stops_the_run_with_a_message_and_it_goes_on_once_there_is_r
     train(*keys, "run.dir=run", "run.steps=5")
     train(*keys, "run.dir=whole", "run.steps=5")
     assert column("run", "loss") == column("whole", "loss")
-
-
-@pytest.mark.slow
-def test_two_hosts_agree_to_go_back_from_damage_that_one_of_them_finds():
-    command = ["launch", "--hosts=2", "--devices=1", *TINY, f"data.train={write_corpus()}"]
-    command += ["run.dir=run", "run.steps=4", "checkpoint.every=2"]
-    finish(start_command(*command))
-    losses = column("run", "loss")
-    flip(largest("run/checkpoints/4/optimizer/ocdbt.process_1"))
-    assert sum(bool(RunFolder("run").saved.damage(4, host, 2)) for host in range(2)) == 1
-    assert "step 4 is damaged" in finish(start_command(*command))[0]
-    assert names() == ["2", "4", "4.damaged"]
-    assert column("run", "loss") == losses

@@ -1,8 +1,8 @@
 """Requests to S3 and Cloud Storage: a passing error is retried, and a lasting one reported."""
 
-import math
 import os
 import re
+import sys
 import time
 from functools import cache
 from typing import Any
@@ -36,7 +36,7 @@ def patience() -> float:
 def request(method: str, url: str, *arguments: Any, **options: Any) -> Any:
     """Call an fsspec method. `url` is the place that it concerns, and not an argument."""
     scheme, _, name = url.split("/")[:3]
-    bucket, pause, allowed = f"{scheme}//{name}", 0.25, patience()
+    bucket, pause = f"{scheme}//{name}", 0.25
     while True:
         began = time.monotonic()
         try:
@@ -45,26 +45,36 @@ def request(method: str, url: str, *arguments: Any, **options: Any) -> Any:
             _outages.pop(bucket, None)
             raise
         except Exception as error:  # the clients share no base class
+            if "PreconditionFailed" in str(error.__cause__):  # s3fs knows only Amazon's wording
+                raise FileExistsError(url) from None
             cause = " ".join(str(error).split())[:200] or type(error).__name__
             if isinstance(error, PermissionError) or _REFUSAL.search(f"{error!r} {error}"):
                 raise (StorageError if (bucket, method) in _answered else InputError)(
                     f"{url} was refused ({cause}); check the address, the bucket's permissions "
                     f"and the credentials: {_CREDENTIALS[scheme[:-1]]}"
                 ) from None
-            # One clock for all requests, or each step of giving up would wait as long again.
-            first, last = _outages.get(bucket, (began, -math.inf))
-            first, last = first if began - last < allowed else began, time.monotonic()
-            _outages[bucket] = first, last
-            if last - first >= allowed:
-                raise StorageError(
-                    f"{url} has not answered for {last - first:.0f} s ({cause}); check the network "
-                    f"and the endpoint, or raise {_PATIENCE}. Its checkpoints and data are intact"
-                ) from None
+            _note_failure(bucket, began, cause)
             time.sleep(pause := min(2 * pause, _PAUSE))
         else:
             _outages.pop(bucket, None)
             _answered.add((bucket, method))
             return result
+
+
+def _note_failure(bucket: str, began: float, cause: str) -> None:
+    """All requests share one clock, or each step of giving up would wait as long again."""
+    allowed, now = patience(), time.monotonic()
+    first, last = _outages.get(bucket, (began, began))
+    if began - last > 2 * _PAUSE:  # nothing has been tried since, so that one may long be over
+        first = last = began
+    _outages[bucket] = first, now
+    if now - first >= allowed:
+        raise StorageError(
+            f"{bucket} has failed for {now - first:.0f} s ({cause}); check the network and the "
+            f"endpoint, or raise {_PATIENCE}. The same command goes on once it is back"
+        ) from None
+    if last - first < _PAUSE <= now - first:
+        print(f"{bucket} is failing ({cause}); trying for up to {allowed:g} s", file=sys.stderr)
 
 
 @cache
