@@ -1,7 +1,6 @@
 """Faults to put into a run. As a script, `faults.py FAULT train ...` is a host that has one."""
 
 import itertools
-import os
 import sys
 import threading
 import time
@@ -61,8 +60,8 @@ def slow_data():
     from slicewise.data.datasets import TrainSet
 
     read = TrainSet.batch
-    if os.environ["SLICEWISE_HOST_ID"] == "1":
-        TrainSet.batch = lambda *arguments: time.sleep(0.3) or read(*arguments)
+    if "--host-id=1" in sys.argv:
+        TrainSet.batch = lambda *arguments: time.sleep(1) or read(*arguments)
 
 
 if __name__ == "__main__":

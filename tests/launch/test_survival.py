@@ -65,7 +65,7 @@ def test_an_elastic_run_loses_a_slice_takes_it_back_and_stays_with_the_unbroken_
 
 
 def test_hosts_save_by_one_clock_name_a_straggler_and_stop_together_at_ones_sigterm():
-    keys = ["run.steps=1e6", "checkpoint.every=0", "checkpoint.seconds=2"]
+    keys = ["run.steps=1e6", "checkpoint.every=0", "checkpoint.seconds=6"]
     first, second = faulty_hosts("slow_data", *keys)
     try:
         wait_until(lambda: "data" in [row["cause"] for row in events("straggler")], first)

@@ -74,9 +74,11 @@ def measure_goodput(events: list[Event]) -> Goodput | None:
     events = sorted(events, key=lambda event: event["time"])
     if not any(event["event"] == "steps" and event["seconds"] for event in events):
         return None
-    ended = [{event["event"] for event in attempt} for attempt in attempts(events)]
-    failures = sum("stop" not in kinds for kinds in ended[:-1])
-    failures += sum("failure" in kinds for kinds in ended[-1:])
+    starts = [[event["event"] for event in attempt] for attempt in attempts(events)]
+    failures = sum("stop" not in kinds for kinds in starts[:-1])
+    failures += sum("failure" in kinds for kinds in starts[-1:])
+    # A start that fails early leaves only the supervisor's word of it.
+    failures = max(failures, sum(event.get("cause") in ("killed", "frozen") for event in events))
     saves = [event["seconds"] for event in events if event["event"] == "save"]
     slow = {str((e.get("host"), e.get("cause"))): e for e in events if e["event"] == "straggler"}
     return Goodput(

@@ -1,9 +1,10 @@
 """The training loop."""
 
+import sys
 from collections import Counter
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from concurrent.futures import Future
-from contextlib import closing
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +16,7 @@ from slicewise.data.prefetch import prefetch
 from slicewise.families.source import Source
 from slicewise.inference.evaluation import evaluate
 from slicewise.model.layer import Weights
-from slicewise.parallel.hosts import gather
+from slicewise.parallel.hosts import gather, lost_touch
 from slicewise.parallel.mesh import batch_reader
 from slicewise.report.terminal import Terminal
 from slicewise.runs.folder import RunFolder
@@ -53,7 +54,7 @@ class Trainer:
     def run(self, stop: StopRequest) -> Weights:
         """Train from the newest checkpoint to the last step, the target loss or a signal."""
         config, past_spike, rollbacks = self.program.config, 0, Counter[int]()
-        with self.timeline.watchdog, closing(self.checkpoints):
+        with self.timeline.watchdog, self._finishing_saves():
             while True:
                 done, state, frozen, examples = self._load()
                 examples = max(examples, past_spike)
@@ -134,6 +135,14 @@ class Trainer:
     def reached_target(self, row: Row) -> bool:
         target, loss = self.program.config.eval.target_loss, row.get("eval_loss")
         return target is not None and loss is not None and loss <= target
+
+    @contextmanager
+    def _finishing_saves(self) -> Iterator[None]:
+        try:
+            yield
+        finally:
+            if not lost_touch(sys.exception()):  # a save would wait for the host that has gone
+                self.checkpoints.wait()
 
     @property
     def _checksum_every(self) -> int:

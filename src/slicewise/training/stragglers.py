@@ -12,6 +12,7 @@ from slicewise.parallel.hosts import gather
 from slicewise.report.terminal import Terminal
 from slicewise.training.timeline import Timeline
 
+_STREAK = 3
 _SLOWER = 1.5
 _SHARE = 0.05  # of the time
 _square = jax.jit(lambda x: x @ x)
@@ -21,19 +22,19 @@ class Stragglers:
     def __init__(self, devices: Sequence[Device], timeline: Timeline, terminal: Terminal) -> None:
         self._devices, self._timeline, self._terminal = devices, timeline, terminal
         self._before = self._clocks()
-        self._suspects: set[tuple[int, str]] = set()
+        self._streaks: dict[tuple[int, str], int] = {}
 
     def roll_call(self) -> None:
-        """Name a host that has stood out in the same way twice running."""
+        """Name a host that has stood out in the same way a few times running."""
         before, self._before = self._before, self._clocks()
         wall, *lost = (new - old for new, old in zip(self._before, before, strict=True))
         with self._timeline.timed("verify"):
             slowest = max(map(_matmul_seconds, self._devices))
             found = outliers(gather([*(seconds / wall for seconds in lost), slowest]))
-        for host, cause in sorted(found.keys() & self._suspects):
+        self._streaks = {key: self._streaks.get(key, 0) + 1 for key in found}
+        for host, cause in (key for key in found if self._streaks[key] % _STREAK == 0):
             self._timeline.record("straggler", host, cause=cause, finding=found[host, cause])
             self._terminal.say(f"Straggler: {found[host, cause]}")
-        self._suspects = set(found)
 
     def _clocks(self) -> tuple[float, ...]:
         timeline = self._timeline
