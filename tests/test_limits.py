@@ -50,7 +50,10 @@ def write_inputs():
     for name, copies, lines in (("aliases.yaml", 10, 12), ("chain.yaml", 1, 2000)):
         rows = (f"a{n + 1}: &a{n + 1} [{f'*a{n},' * copies}]\n" for n in range(lines))
         Path(name).write_text("a0: &a0 x\n" + "".join(rows))
-    Path("model").mkdir()
+    for folder in ("model", "large", "deep"):
+        Path(folder).mkdir()
+    sparse("large/config.json", b"{")
+    Path("deep/config.json").write_text("[" * 10**6)
     Path("model/config.json").write_text('{"model_type": "llama"}')
     sparse("model/model.safetensors", (90 * 2**20).to_bytes(8, "little"))
 
@@ -66,6 +69,9 @@ REFUSED = {
         f"prepare {name}.yaml": "past the limit of 100,000 values or 20 levels"
         for name in ("deep", "loop", "aliases", "chain")
     },
+    "prepare model.layers=1e9": "model.layers=1e9 should be less than or equal to 10000",
+    "export large out": "config.json is past the limit of 4 MiB",
+    "export deep out": "config.json is not a JSON object",
     "export model out": "header of 94,371,840 bytes, past the limit of 32 MiB",
 }
 

@@ -123,3 +123,18 @@ def test_ctrl_c_saves_though_it_also_ended_the_reader_of_the_output():
     process.send_signal(signal.SIGINT)
     assert process.wait(60) == 130
     assert Path("run/checkpoints", str(len(rows_of("run")))).is_dir()
+
+
+def test_the_shell_completes_keys():
+    asked = {"COMP_WORDS": "slicewise train optim.warmup_s", "COMP_CWORD": "2"}
+    asked["_SLICEWISE_COMPLETE"] = "complete_bash"
+    done = CliRunner().invoke(app, env=asked, prog_name="slicewise")
+    assert done.stdout.split() == ["optim.warmup_steps="]
+
+
+def test_the_schema_has_each_keys_choices_and_range():
+    sections = json.loads(CliRunner().invoke(app, ["--schema"]).stdout)["$defs"]
+    optim, run = sections["OptimConfig"]["properties"], sections["RunConfig"]["properties"]
+    assert "wsd" in optim["schedule"]["anyOf"][0]["enum"]
+    assert optim["lr"]["anyOf"] == [{"type": "number", "exclusiveMinimum": 0}, {"type": "null"}]
+    assert run["steps"]["anyOf"][0] == {"type": "integer", "minimum": 1}

@@ -1,6 +1,7 @@
 import json
 import os
 import re
+import shutil
 import tempfile
 import time
 import uuid
@@ -287,3 +288,12 @@ def test_two_hosts_with_no_disk_in_common_are_killed_and_resume_from_empty_folde
     assert column(downloaded(run.path, "copy"), "step") == list(range(1, steps + 1))
     train(*keys, "run.dir=whole", f"run.steps={steps}", "checkpoint.every=0")
     assert column("copy", "loss") == pytest.approx(column("whole", "loss"), rel=1e-5)
+
+
+@both
+def test_a_maxtext_checkpoint_in_a_bucket_gives_its_logits(bucket):
+    shutil.unpack_archive(Path(__file__).parents[1] / "maxtext/recorded.zip", "all")
+    shutil.copytree("all/default", "old/checkpoints/9")
+    upload(bucket, *(file for file in Path("old").rglob("*") if file.is_file()))
+    model, theirs = slicewise.load(f"{bucket}/old", devices=1), np.load("all/default.npz")
+    np.testing.assert_allclose(model.logits(theirs["tokens"]), theirs["logits"], rtol=0, atol=1e-4)

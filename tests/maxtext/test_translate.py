@@ -89,6 +89,9 @@ MEANINGS = {
         "data.tokenizer": "Qwen/Qwen3-8B",
         "data.eval": None,
     },
+    f"{GRAIN} model_name=llama3.1-8b-Instruct": {
+        "data.tokenizer": "meta-llama/Llama-3.1-8B-Instruct"
+    },
     "dataset_type=tfds dataset_path=gs://b/ eval_interval=5": {
         "data.train": "gs://b/c4/en/3.1.0/*-train.tfrecord-*",
         "data.eval": "gs://b/c4/en/3.1.0/*-validation.tfrecord-*",
@@ -127,6 +130,8 @@ REFUSED = {
     "global_parameter_scale=3": "power of two",
     "quantization=int4": "the nearest is int8",
     "adamw_mask=embedding": "all but norms and biases",
+    "adamw_mask=[norm,query]": "all but norms and biases",
+    "adamw_mask=norm model_name=qwen2.5-7b": "all but norms and biases",
     "per_device_batch_size=0.1": "no sequence",
     "dcn_tensor_parallelism=2": "can't cross slices",
     "load_full_state_path=a": "give load_parameters_path",
@@ -201,6 +206,14 @@ def test_what_is_printed_is_a_config_with_the_notes_as_comments():
     assert "# Differs: mu_dtype=bfloat16" in printed.stdout
     as_json = CliRunner().invoke(app, ["from-maxtext", *line, "--devices", "24", "--json"])
     assert json.loads(as_json.stdout)["config"]["data"] == yaml.safe_load(printed.stdout)["data"]
+
+
+def test_a_plan_has_the_lines_batch_and_chooses_the_layout():
+    line = ["model_name=llama2-7b", "per_device_batch_size=1", "compile_topology=v5p-16"]
+    planned = CliRunner().invoke(app, ["plan", "--maxtext", *line, "--yaml", "a.yaml"])
+    assert planned.exit_code == 0, planned.output
+    config = load_config("a.yaml")
+    assert config.data.batch_size == 8 and config.compute.remat != "full"
 
 
 @pytest.mark.slow

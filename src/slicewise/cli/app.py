@@ -1,5 +1,6 @@
 """The `slicewise` command. Each subcommand imports what it needs only when it runs."""
 
+import json
 import os
 import sys
 import threading
@@ -26,7 +27,6 @@ from slicewise.parallel.backend import restart_with_huge_pages
 app = typer.Typer(
     help="Train language models with JAX. Start with: slicewise train",
     no_args_is_help=True,
-    add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
@@ -53,10 +53,22 @@ def _show_version(asked: bool) -> None:
         raise typer.Exit
 
 
+def _show_schema(asked: bool) -> None:
+    if asked:
+        from slicewise.spec.config_file import config_schema
+
+        print(json.dumps(config_schema(), indent=2, sort_keys=True))
+        raise typer.Exit
+
+
 @app.callback()
 def _options(
     version: Annotated[
         bool, typer.Option("--version", help="Print the version.", callback=_show_version)
+    ] = False,
+    schema: Annotated[
+        bool,
+        typer.Option("--schema", help="Print the config's JSON Schema.", callback=_show_schema),
     ] = False,
 ) -> None:
     pass

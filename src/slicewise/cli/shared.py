@@ -18,12 +18,23 @@ from slicewise.spec.errors import Corrupted, Diverged, InputError, Interrupted, 
 if TYPE_CHECKING:
     from slicewise.spec.config import Config
 
+
+def _complete(incomplete: str) -> list[str]:
+    """With no match, the shell offers files."""
+    from slicewise.spec.config_file import KEYS, RECIPES
+
+    return [
+        word for word in (*RECIPES, *(f"{key}=" for key in KEYS)) if word.startswith(incomplete)
+    ]
+
+
 Settings = Annotated[
     list[str] | None,
     typer.Argument(
         metavar="[CONFIG] [KEY=VALUE]...",
         help="An optional YAML file or recipe, then any section.key=value to override it.",
         show_default=False,
+        autocompletion=_complete,
     ),
 ]
 ModelPath = Annotated[

@@ -17,6 +17,7 @@ from slicewise.families.family import Family, Json, Tensor
 from slicewise.files.places import fetched, in_bucket, is_file, locate
 from slicewise.maxtext.checkpoint import Checkpoint, open_checkpoint
 from slicewise.runs.folder import RunFolder
+from slicewise.spec import limits
 from slicewise.spec.config import LoraConfig, ModelConfig
 from slicewise.spec.errors import InputError
 
@@ -180,7 +181,10 @@ def stop_tokens(source: Source) -> list[int]:
 
 
 def _json(file: Path, name: str) -> dict[str, Any]:
+    if file.is_file() and file.stat().st_size > limits.CONFIG:
+        most = limits.CONFIG // limits.MIB
+        raise InputError(f"{name}: {file.name} is past the limit of {most} MiB; fetch it again")
     try:
         return {**json.loads(file.read_bytes())} if file.exists() else {}
-    except (OSError, ValueError, TypeError) as error:
+    except (OSError, ValueError, TypeError, RecursionError) as error:
         raise InputError(f"{name}: {file.name} is not a JSON object ({error})") from None

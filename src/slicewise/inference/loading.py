@@ -70,7 +70,7 @@ def _in_parts(source: Checkpoint, path: str, like: Any) -> jax.Array:
     return jax.make_array_from_callback(
         like.shape,
         like.sharding,
-        lambda index: source.read(path, index).astype(held, copy=False).view(like.dtype),
+        lambda index: source.read(path, index or ()).astype(held, copy=False).view(like.dtype),
     )
 
 

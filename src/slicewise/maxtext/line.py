@@ -90,11 +90,14 @@ def named_models() -> dict[str, Keys]:
 
 
 def _named_model(line: Line, file: Path | None) -> Keys:
-    name = line.keys["model_name"] = line.model_name.removesuffix("-Instruct")
+    name, tuned, _ = line.model_name.partition("-Instruct")
+    line.keys["model_name"] = name
     for folder in file.parents[:2] if file else ():
         if (own := folder / "models" / f"{name}.yml").is_file():
             return read_yaml(own)
     keys = line.choice("model_name", {"default": {}} | named_models())
+    if tuned and "tokenizer" in keys and not line.tokenizer_path:
+        line.keys["tokenizer_path"] = keys["tokenizer"] + tuned
     return {key: value for key, value in keys.items() if key != "tokenizer"}
 
 

@@ -52,7 +52,12 @@ _TOKENIZER = "assets/tokenizers/tokenizer.llama2"
 _FP8 = ("fp8", "fp8_e4m3", "fp8_full", "fp8_gpu", "te_fp8_currentscaling", "te_fp8_delayedscaling")
 _QUANTIZE = {"": None, "te_no_quant": None, "int8": "int8", **dict.fromkeys(_FP8, "fp8")}
 # Parameters as adamw_mask sees them: first those that always decay here.
-_MATRICES = ("token_embedder/embedding", "decoder/layers/mlp/wo/kernel")
+_MATRICES = (
+    "token_embedder/embedding",
+    "decoder/logits_dense/kernel",
+    *(f"decoder/layers/mlp/{name}/kernel" for name in ("wi_0", "wi_1", "wo")),
+    *(f"decoder/layers/self_attention/{name}/kernel" for name in ("query", "key", "value", "out")),
+)
 _VECTORS = ("decoder/decoder_norm/scale", "decoder/layers/pre_self_attention_layer_norm/scale")
 
 
@@ -113,7 +118,7 @@ def _run(line: Line) -> dict[str, Keys]:
             "mllog": line.enable_mllog or None,
             "wandb": line.wandb_project_name if line.enable_wandb else None,
         },
-        "checkpoint": {"every": period, **kept},
+        "checkpoint": {"every": period, "seconds": 0, **kept},
         "eval": {"every": max(line.eval_interval, 0)},
     }
     if not period:
@@ -217,11 +222,15 @@ def _optimizer(line: Line) -> Keys:
     }
     if name == "sgd":
         return keys | {"weight_decay": 0}
+    biased = line.attention_bias or line.decoder_block == "gpt3"
+    vectors = [*_VECTORS, *["decoder/layers/self_attention/query/bias"] * biased]
     try:
-        spared = [n for n in _MATRICES + _VECTORS if any(re.search(p, n) for p in line.adamw_mask)]
+        spared = [
+            n for n in (*_MATRICES, *vectors) if any(re.search(p, n) for p in line.adamw_mask)
+        ]
     except re.error:
         spared = []
-    if line.adamw_mask and spared != list(_VECTORS):
+    if line.adamw_mask and spared != vectors:
         raise line.refusal("adamw_mask", "all decays, or all but norms and biases: [norm,bias]")
     if offsets := line.decoder_block == "gpt3" and not spared:
         line.differs("decoder_block", "norms and biases don't decay, where MaxText's norms go to 1")

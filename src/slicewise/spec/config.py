@@ -17,6 +17,7 @@ from pydantic import (
     model_validator,
 )
 
+from slicewise.spec import limits
 from slicewise.spec.presets import PRESETS
 
 
@@ -64,8 +65,8 @@ def _weight(path: str, weight: Any) -> float:
     raise ValueError(f"needs a positive weight for {path}, as in {{a.txt: 0.7, b.txt: 0.3}}")
 
 
-Whole = Annotated[int, BeforeValidator(_whole_number), Field(ge=0)]
-Count = Annotated[int, BeforeValidator(_whole_number), Field(ge=1)]
+Whole = Annotated[int, Field(ge=0), BeforeValidator(_whole_number)]
+Count = Annotated[int, Field(ge=1), BeforeValidator(_whole_number)]
 Degree = Annotated[int, AfterValidator(_degree)]
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
@@ -137,7 +138,7 @@ def _pattern(value: str) -> str:
 class ModelConfig(Section):
     preset: Annotated[str | None, AnyCase] = None
     load: Text | None = None
-    layers: Count = 4
+    layers: Annotated[Count, Field(le=limits.LAYERS)] = 4
     width: Count = 128
     heads: Count = 4
     kv_heads: Count = Field(default_factory=lambda model: model["heads"])

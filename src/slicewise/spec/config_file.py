@@ -69,6 +69,20 @@ def dump_config(config: Config) -> str:
     return yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
 
 
+def config_schema() -> dict[str, Any]:
+    """For editors. A key may also be null, or be written with dots."""
+    schema = Config.model_json_schema()
+    for section in (schema, *schema["$defs"].values()):
+        section["patternProperties"] = {r"\.": {}}
+        section.pop("description", None)
+        for name, one in section["properties"].items():
+            default = {"default": one["default"]} if "default" in one and "$ref" not in one else {}
+            kinds = one.get("anyOf") or [{k: one[k] for k in one.keys() - {"title", "default"}}]
+            null = [{"type": "null"}] * ({"type": "null"} not in kinds)
+            section["properties"][name] = {"anyOf": kinds + null, **default}
+    return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema}
+
+
 def flatten(tree: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
     """Nested sections as dotted keys, which may also be written directly."""
     flat: dict[str, Any] = {}

@@ -8,6 +8,7 @@ FREE_EXPANSION = 16 * MIB  # below which any ratio is harmless
 CONFIG = 4 * MIB
 CONFIG_VALUES = 100_000  # with every alias written out
 CONFIG_DEPTH = 20
+LAYERS = 10_000  # the parameter table lists each
 TENSOR_HEADER = 32 * MIB
 TEMPLATE_SECONDS = 5  # of CPU time, for one conversation
 TEMPLATE_MEMORY = 1024 * MIB
