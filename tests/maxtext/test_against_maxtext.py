@@ -16,6 +16,7 @@ from slicewise import InputError
 from slicewise.families.source import open_source
 from slicewise.inference.export import export
 from slicewise.inference.loading import read_weights
+from slicewise.maxtext.line import named_models
 from slicewise.maxtext.translate import translate
 from slicewise.spec.config_file import make_config
 from slicewise.spec.parameters import parameter_count
@@ -79,6 +80,15 @@ def test_a_run_a_step_and_its_items_all_name_the_checkpoint(saved):
     names = ["run", "run/checkpoints/10", "run/checkpoints/10/items/"]
     assert len({(s.address, s.fingerprint) for s in map(open_source, names)}) == 1
     assert open_source("run").model == open_source(keys_for(saved, "default")["model.load"]).model
+
+
+def test_a_checkpoint_is_known_by_its_shape_unless_two_models_have_it(saved, monkeypatch):
+    tiny = {"base_emb_dim": 16, "base_num_query_heads": 4, "base_mlp_dim": 24, "vocab_size": 40}
+    monkeypatch.setitem(named_models(), "qwen3-8b", named_models()["qwen3-8b"] | tiny)
+    assert open_source(saved / "qwen3").model.rope_theta == 1e6
+    monkeypatch.setitem(named_models(), "qwen3-4b", named_models()["qwen3-4b"] | tiny)
+    with pytest.raises(InputError, match="it may be qwen3-4b or qwen3-8b; add @model_name="):
+        open_source(saved / "qwen3")
 
 
 @pytest.mark.parametrize(

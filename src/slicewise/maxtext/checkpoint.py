@@ -144,7 +144,7 @@ class Checkpoint:
         sizes = ("base_emb_dim", "base_num_query_heads", "base_mlp_dim", "vocab_size")
         names = [n for n, keys in named_models().items() if all(keys[k] == shape[k] for k in sizes)]
         if names[1:]:
-            raise InputError(f"it may be {' or '.join(names)}; add @model_name={names[0]} or so")
+            raise InputError(f"it may be {' or '.join(names)}; add @model_name=NAME to its path")
         self.remarks.append(f"read as MaxText's {names[0] if names else 'default'} model")
         return names[0] if names else "default"
 
