@@ -1,3 +1,4 @@
+import gzip
 import json
 import os
 import re
@@ -20,6 +21,7 @@ from support import (
     corpus_of,
     documents_of,
     finish,
+    prose,
     rows_of,
     saved_weights,
     start_command,
@@ -33,12 +35,15 @@ import slicewise
 from slicewise import InputError
 from slicewise.cli.app import app
 from slicewise.data import store as stores
+from slicewise.data.corpus import tokenizer_for
 from slicewise.data.datasets import TrainSet
 from slicewise.data.order import Mixture
+from slicewise.data.tokenizer import Bytes
 from slicewise.files import clients, lease
 from slicewise.files.clients import StorageError
 from slicewise.files.places import files_in, locate
 from slicewise.runs.folder import RunFolder
+from slicewise.spec.config import DataConfig
 
 pytestmark = pytest.mark.slow
 both = pytest.mark.parametrize("server", ["s3", "gs"], indirect=True)
@@ -106,7 +111,8 @@ def test_data_and_its_token_store_in_a_bucket_are_as_on_a_disk(bucket, monkeypat
     files = [write_corpus(f"d/{name}.jsonl", seed=len(name)) for name in ("a/b", "a-b", ".hidden")]
     pq.write_table(pa.table({"text": ["one", "two"]}), "d/c.parquet")
     Path("d/README.md").write_text("not data")
-    upload(bucket, *files, "d/c.parquet", "d/README.md")
+    Path("d/long.txt.gz").write_bytes(gzip.compress(prose(300).encode()))
+    upload(bucket, *files, "d/c.parquet", "d/README.md", "d/long.txt.gz")
     monkeypatch.setattr(stores, "SHARD_TOKENS", 1000)
     for source in ("d", "d/*.jsonl", "d/**/*b.jsonl", "d/c.parquet"):
         assert documents_of(f"{bucket}/{source}") == documents_of(source)
@@ -127,6 +133,20 @@ def test_data_and_its_token_store_in_a_bucket_are_as_on_a_disk(bucket, monkeypat
     for missing in ("e", "d/*.txt"):
         with pytest.raises(InputError, match="no file matches"):
             corpus_of(f"{bucket}/{missing}")
+
+
+def test_a_tokenizer_a_template_and_a_table_are_read_from_a_bucket(bucket):
+    for name, content in Bytes().portable.files.items():
+        (bucket / "words" / name).write_bytes(content)
+    (bucket / "chat.jinja").write_text("{{ messages }}")
+    for name in ("words", "words/tokenizer.json"):
+        data = DataConfig(tokenizer=f"{bucket}/{name}", chat_template=f"{bucket}/chat.jinja")
+        tokenizer = tokenizer_for(data)
+        assert (tokenizer.encode(["ab"]), tokenizer.chat_template) == ([[97, 98]], "{{ messages }}")
+    with pytest.raises(InputError, match="does not exist"):
+        tokenizer_for(DataConfig(tokenizer=f"{bucket}/other.json"))
+    (bucket / "own.csv").write_text("name,accelerator,chips,minutes_to_train\nmine,v6e,8,5\n")
+    assert answer("analyze", bucket / "own.csv")["systems"][0]["chips"] == 8
 
 
 @both
