@@ -5,6 +5,7 @@ from typing import NamedTuple
 from slicewise.planning.job import Job, expert_rows
 
 _MOMENTS = {"adamw": 2, "muon": 1}
+_JOINED = ("key", "value", "gate")  # to another matrix, with which they read their input
 _LAYER_SECONDS = 100e-6  # to launch one layer's kernels, both ways
 
 
@@ -51,7 +52,7 @@ def count_compute(job: Job) -> Compute:
         else:
             dense += flops * (1 + backward + redo)
         # At best, all elementwise work is fused into the reading and writing of these.
-        moved += (inputs + outputs) * matrix.layers * (3 + redo) * (rows if matrix.routed else 1)
+        moved += (inputs * (not matrix.name.endswith(_JOINED)) + outputs) * matrix.layers * (3 + redo) * (rows if matrix.routed else 1)
     redone = again / forward if forward else 0
     # Two norms read and write the residual stream, and two additions read it.
     moved += (
@@ -84,7 +85,7 @@ def count_compute(job: Job) -> Compute:
         / bandwidth,
         launches=_LAYER_SECONDS * passes * model.layers / place.stages,
         # Reading and writing the weights and the moments, and adding up the gradients.
-        optimizer=(updated * (16 + 8 * moments(job)) + place.trained.held * 12 * (passes - 1))
+        optimizer=(updated * (16 + 8 * moments(job)) + place.trained.held * 4 * (passes - 1))
         / bandwidth,
         redone=redone,
     )

@@ -116,9 +116,8 @@ def _job(row: dict[str, Any], market: Market, notes: list[str]) -> Job:
     slices = slices or -(-row["chips"] // chip.largest_slice)
     slices = max(slices, -(-row["chips"] // chip.largest_slice) if chip.torus_axes == 2 else 1)
     cluster = Cluster(chip, max(row["chips"] // slices, 1), slices)
-    stack = re.sub(r"[^a-z]|(?<=megatron).*", "", row.get("framework", "")).replace(
-        "nemo", "megatron"
-    )
+    stack = re.sub(r"[^a-z]", "", row.get("framework", ""))
+    stack = "megatron" if re.search("megatron|nemo", stack) else stack
     config = _config(row)
     work = Workload(config, _table(config, row.get("arch_extra", "")))
     place = Placement(work, cluster, _mesh(row, cluster), stack)
@@ -141,7 +140,7 @@ def _job(row: dict[str, Any], market: Market, notes: list[str]) -> Job:
         accumulate=1 if place.stages > 1 else parts,
         microbatches=parts if place.stages > 1 else 1,
         interleave=row.get("pp_interleave", max(min(depth, 4), 1)),
-        zero_stage=row.get("zero_stage", 3 if place.degree("fsdp") > 1 else 0),
+        zero_stage=row.get("zero_stage", 3 if place.degree("fsdp") > 1 else int(stack == "megatron")),
         sequence_parallel="sequence" in remat
         or stack == "maxtext"
         or date >= _SEQUENCE_PARALLEL_SINCE,
