@@ -49,6 +49,12 @@ class Cluster:
         peaks = self.chip.peak_flops
         return peaks.get(precision, peaks["bfloat16"] / slower) / self.chip.devices_per_chip
 
+    @property
+    def host_bandwidth(self) -> float:
+        """Of a device. Assumed: half the rate of PCIe 4.0, or of 5.0 for the faster chips."""
+        fast = self.chip.peak_flops["bfloat16"] > 900e12
+        return (32e9 if fast else 16e9) / self.chip.devices_per_chip
+
     @cached_property
     def _torus(self) -> tuple[int, ...]:
         return tori(self.chip).get(self.chips, (self.chips,))

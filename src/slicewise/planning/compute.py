@@ -52,7 +52,12 @@ def count_compute(job: Job) -> Compute:
         else:
             dense += flops * (1 + backward + redo)
         # At best, all elementwise work is fused into the reading and writing of these.
-        moved += (inputs * (not matrix.name.endswith(_JOINED)) + outputs) * matrix.layers * (3 + redo) * (rows if matrix.routed else 1)
+        moved += (
+            (inputs * (not matrix.name.endswith(_JOINED)) + outputs)
+            * matrix.layers
+            * (3 + redo)
+            * (rows if matrix.routed else 1)
+        )
     redone = again / forward if forward else 0
     # Two norms read and write the residual stream, and two additions read it.
     moved += (

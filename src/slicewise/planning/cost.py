@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 from slicewise.analysis.goodput import best_interval
 from slicewise.planning.job import Job
 from slicewise.planning.memory import state_bytes
-from slicewise.planning.traffic import HOST_BANDWIDTH
 
 CHIP_HOURS_TO_FAILURE = 50_700  # Llama 3's 419 unplanned stops (arXiv 2407.21783)
 RESTART_SECONDS = 600  # to notice, find a machine, compile and restore
@@ -25,7 +24,7 @@ def uptime(job: Job, step_seconds: float, chip_hours_to_failure: float, fixed: A
     if cluster.is_cpu:
         return Uptime(1, None, {})
     between = chip_hours_to_failure * 3600 / (cluster.chips * cluster.slices)
-    save = _SAVE_SECONDS + sum(state_bytes(job)) / HOST_BANDWIDTH
+    save = _SAVE_SECONDS + sum(state_bytes(job)) / cluster.host_bandwidth
     keys = {
         "checkpoint.seconds": round(max(best_interval(save, between), 1)),
         "checkpoint.every": 0,

@@ -5,7 +5,8 @@ from typing import NamedTuple
 from slicewise.planning.compute import moments
 from slicewise.planning.job import Job, expert_rows
 
-_CHUNK_LOGITS = 2**28
+_CHUNK_LOGITS = 2**28  # as in `ops.loss`
+_LANES = 128  # a TPU pads an array's last axis to this
 
 
 class State(NamedTuple):
@@ -21,52 +22,59 @@ def state_bytes(job: Job) -> State:
 
 
 def saved_bytes(job: Job, names: frozenset[str] | None) -> float:
-    """Of these activations, from the forward pass to the backward one."""
+    """Of these activations, or with None of all, from the forward pass to the backward one."""
     place, work = job.placement, job.placement.work
     model, rows = work.model, expert_rows(place) if work.sparse_layers else 0
-    widths = {"input": model.width, "attended": model.heads * model.head_dim}
-    total = float(
-        sum(model.layers * n for name, n in widths.items() if names is None or name in names)
-    )
+    padding = max(_LANES / model.head_dim, 1) if place.cluster.chip.torus_axes else 1
+    widths = {"input": model.width, "attended": model.heads * model.head_dim * padding}
+    widths = {name: width * model.layers for name, width in widths.items()}
     for one in work.matrices:
-        if (names is None or one.name in names) and one.name not in ("down", "shared_down"):
-            total += one.outputs * one.layers * (rows if one.routed else 1)
-    return (
-        total
-        / place.tensor
-        * place.tokens
-        / job.accumulate
-        * (1 + job.bubble)
-        / place.stages
-        * job.bytes
-    )
+        if one.name not in ("down", "shared_down"):
+            widths[one.name] = one.outputs * one.layers * (rows if one.routed else 1)
+    total = sum(width for name, width in widths.items() if names is None or name in names)
+    if names is None and place.own:
+        # Autodiff also keeps the steps of each activation function, and those of norms in float32.
+        total += 4 * sum(width for name, width in widths.items() if name.endswith("up"))
+        total += 14 * widths["input"]
+    tokens = place.tokens / job.accumulate * (1 + job.bubble) / place.stages
+    return total / place.tensor * tokens * job.bytes
 
 
 def count_memory(job: Job) -> dict[str, float]:
-    """At the step's peak, which is in the loss, in the backward pass or just after it."""
+    """At the step's peak, which is in the loss, in the layers' backward pass or in the update.
+
+    The state and the saved activations are counted. How many buffers of each size the compiler keeps
+    at once is fitted to what it reports: see `benchmarks/plan_memory.py`.
+    """
     place, size, work = job.placement, job.bytes, job.placement.work
     model, state, tokens = work.model, state_bytes(job), job.microbatch_tokens
-    local = place.trained.in_slice if job.sums_in_replicas else place.trained.held
-    gradients, summed = 4 * local, 4 * local * (job.accumulate > 1)
-    saved = saved_bytes(job, job.kept and job.kept - job.offloaded)
-    table, vocab = model.vocab_size * model.width / place.tensor, model.vocab_size / place.tensor
+    gradients = 4 * (place.trained.in_slice if job.sums_in_replicas else place.trained.held)
+    summed, saved = (
+        gradients * (job.accumulate > 1),
+        saved_bytes(job, job.kept and job.kept - job.offloaded),
+    )
+
+    layers, vocab = place.dense.held + place.experts.held, model.vocab_size / place.tensor
+    table = vocab * model.width / (3 if work.frozen else 1)  # whole, with its gradients
     logits = min(place.tokens / job.accumulate / place.stages * vocab, _CHUNK_LOGITS)
-    layer = (place.dense.used + place.experts.used) * place.stages / model.layers
+    layer = size * (place.dense.used + place.experts.used) * place.stages / model.layers
     mlp = model.expert_width * expert_rows(place) if work.sparse_layers else model.mlp_width
-    working = tokens * size * (8 * mlp / place.tensor + 8 * model.width) + 2 * size * layer
+    inner = tokens * size * mlp * (1 + model.gated_mlp) / place.tensor
+    hidden = tokens * size * model.width
+    # Most of the weights are cast once, outside the layers' loop. A pipeline's ends hold all rows.
+    lasting = 1.6 * layers * (size == 2 and not work.frozen)
+    lasting += 9 * hidden * job.microbatches / place.tensor * (place.stages > 1)
+    fetched = 0.55 * state.optimizer * job.offload_optimizer
     phases = [
-        (summed, saved, 8 * table + 6 * logits),
-        (summed + gradients, saved, 2 * table + working),
-        (summed + gradients, 0, 10 * table),
+        (summed + 0.6 * gradients, saved, lasting + 6 * table + 5 * logits + 6 * hidden),
+        (summed + gradients, saved, lasting + 4 * table + 2.75 * inner + 14 * hidden + layer / 2),
+        (summed + gradients, 0, 10 * table + fetched),
     ]
-    gradients, saved, buffers = max(phases, key=sum)
+    peak = dict(zip(("gradients", "activations", "buffers"), max(phases, key=sum), strict=True))
     return {
-        "weights": state.weights + 2 * (place.dense.held + place.experts.held),
+        "weights": state.weights,
         "optimizer": state.optimizer * (not job.offload_optimizer),
-        "gradients": gradients,
-        "activations": saved,
-        "buffers": buffers,
-    }
+    } | peak
 
 
 def host_bytes(job: Job) -> float:

@@ -140,7 +140,9 @@ def _job(row: dict[str, Any], market: Market, notes: list[str]) -> Job:
         accumulate=1 if place.stages > 1 else parts,
         microbatches=parts if place.stages > 1 else 1,
         interleave=row.get("pp_interleave", max(min(depth, 4), 1)),
-        zero_stage=row.get("zero_stage", 3 if place.degree("fsdp") > 1 else int(stack == "megatron")),
+        zero_stage=row.get(
+            "zero_stage", 3 if place.degree("fsdp") > 1 else int(stack == "megatron")
+        ),
         sequence_parallel="sequence" in remat
         or stack == "maxtext"
         or date >= _SEQUENCE_PARALLEL_SINCE,

@@ -8,7 +8,6 @@ from slicewise.planning.job import Job, Placement
 from slicewise.planning.memory import saved_bytes, state_bytes
 
 _HOP_SECONDS = {"ici": 1e-6, "dcn": 10e-6}
-HOST_BANDWIDTH = 32e9  # PCIe 4.0, each way
 
 When = Literal["background", "tensor", "blocking"]
 
@@ -38,7 +37,7 @@ def count_traffic(job: Job, redone: float) -> Traffic:
         name = network if one.when == "background" else f"{network}_blocking"
         name = "tensor" if (network, one.when) == ("ici", "tensor") else name
         seconds[name] += one.times * _seconds(place, one, network)
-    host = HOST_BANDWIDTH / place.cluster.chip.devices_per_chip
+    host = place.cluster.host_bandwidth
     if job.offloaded:
         seconds["host"] = 2 * saved_bytes(job, job.offloaded) * job.accumulate / host
     if job.offload_optimizer:
@@ -100,10 +99,10 @@ def _weights(job: Job) -> Iterator[Transfer]:
 def _gradients(job: Job) -> Iterator[Transfer]:
     """Between replicas, once a step."""
     place, trained = job.placement, job.placement.trained
-    if not place.own:  # replicas in one slice share the work of crossing DCN
+    sharing = place.mesh.get("data", 1)  # replicas in one slice share the work of crossing DCN
+    if not place.own:
         yield Transfer(("data",), trained.held * job.bytes, 1, "background", "reduce")
-        shard = trained.held * job.bytes / place.mesh.get("data", 1)
-        yield Transfer(("dcn_data",), shard, 1, "background", "reduce")
+        yield Transfer(("dcn_data",), trained.held * job.bytes / sharing, 1, "background", "reduce")
         return
     late, every = job.sums_in_replicas, place.work.config.diloco.sync_every
     when: When = "blocking" if late else "background"
@@ -115,9 +114,11 @@ def _gradients(job: Job) -> Iterator[Transfer]:
         )
     yield Transfer(("data",), total, 1, when, "reduce")
     if every:
-        yield Transfer(("dcn_data",), 4 * trained.in_slice, 1 / every, "blocking", "reduce")
+        yield Transfer(
+            ("dcn_data",), 4 * trained.in_slice / sharing, 1 / every, "blocking", "reduce"
+        )
     else:
-        yield Transfer(("dcn_data", "dcn_fsdp"), total, 1, when, "reduce")
+        yield Transfer(("dcn_data", "dcn_fsdp"), total / sharing, 1, when, "reduce")
     if not place.work.frozen:  # each stage has a copy of the tables
         tables = (
             job.bytes * place.tables.in_slice
