@@ -2,9 +2,9 @@
 
     python benchmarks/plan_memory.py [--compile]
 
-It compares with the figures in compiled_jobs.csv. With --compile, which needs the tpu extra, it first
-fills in those that are empty. The `fit` jobs set the counts of buffers in planning/memory.py. The
-`check` jobs are layouts that the planner then chose.
+It compares with the figures in compiled_jobs.csv. With --compile, which needs the tpu extra, it
+first fills in those that are empty. The `fit` jobs set the buffers' counts in planning/memory.py.
+The `check` jobs had no part in that, and the last twelve are layouts that the planner chose.
 """
 
 import csv

@@ -2,6 +2,7 @@ import json
 import random
 import subprocess
 import sys
+from importlib.util import find_spec
 from itertools import product
 from pathlib import Path
 
@@ -210,3 +211,13 @@ def test_the_best_plan_trains_as_it_is_and_its_run_corrects_the_next_plan():
     (second,) = layouts(keys, "cpu-2", slices=2, calibrate="run")
     times = sorted(row["step_seconds"] for row in rows_of("run"))
     assert second["step_seconds"] == pytest.approx((times[3] + times[4]) / 2)
+
+
+@pytest.mark.tpu
+@pytest.mark.slow
+@pytest.mark.skipif(not find_spec("libtpu"), reason="the tpu extra is not installed")
+def test_verify_asks_the_real_compiler():
+    keys = ["model.layers=4", "model.width=512", "data.seq_len=256", "mesh.dcn.data=2"]
+    (row,) = layouts([*keys, "model.vocab_size=8192"], "v5e-4", slices=2, verify=True)
+    assert row["compiled"]["fits"]
+    assert row["dcn_bytes"] == pytest.approx(row["compiled"]["dcn_bytes"], rel=0.02)

@@ -1,16 +1,19 @@
+import csv
 from dataclasses import replace
 from itertools import pairwise
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from support import ROOT
 
+from slicewise.cli.shared import read_config
 from slicewise.planning.clusters import Market
 from slicewise.planning.compute import count_compute
 from slicewise.planning.job import job_for
 from slicewise.planning.memory import count_memory
 from slicewise.planning.step import Constants, count_work, predict, step_parts
-from slicewise.planning.traffic import count_traffic
+from slicewise.planning.traffic import count_traffic, dcn_bytes
 from slicewise.spec.config_file import make_config
 from slicewise.spec.flops import flops_per_token
 
@@ -98,3 +101,15 @@ def test_the_bubble_is_what_train_prints():
     parts = predict(llama_on("v5p-128", **keys))
     busy = parts["matmuls"] + parts["attention"] + parts["memory"]
     assert parts["bubble"] / (busy + parts["bubble"]) == pytest.approx(3 / (8 * 2 + 3))
+
+
+COMPILED = list(csv.DictReader((ROOT / "benchmarks/compiled_jobs.csv").read_text().splitlines()))
+
+
+@pytest.mark.parametrize("row", COMPILED, ids=range(len(COMPILED)))
+def test_memory_and_dcn_bytes_are_those_that_the_tpu_compiler_reported(row):
+    job = job_for(MARKET.cluster(row["on"], int(row["slices"])), read_config(row["keys"].split()))
+    assert sum(count_memory(job).values()) / 2**30 == pytest.approx(float(row["hbm_gib"]), rel=0.1)
+    if row["dcn_bytes"]:
+        padded = "model.width=1600" in row["keys"]  # the compiler pads its shards of 100 rows
+        assert dcn_bytes(job) == pytest.approx(int(row["dcn_bytes"]), rel=0.07 if padded else 0.02)

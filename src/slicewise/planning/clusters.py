@@ -124,7 +124,7 @@ class Market:
     """The catalogue, under a user's file of hardware and then their prices."""
 
     def __init__(self, file: Any = None, prices: Mapping[str, Any] | None = None) -> None:
-        self.chips = dict(hardware.catalogue())
+        self.chips = hardware.catalogue() | {"cpu": cpu_cluster(1).chip}
         if file:
             path = Path(os.path.expanduser(file))
             sheet = read_sheet(path, _FORM)
@@ -144,7 +144,8 @@ class Market:
     def cluster(self, name: str, slices: int) -> Cluster:
         family, _, number = name.strip().lower().rpartition("-")
         if family == "cpu" and number.isdecimal() and int(number):
-            return cpu_cluster(int(number), slices)
+            simulated = cpu_cluster(int(number), slices)
+            return replace(simulated, chip=replace(simulated.chip, price=self.chips["cpu"].price))
         target = parse_slice(name, self.chips.get(family))
         chip = self.chips[target.accelerator.name]
         if target.chips > (most := chip.largest_slice):

@@ -40,29 +40,25 @@ def count_compute(job: Job) -> Compute:
 
     dense = routed = moved = forward = again = 0.0
     rows = expert_rows(place) if work.sparse_layers else 0
-    for matrix in work.matrices:
-        inputs = matrix.inputs / tensor if matrix.splits_inputs else matrix.inputs
-        outputs = matrix.outputs if matrix.splits_inputs else matrix.outputs / tensor
-        flops = 2 * _padded(inputs, tile) * _padded(outputs, tile) * matrix.layers
-        flops *= model.experts_per_token if matrix.routed else 1
-        redo = job.redoes(matrix.name)
-        forward, again = forward + flops, again + flops * redo
-        if matrix.routed:
+    for name, layers, whole_inputs, whole_outputs, parameter in work.matrices:
+        by_rows, sparse = parameter.axes[-2] in ("heads", "mlp"), parameter.role == "expert"
+        inputs = whole_inputs / (tensor if by_rows else 1)
+        outputs = whole_outputs / (1 if by_rows else tensor)
+        flops, redo = 2 * _padded(inputs, tile) * _padded(outputs, tile) * layers, job.redoes(name)
+        if sparse:
+            flops *= model.experts_per_token
             routed += flops * (1 + backward + redo)
         else:
             dense += flops * (1 + backward + redo)
+        forward, again = forward + flops, again + flops * redo
         # At best, all elementwise work is fused into the reading and writing of these.
-        moved += (
-            (inputs * (not matrix.name.endswith(_JOINED)) + outputs)
-            * matrix.layers
-            * (3 + redo)
-            * (rows if matrix.routed else 1)
-        )
+        operands = outputs if name.endswith(_JOINED) else inputs + outputs
+        moved += operands * layers * (3 + redo) * (rows if sparse else 1)
     redone = again / forward if forward else 0
     # Two norms read and write the residual stream, and two additions read it.
-    moved += (
-        6 * model.width * model.layers * (3 + redone) / (tensor if job.sequence_parallel else 1)
-    )
+    stream = model.width / (tensor if job.sequence_parallel else 1)
+    moved += 6 * stream * model.layers * (3 + redone)
+    sorted_rows = 4 * rows * model.width * work.sparse_layers * (3 + redone)
     weights = (place.dense.used + place.experts.used) * passes * (3 + redone)
 
     # Slicewise's stages share the output head. Elsewhere the last has it all, and sets the pace.
@@ -70,6 +66,8 @@ def count_compute(job: Job) -> Compute:
     head = 2 * (1 + backward) * logits * model.width
     fused, plain, scores = _attention(job)
     updated = place.trained.held / (place.degree("data") if job.zero_stage in (1, 2) else 1)
+    # Reading and writing the weights and the moments, and adding up the microbatches' gradients.
+    update = updated * (16 + 8 * moments(job)) + place.trained.held * 4 * (passes - 1)
     short = _padded(job.microbatch_tokens, tile) / job.microbatch_tokens
     scale, narrow = in_stage * short / cluster.peak(job.precision), job.precision in ("int8", "fp8")
     return Compute(
@@ -80,18 +78,9 @@ def count_compute(job: Job) -> Compute:
         attention=fused * in_stage / wide,
         scores=scores * in_stage * size / bandwidth,
         streaming=((moved * in_stage + weights) * size + 8 * logits) / bandwidth,
-        routing=4
-        * rows
-        * model.width
-        * work.sparse_layers
-        * (3 + redone)
-        * in_stage
-        * size
-        / bandwidth,
+        routing=sorted_rows * in_stage * size / bandwidth,
         launches=_LAYER_SECONDS * passes * model.layers / place.stages,
-        # Reading and writing the weights and the moments, and adding up the gradients.
-        optimizer=(updated * (16 + 8 * moments(job)) + place.trained.held * 4 * (passes - 1))
-        / bandwidth,
+        optimizer=update / bandwidth,
         redone=redone,
     )
 

@@ -9,22 +9,21 @@ from typing import NamedTuple, Self
 
 from slicewise.planning.clusters import Cluster
 from slicewise.spec.axes import RULES, mesh_axes
-from slicewise.spec.config import ComputeConfig, Config, ModelConfig
+from slicewise.spec.config import ComputeConfig, Config
 from slicewise.spec.mesh import mesh_shape, microbatches
-from slicewise.spec.parameters import Table, adapter_table, parameter_table
+from slicewise.spec.parameters import Parameter, Table, adapter_table, parameter_table
 from slicewise.spec.remat import KEPT
 
 OWN = "slicewise"
-_TABLES = ("embedding", "head")
+LAST_PRODUCTS = ("down", "shared_down")  # which a layer's backward pass doesn't read
 
 
 class Matrix(NamedTuple):
     name: str
+    layers: int
     inputs: int
     outputs: int
-    layers: int
-    routed: bool
-    splits_inputs: bool  # over `tensor`, or else its outputs
+    parameter: Parameter
 
 
 class Workload:
@@ -33,22 +32,13 @@ class Workload:
     def __init__(self, config: Config, table: Table | None = None) -> None:
         self.config, self.model = config, config.model
         self.seq_len, self.batch = config.data.seq_len, config.data.batch_size
-        table, adapters = (
-            table or parameter_table(self.model),
-            adapter_table(self.model, config.lora),
-        )
+        table = table or parameter_table(self.model)
+        adapters = adapter_table(self.model, config.lora)
         self.frozen = bool(adapters)
         self.matrices = [
-            Matrix(
-                path.removeprefix("layers."),
-                one.shape[-2],
-                one.shape[-1],
-                one.shape[0],
-                one.role == "expert",
-                one.axes[-2] in ("heads", "mlp"),
-            )
-            for path, one in table.items()
-            if one.role in ("matrix", "expert")
+            Matrix(path.removeprefix("layers."), p.shape[0], p.shape[-2], p.shape[-1], p)
+            for path, p in table.items()
+            if p.role in ("matrix", "expert")
         ]
         # Parameters that are sharded alike, by their role, whether they train, and their axes.
         self.sizes: Counter[tuple[str, bool, tuple[tuple[str, int], ...]]] = Counter()
@@ -83,20 +73,16 @@ class Placement:
         self.tokens = self.rows * work.seq_len / self.context  # on one device, in a step
         self.links = cluster.links(mesh)
         self.dense, self.experts, self.tables = Share(), Share(), Share()
-        self.trained, self.embeddings = Share(), Share()  # parts of those three
+        self.trained, self.embeddings = Share(), Share()  # what trains of those three
+        kinds = {"expert": self.experts, "embedding": self.tables, "head": self.tables}
         splits: dict[tuple[str, int], list[int]] = {}
         for (role, trained, axes), size in work.sizes.items():
             used = in_slice = held = float(size)
             for axis in axes:
                 a, b, c = splits.get(axis) or splits.setdefault(axis, self._splits(*axis))
                 used, in_slice, held = used / a, in_slice / b, held / c
-            kind = (
-                self.tables if role in _TABLES else self.experts if role == "expert" else self.dense
-            )
-            for share in [
-                kind,
-                *[self.trained, self.embeddings][: trained * (1 + (role == "embedding"))],
-            ]:
+            shares = [kinds.get(role, self.dense), self.trained, self.embeddings]
+            for share in shares[: 1 if not trained else 3 if role == "embedding" else 2]:
                 share.used += used
                 share.in_slice += in_slice
                 share.held += held
@@ -106,12 +92,9 @@ class Placement:
 
     def _splits(self, axis: str, size: int) -> list[int]:
         """Into how many parts a dimension is cut, for each field of a `Share`."""
-        if self.own:
-            names = list(mesh_axes(axis, size, self.mesh))
-        else:  # other trainers pad, or shard another dimension
-            names = list(
-                {f"{net}{n.removeprefix('dcn_')}" for n in RULES[axis] for net in ("", "dcn_")}
-            )
+        names = set(mesh_axes(axis, size, self.mesh))
+        if not self.own:  # other trainers pad, or shard another dimension
+            names = {*RULES[axis], *(f"dcn_{name}" for name in RULES[axis])}
         whole = math.prod(self.mesh.get(name, 1) for name in names)
         if "fsdp" not in RULES[axis]:
             return [whole] * 3
@@ -137,11 +120,14 @@ class Job(NamedTuple):
 
     @classmethod
     def of(cls, placement: Placement, compute: ComputeConfig, accumulate: int = 1) -> Self:
-        """With `auto` as `train` would take it."""
-        cpu = placement.cluster.is_cpu
+        """With `auto` as `parallel.kernels` would take it."""
+        cluster, model = placement.cluster, placement.work.model
+        cpu, attention = cluster.is_cpu, compute.attention
         dtype = compute.dtype if compute.dtype != "auto" else "float32" if cpu else "bfloat16"
-        plain = cpu or placement.cluster.chip.name == "a100-80"  # cuDNN's kernel needs Hopper
-        attention = "blocked" if plain and compute.attention == "auto" else compute.attention
+        unsuited = dtype == "float32" or model.attention_softcap or placement.context > 1
+        cudnn = "fp8" in cluster.chip.peak_flops and not unsuited  # Hopper has brought both
+        if attention == "auto" and not (cluster.chip.torus_axes or cudnn):
+            attention = "blocked"
         return cls(
             placement,
             dtype if compute.quantize == "none" else compute.quantize,
@@ -155,10 +141,8 @@ class Job(NamedTuple):
 
     def with_remat(self, remat: str) -> Self:
         kept = _kept(self.placement.work, remat.removesuffix("_offloaded"))
-        on_host = (
-            kept if remat.endswith("_offloaded") and not self.placement.cluster.is_cpu else None
-        )
-        return self._replace(kept=kept, offloaded=on_host or frozenset())
+        on_host = remat.endswith("_offloaded") and not self.placement.cluster.is_cpu
+        return self._replace(kept=kept, offloaded=kept if kept and on_host else frozenset())
 
     @property
     def bubble(self) -> float:
@@ -172,19 +156,14 @@ class Job(NamedTuple):
     @property
     def sums_in_replicas(self) -> bool:
         """As `training.gradients` does, which then adds the replicas' up once, in float32."""
-        place = self.placement
-        return place.own and (
-            self.accumulate > 1 or place.stages > 1 or place.work.config.optim.noise_scale
-        )
+        noise = self.placement.work.config.optim.noise_scale
+        return self.placement.own and (self.accumulate > 1 or self.placement.stages > 1 or noise)
 
     def redoes(self, name: str) -> bool:
-        # A layer's backward pass doesn't read its last product, unless a norm or a gate follows.
-        unused = (
-            name in ("down", "shared_down") and self.placement.work.model.norm_placement == "pre"
-        )
-        return (
-            self.kept is not None and name not in self.kept and not (unused and self.skips_unused)
-        )
+        if self.kept is None or name in self.kept:
+            return False
+        unread = name in LAST_PRODUCTS and self.placement.work.model.norm_placement == "pre"
+        return not (unread and self.skips_unused)
 
 
 def job_for(cluster: Cluster, config: Config) -> Job:
@@ -202,7 +181,7 @@ def _kept(work: Workload, remat: str) -> frozenset[str] | None:
 
 def expert_rows(place: Placement) -> float:
     """The rows of the experts' buffers, for each token. Slicewise's hold the worst case."""
-    model: ModelConfig = place.work.model
+    model = place.work.model
     if not place.own:
         return model.experts_per_token
     return place.expert * min(model.experts_per_token, model.experts // place.expert)

@@ -3,9 +3,10 @@
 from typing import NamedTuple
 
 from slicewise.planning.compute import moments
-from slicewise.planning.job import Job, expert_rows
+from slicewise.planning.job import LAST_PRODUCTS, Job, expert_rows
 
 _CHUNK_LOGITS = 2**28  # as in `ops.loss`
+_BLOCKS = 8  # of queries, in `ops.attention`
 _LANES = 128  # a TPU pads an array's last axis to this
 
 
@@ -29,8 +30,10 @@ def saved_bytes(job: Job, names: frozenset[str] | None) -> float:
     widths = {"input": model.width, "attended": model.heads * model.head_dim * padding}
     widths = {name: width * model.layers for name, width in widths.items()}
     for one in work.matrices:
-        if one.name not in ("down", "shared_down"):
-            widths[one.name] = one.outputs * one.layers * (rows if one.routed else 1)
+        if one.name not in LAST_PRODUCTS:
+            widths[one.name] = (
+                one.outputs * one.layers * (rows if one.parameter.role == "expert" else 1)
+            )
     total = sum(width for name, width in widths.items() if names is None or name in names)
     if names is None and place.own:
         # Autodiff also keeps the steps of each activation function, and those of norms in float32.
@@ -43,16 +46,14 @@ def saved_bytes(job: Job, names: frozenset[str] | None) -> float:
 def count_memory(job: Job) -> dict[str, float]:
     """At the step's peak, which is in the loss, in the layers' backward pass or in the update.
 
-    The state and the saved activations are counted. How many buffers of each size the compiler keeps
-    at once is fitted to what it reports: see `benchmarks/plan_memory.py`.
+    The state and the saved activations are counted. How many buffers of each size the compiler
+    keeps at once is fitted to what it reports: see `benchmarks/plan_memory.py`.
     """
     place, size, work = job.placement, job.bytes, job.placement.work
     model, state, tokens = work.model, state_bytes(job), job.microbatch_tokens
     gradients = 4 * (place.trained.in_slice if job.sums_in_replicas else place.trained.held)
-    summed, saved = (
-        gradients * (job.accumulate > 1),
-        saved_bytes(job, job.kept and job.kept - job.offloaded),
-    )
+    summed = gradients * (job.accumulate > 1)
+    saved = saved_bytes(job, job.kept and job.kept - job.offloaded)
 
     layers, vocab = place.dense.held + place.experts.held, model.vocab_size / place.tensor
     table = vocab * model.width / (3 if work.frozen else 1)  # whole, with its gradients
@@ -61,14 +62,17 @@ def count_memory(job: Job) -> dict[str, float]:
     mlp = model.expert_width * expert_rows(place) if work.sparse_layers else model.mlp_width
     inner = tokens * size * mlp * (1 + model.gated_mlp) / place.tensor
     hidden = tokens * size * model.width
+    if job.attention != "fused":  # the scores of a block of queries, and their gradients
+        queries = tokens / (_BLOCKS if job.attention == "blocked" else 1)
+        inner = max(inner, 4 * queries * work.seq_len * model.heads / place.tensor)
     # Most of the weights are cast once, outside the layers' loop. A pipeline's ends hold all rows.
     lasting = 1.6 * layers * (size == 2 and not work.frozen)
     lasting += 9 * hidden * job.microbatches / place.tensor * (place.stages > 1)
-    fetched = 0.55 * state.optimizer * job.offload_optimizer
+    fetched = 1.3 * state.optimizer * job.offload_optimizer  # all at once, and some twice
     phases = [
         (summed + 0.6 * gradients, saved, lasting + 6 * table + 5 * logits + 6 * hidden),
         (summed + gradients, saved, lasting + 4 * table + 2.75 * inner + 14 * hidden + layer / 2),
-        (summed + gradients, 0, 10 * table + fetched),
+        (summed + gradients, 0, max(10 * table, fetched)),
     ]
     peak = dict(zip(("gradients", "activations", "buffers"), max(phases, key=sum), strict=True))
     return {

@@ -2,10 +2,10 @@
 
 import math
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
-from functools import cache
+from itertools import product
 from typing import Any
 
 import yaml
@@ -21,20 +21,23 @@ from slicewise.planning.cost import CHIP_HOURS_TO_FAILURE, uptime
 from slicewise.planning.job import Job, Placement, Workload
 from slicewise.planning.measured import corrections
 from slicewise.planning.memory import count_memory, host_bytes
-from slicewise.planning.search import Keys, Layout, Search, with_keys
+from slicewise.planning.search import Keys, Layout, Search, divisors, with_keys
 from slicewise.planning.step import fitted, predict
 from slicewise.planning.traffic import dcn_bytes
 from slicewise.planning.verify import compile_layout
+from slicewise.spec.axes import MESH_AXES
 from slicewise.spec.cluster import tori
 from slicewise.spec.config import Config
-from slicewise.spec.config_file import ConfigSource, Overrides, flatten, given_keys
+from slicewise.spec.config_file import ConfigSource, Overrides, flatten, given_keys, nested
 from slicewise.spec.errors import InputError
 from slicewise.spec.flops import flops_per_token
 from slicewise.spec.hardware import precision_name
 from slicewise.spec.mesh import describe_mesh
+from slicewise.spec.parameters import parameter_count
 
 DILOCO_ROUND = 100  # steps, for showing what it would save
 _TOKENS_A_DEVICE = 8192  # in a batch that is the planner's to choose
+_MORE_SLICES = (2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128)
 _VERIFIED = 3
 _COMPUTE = ("matmuls", "attention")
 
@@ -95,13 +98,8 @@ class Plan:
         """The user's keys and the layout's. The rest keep their defaults."""
         config = resolve_config(self.fixed, row["overrides"])
         keys = given_keys(self.fixed, row["overrides"])
-        tree: dict[str, Any] = {}
-        for key, value in flatten(config.model_dump(mode="json")).items():
-            *sections, name = key.split(".")
-            node = tree
-            for section in sections if key in keys else ():
-                node = node.setdefault(section, {})
-            node.update({name: value} if key in keys else {})
+        typed = flatten(config.model_dump(mode="json"))
+        tree = nested({key: value for key, value in typed.items() if key in keys})
         heading = f"# Planned for {row['slices']} x {row['cluster']}.\n"
         return heading + yaml.safe_dump(tree, sort_keys=False, allow_unicode=True)
 
@@ -122,55 +120,61 @@ def make_plan(source: ConfigSource, overrides: Overrides, question: Question) ->
     if "vocab_size" not in config.model.model_fields_set:
         config = with_vocabulary(config, load_tokenizer(config.data.tokenizer))
     counts = [int(count) for count in question.slices] or [config.mesh.slices or 1]
-    clusters = {
-        str(one): one for name in question.on for n in counts for one in [market.cluster(name, n)]
-    }
-    if question.budget and (free := [c.name for c in clusters.values() if not c.chip.price]):
+    named = (market.cluster(name, count) for name in question.on for count in counts)
+    clusters = {str(cluster): cluster for cluster in named}.values()
+    if question.budget and (free := [one.name for one in clusters if not one.chip.price]):
         raise InputError(f"--budget needs a price, and {free[0]} has none; give it with --price")
     critical = _critical(question.critical_batch, config)
     plan = Plan(question, config, fixed, critical, corrections(question.calibrate, market))
-    if unused := plan.corrections.keys() - {
-        cluster.chip.short_name for cluster in clusters.values()
-    }:
-        raise InputError(
-            f"--calibrate has a run on {min(unused)}, which --on doesn't name; leave it out"
-        )
-    precisions = _precisions(question.precision, fixed)
+    if unused := plan.corrections.keys() - {one.chip.short_name for one in clusters}:
+        raise InputError(f"--calibrate has a run on {min(unused)}, and --on has none; leave it out")
 
-    @cache
-    def workload(*keys: tuple[str, Any]) -> Workload:
-        return Workload(with_keys(config, dict(keys)))
-
-    def searches(cluster: Cluster, precision: Keys) -> Iterator[tuple[Search, Keys]]:
-        for keys in (batch | precision for batch in _batches(plan, cluster)):
-            yield Search(workload(*keys.items()), cluster, fixed | keys), keys
-
-    for cluster, precision in ((c, p) for c in clusters.values() for p in precisions):
+    for cluster, precision in product(clusters, _precisions(question.precision, fixed)):
         narrow = precision.get("compute.quantize")
         if narrow and cluster.peak(narrow) <= cluster.peak("bfloat16"):
             plan.problems.append(f"{cluster.chip.short_name} is no faster in {narrow}; use bf16.")
             continue
-        tried = list(searches(cluster, precision))
+        tried = _searches(plan, cluster, precision)
         rows = [
             _row(plan, one, keys) for search, keys in tried for one in search.best(question.top)
         ]
-        plan.layouts += sorted(rows, key=lambda row: row["hours"])[: question.top]
+        plan.layouts += sorted(rows, key=pace)[: question.top]
         if not rows:
-            problem = f"Nothing fits {cluster}: {tried[0][0].why_none()}"
-            if tried[0][0].lacks_memory:
-                larger = (c for c in _larger(cluster) if next(searches(c, precision))[0].best(1))
-                smallest = next(larger, None)
-                problem += (
-                    f". The smallest that fits is {smallest}"
-                    if smallest
-                    else ". Nor does a larger one: set fewer keys, or try another accelerator"
-                )
-            plan.problems.append(problem + ".")
+            plan.problems.append(_nothing_fits(plan, tried[0][0], precision))
     plan.problems = list(dict.fromkeys(plan.problems))
     if not plan.layouts:
         raise InputError(" ".join(plan.problems[:3]).removesuffix("."))
     _rank(plan)
     return plan
+
+
+def _searches(plan: Plan, cluster: Cluster, precision: Keys) -> list[tuple[Search, Keys]]:
+    """An unset batch stays at its default, unless that leaves chips idle, or the critical batch
+    size says what a larger one costs."""
+    data, unit = plan.config.data, cluster.devices * cluster.slices * plan.config.optim.accumulate
+    usual = unit * max(_TOKENS_A_DEVICE // data.seq_len, 1)
+    if cluster.is_cpu:
+        usual = data.batch_size + -data.batch_size % unit
+    sizes = [usual, *(usual * 4 // n for n in (1, 2, 8, 16, 32, 64, 128, 256) if plan.critical)]
+    options = [{"data.batch_size": size} | precision for size in dict.fromkeys(sizes) if size]
+    if "data.batch_size" in plan.fixed or (data.batch_size % unit == 0 and not plan.critical):
+        options = [precision]
+    return [(Search(Workload(with_keys(plan.config, k)), cluster, plan.fixed), k) for k in options]
+
+
+def _nothing_fits(plan: Plan, search: Search, precision: Keys) -> str:
+    cluster, chip = search.cluster, search.cluster.chip
+    problem = f"Nothing fits {cluster}: {search.why_none()}."
+    if not search.lacks_memory or cluster.is_cpu:
+        return problem
+    sizes = sorted(tori(chip) or divisors(chip.largest_slice))
+    larger = [Cluster(chip, size, cluster.slices) for size in sizes if size > cluster.chips]
+    larger += [Cluster(chip, sizes[-1], n) for n in _MORE_SLICES if n > cluster.slices]
+    weights = 2 * parameter_count(plan.config.model)
+    for one in (one for one in larger if one.chips * one.slices * chip.memory > weights):
+        if _searches(plan, one, precision)[0][0].best(1):
+            return f"{problem} The smallest that fits is {one}."
+    return f"{problem} Nor does a larger one: set fewer keys, or try another accelerator."
 
 
 def _critical(given: Any, config: Config) -> float | None:
@@ -193,31 +197,6 @@ def _precisions(names: Sequence[str], fixed: Keys) -> list[Keys]:
         found.append({} if name == "bfloat16" else {"compute.quantize": name})
         resolve_config(fixed, found[-1])  # which refuses what doesn't work in 8 bits
     return found or [{}]
-
-
-def _batches(plan: Plan, cluster: Cluster) -> list[Keys]:
-    """An unset batch stays at its default, unless that leaves chips idle or the critical batch size
-    says what a larger one costs."""
-    data, devices = plan.config.data, cluster.devices * cluster.slices
-    if "data.batch_size" in plan.fixed or (data.batch_size % devices == 0 and not plan.critical):
-        return [{}]
-    usual = devices * max(_TOKENS_A_DEVICE // data.seq_len, 1)
-    if cluster.is_cpu:
-        usual = data.batch_size + -data.batch_size % devices
-    sizes = [usual, *(usual * 4 // n for n in (1, 2, 8, 16, 32, 64) if plan.critical)]
-    return [{"data.batch_size": size} for size in dict.fromkeys(sizes) if size]
-
-
-def _larger(cluster: Cluster) -> Iterator[Cluster]:
-    chip = cluster.chip
-    sizes = sorted(tori(chip)) or [n for n in (1, 2, 4) if n < chip.largest_slice] + [
-        chip.largest_slice
-    ]
-    options = [(size, cluster.slices) for size in sizes if size > cluster.chips]
-    options += [
-        (sizes[-1], n) for n in (2, 3, 4, 6, 8, 12, 16, 24, 32, 64, 128) if n > cluster.slices
-    ]
-    return (Cluster(chip, *option) for option in options if not cluster.is_cpu)
 
 
 def _row(plan: Plan, layout: Layout, keys: Keys) -> Row:
@@ -244,7 +223,7 @@ def _row(plan: Plan, layout: Layout, keys: Keys) -> Row:
         "accelerator": cluster.chip.short_name,
         "chips": chips,
         "overrides": [f"{key}={str(value).lower()}" for key, value in chosen.items()],
-        "mesh": describe_mesh(dict(reversed(list(place.mesh.items())))),
+        "mesh": describe_mesh({axis: place.mesh[axis] for axis in MESH_AXES}),
         "remat": keys["compute.remat"],
         "accumulate": job.accumulate,
         "precision": job.precision,

@@ -112,9 +112,9 @@ def _job(row: dict[str, Any], market: Market, notes: list[str]) -> Job:
         raise InputError(f"the row has no {missing[0]}")
     if not (chip := market.find(row["accelerator"])):
         raise InputError(f"{row['accelerator']} is not in the catalogue; add it with --hardware")
-    slices = row.get("slices", 1 if chip.torus_axes else 0) if chip.torus_axes else 0
-    slices = slices or -(-row["chips"] // chip.largest_slice)
-    slices = max(slices, -(-row["chips"] // chip.largest_slice) if chip.torus_axes == 2 else 1)
+    # For GPUs a slice is a host, whatever the table says.
+    fewest = -(-row["chips"] // chip.largest_slice)
+    slices = row.get("slices", fewest) if chip.torus_axes else fewest
     cluster = Cluster(chip, max(row["chips"] // slices, 1), slices)
     stack = re.sub(r"[^a-z]", "", row.get("framework", ""))
     stack = "megatron" if re.search("megatron|nemo", stack) else stack
@@ -122,31 +122,26 @@ def _job(row: dict[str, Any], market: Market, notes: list[str]) -> Job:
     work = Workload(config, _table(config, row.get("arch_extra", "")))
     place = Placement(work, cluster, _mesh(row, cluster), stack)
 
-    date, remat = row.get("date", "9999"), row.get("remat", "")
+    dated, remat = re.search(r"20\d\d(-\d\d)?", row.get("date", "")), row.get("remat", "")
+    date, xla = dated[0] if dated else "9999", stack == "maxtext" or bool(chip.torus_axes)
     plain = bool(re.search(r"dot.?product|eager|naive|reference", row.get("attention", "")))
     plain = plain or ("attention" not in row and date < _FUSED_ATTENTION_SINCE)
     # A table may leave the precision empty, and say in its notes what it probably was.
     said = re.search(r"(fp|float|int)8", row.get("precision", row.get("notes", "")))
     precision = precision_name(said[0] if said else row.get("precision", ""))
-    parts = max(
-        round(place.rows / row.get("micro_batch_seqs", 1 if place.stages > 1 else place.rows)), 1
-    )
-    depth = work.model.layers // place.stages
+    piped, sharded = place.stages > 1, place.degree("fsdp") > 1
+    parts = max(round(place.rows / row.get("micro_batch_seqs", 1 if piped else place.rows)), 1)
     job = Job(
         place,
         precision if precision in ("int8", "fp8", "float32") else "bfloat16",
         4 if precision == "float32" else 2,
         "reference" if plain else "fused",
-        accumulate=1 if place.stages > 1 else parts,
-        microbatches=parts if place.stages > 1 else 1,
-        interleave=row.get("pp_interleave", max(min(depth, 4), 1)),
-        zero_stage=row.get(
-            "zero_stage", 3 if place.degree("fsdp") > 1 else int(stack == "megatron")
-        ),
-        sequence_parallel="sequence" in remat
-        or stack == "maxtext"
-        or date >= _SEQUENCE_PARALLEL_SINCE,
-        skips_unused=stack == "maxtext" or bool(chip.torus_axes),
+        accumulate=1 if piped else parts,
+        microbatches=parts if piped else 1,
+        interleave=row.get("pp_interleave", min(-(-work.model.layers // place.stages), 4)),
+        zero_stage=row.get("zero_stage", 3 if sharded else int(stack == "megatron")),
+        sequence_parallel=xla or "sequence" in remat or date >= _SEQUENCE_PARALLEL_SINCE,
+        skips_unused=xla,
     )
     if (known := _with_remat(job, remat)) is not None:
         return known
@@ -160,8 +155,10 @@ def _job(row: dict[str, Any], market: Market, notes: list[str]) -> Job:
 
 def _with_remat(job: Job, text: str) -> Job | None:
     """From a description such as `save_dot_except_mlp` or `offload:layer_input+q+k+v`."""
-    if text in ("none", "no", "false", "off") or text in ("matmuls", *KEPT):
-        return job.with_remat(text if text in ("matmuls", *KEPT) else "none")
+    if re.match(r"(none|no|false|off)\b|save.all", text):
+        return job.with_remat("none")
+    if text.removesuffix("_offloaded") in ("matmuls", *KEPT):
+        return job.with_remat(text)
     kept: set[str] = {"input"}
     offloaded: set[str] = set()
     known = leaving = False
@@ -172,9 +169,8 @@ def _with_remat(job: Job, text: str) -> Job | None:
         known, names = known or word in _WORDS, set(_WORDS.get(word, ()))
         kept = kept - names if leaving else kept | names
         offloaded |= names if on_host else set()
-    return (
-        job._replace(kept=frozenset(kept), offloaded=frozenset(offloaded & kept)) if known else None
-    )
+    described = job._replace(kept=frozenset(kept), offloaded=frozenset(offloaded & kept))
+    return described if known else None
 
 
 def _mesh(row: dict[str, Any], cluster: Cluster) -> dict[str, int]:

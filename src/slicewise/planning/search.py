@@ -20,6 +20,7 @@ _SHORTEST_STRIPE = 1024  # unless the batch leaves no other way
 _LAPS = (1, 2, 4)
 
 Keys = dict[str, Any]
+Ways = list[list[Job]]  # for each amount of accumulation, the microbatches worth trying
 
 
 class Layout(NamedTuple):
@@ -124,45 +125,36 @@ class Search:
                 seconds = min(self._seconds(job) for job in ways[0])
                 yield Layout(seconds, ways[0][0], {})
 
-    def _splits(self, job: Job) -> list[list[Job]]:
-        """For each amount of accumulation, the microbatches worth trying."""
+    def _splits(self, job: Job) -> Ways:
         rows, stages, found = round(job.placement.rows), job.placement.stages, []
         for parts in self._choices("optim.accumulate", divisors(rows)):
             counts = divisors(rows // parts) if rows % parts == 0 else []
             counts = [n for n in counts if job.interleave == 1 or n % stages == 0]
             usual = {max((n for n in counts if n <= each * stages), default=0) for each in (4, 16)}
             wanted = self._choices("compute.microbatches", sorted(usual)) if stages > 1 else [1]
-            if jobs := [
-                job._replace(accumulate=parts, microbatches=n) for n in wanted if n in counts
-            ]:
-                found.append(jobs)
+            if counts := [n for n in wanted if n in counts]:
+                found.append([job._replace(accumulate=parts, microbatches=n) for n in counts])
         return found
 
     def _tune(self, start: Job) -> Layout | None:
         """The optimizer goes to the host only if nothing else fits."""
-        splits, cpu, best = self._splits(start), self.cluster.is_cpu, None
+        splits, cpu = self._splits(start), self.cluster.is_cpu
         may_offload = not (cpu or self.config.diloco.sync_every or start.interleave > 1)
-        policies = [_REMATS, *[[f"{name}_offloaded" for name in _REMATS]] * (not cpu)]
         for offload in self._choices("compute.offload_optimizer", (False, True)[: 1 + may_offload]):
-            for remats in policies[: 1 if "compute.remat" in self.fixed else 2]:
-                # A leaner policy is of use only if it allows less accumulation.
+            found: list[Layout] = []
+            for end in ("",) if cpu or "compute.remat" in self.fixed else ("", "_offloaded"):
                 ways = splits
-                for remat in self._choices("compute.remat", remats):
-                    while ways and (
-                        fitting := self._first_fitting(ways, remat, offload and not cpu)
-                    ):
-                        ways, jobs = ways[: fitting[0]], fitting[1]
-                        for job in jobs:
-                            seconds = self._seconds(job)
-                            if best is None or seconds < best.seconds:
-                                best = Layout(seconds, job, {"compute.remat": remat})
-            if best:
+                for remat in self._choices("compute.remat", [name + end for name in _REMATS]):
+                    index, jobs = self._first_fitting(ways, remat, offload and not cpu)
+                    found += [Layout(self._seconds(j), j, {"compute.remat": remat}) for j in jobs]
+                    # A leaner policy is of use only if it allows less accumulation.
+                    if not (ways := ways[:index]):
+                        break
+            if best := min(found, key=lambda layout: layout.seconds, default=None):
                 return best._replace(keys=self._keys(best.job) | best.keys)
         return None
 
-    def _first_fitting(
-        self, ways: list[list[Job]], remat: str, offload: bool
-    ) -> tuple[int, list[Job]] | None:
+    def _first_fitting(self, ways: Ways, remat: str, offload: bool) -> tuple[int, list[Job]]:
         def fitting(jobs: list[Job]) -> list[Job]:
             changed = (job.with_remat(remat)._replace(offload_optimizer=offload) for job in jobs)
             return [job for job in changed if self._fits(job)]
@@ -172,7 +164,7 @@ class Search:
             return 0, jobs
         if ways[1:] and fitting(ways[-1]):
             return next((n, jobs) for n in range(1, len(ways)) if (jobs := fitting(ways[n])))
-        return None
+        return len(ways), []
 
     def _seconds(self, job: Job) -> float:
         return sum(step_parts(count_work(job), self.constants).values())
@@ -185,7 +177,6 @@ class Search:
         return False
 
     def _keys(self, job: Job) -> Keys:
-        """Those that differ from their defaults."""
         mesh, piped = job.placement.mesh, job.placement.stages > 1
         keys: Keys = {"mesh.slices": self.cluster.slices}
         for axis, degree in reversed([*mesh.items()]):
@@ -193,19 +184,14 @@ class Search:
             if degree > 1 or axis == "fsdp" or (axis == "dcn_data" and self.cluster.slices > 1):
                 keys[key] = degree
         keys["optim.accumulate"] = job.accumulate
-        keys |= (
-            {"compute.microbatches": job.microbatches, "compute.interleave": job.interleave}
-            if piped
-            else {}
-        )
+        if piped:
+            keys |= {"compute.microbatches": job.microbatches, "compute.interleave": job.interleave}
         return keys | ({"compute.offload_optimizer": True} if job.offload_optimizer else {})
 
     def _accepted(self, keys: Keys) -> bool:
-        cluster = self.cluster
+        slices = self.cluster.slices
         try:
-            mesh_shape(
-                with_keys(self.config, keys), cluster.devices * cluster.slices, cluster.slices
-            )
+            mesh_shape(with_keys(self.config, keys), self.cluster.devices * slices, slices)
         except InputError as error:
             self.refusal = str(error)
             return False

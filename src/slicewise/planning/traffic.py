@@ -84,16 +84,13 @@ def _weights(job: Job) -> Iterator[Transfer]:
         (place.tables, ("fsdp", "expert", "context"), 1, min(job.accumulate, ticks), 1),
     )
     for share, axes, parts, times, fetches in shares:
-        yield Transfer(
-            axes, share.used * size / parts, parts * times * (fetches + scatters), "background"
-        )
-        shard, across = share.in_slice * size / parts, tuple(f"dcn_{axis}" for axis in axes)
+        count, across = parts * times, tuple(f"dcn_{axis}" for axis in axes)
+        yield Transfer(axes, share.used * size / parts, count * (fetches + scatters), "background")
         if job.sums_in_replicas:  # once, as they are stored
             yield Transfer(across, share.in_slice * (4 if scatters else size), 1, "blocking")
-        else:  # for Slicewise, the compiler adds the gradients up whole
-            yield Transfer(
-                across, shard, parts * times * (fetches + scatters * (not place.own)), "background"
-            )
+        else:  # over DCN, XLA adds the gradients up whole, as between replicas
+            count *= fetches + (scatters and not place.own)
+            yield Transfer(across, share.in_slice * size / parts, count, "background")
 
 
 def _gradients(job: Job) -> Iterator[Transfer]:
@@ -106,24 +103,16 @@ def _gradients(job: Job) -> Iterator[Transfer]:
         return
     late, every = job.sums_in_replicas, place.work.config.diloco.sync_every
     when: When = "blocking" if late else "background"
-    tied = place.work.model.tie_embeddings  # then the head's gradient is sent apart
-    total = 4 * trained.in_slice
-    if not late:  # an embedding's gradient is always in float32
-        total = (
-            job.bytes * trained.in_slice + (4 - job.bytes * (not tied)) * place.embeddings.in_slice
-        )
+    # An embedding's gradient is always in float32. If it is the head too, that one goes apart.
+    tied = place.work.model.tie_embeddings
+    wider = place.embeddings.in_slice * (4 if tied else 4 - job.bytes)
+    total = 4 * trained.in_slice if late else job.bytes * trained.in_slice + wider
     yield Transfer(("data",), total, 1, when, "reduce")
     if every:
-        yield Transfer(
-            ("dcn_data",), 4 * trained.in_slice / sharing, 1 / every, "blocking", "reduce"
-        )
-    else:
-        yield Transfer(("dcn_data", "dcn_fsdp"), total / sharing, 1, when, "reduce")
+        total, when = 4 * trained.in_slice, "blocking"
+    yield Transfer(("dcn_data", "dcn_fsdp"), total / sharing, 1 / (every or 1), when, "reduce")
     if not place.work.frozen:  # each stage has a copy of the tables
-        tables = (
-            job.bytes * place.tables.in_slice
-            + (4 - job.bytes * (not tied)) * place.embeddings.in_slice
-        )
+        tables = job.bytes * place.tables.in_slice + wider
         for axis in ("pipeline", "dcn_pipeline"):
             yield Transfer((axis,), tables, job.accumulate, "blocking", "reduce")
 

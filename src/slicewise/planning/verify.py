@@ -23,10 +23,10 @@ def compile_layout(config: str, cluster: str, slices: int) -> dict[str, Any]:
         raise failure(f"--verify: {done.stderr.rpartition('Error: ')[2].strip()[-2000:]}")
     result = json.loads(done.stdout)
     dcn = [one for one in result["collectives"] or () if one["network"] == "dcn"]
+    sent = sum(one["bytes"] * one["times_per_step"] for one in dcn)
+    known = result["collectives"] is not None
     return {
         "fits": result["fits"],
         "hbm_gib": result["hbm_gib"],
-        "dcn_bytes": sum(one["bytes"] * one["times_per_step"] for one in dcn)
-        if result["collectives"] is not None
-        else None,
+        "dcn_bytes": sent if known else None,
     }
