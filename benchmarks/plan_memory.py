@@ -4,7 +4,7 @@
 
 It compares with the figures in compiled_jobs.csv. With --compile, which needs the tpu extra, it
 first fills in those that are empty. The `fit` jobs set the buffers' counts in planning/memory.py.
-The `check` jobs had no part in that, and the last twelve are layouts that the planner chose.
+The `check` jobs had no part in that, and ten of them are layouts that the planner chose.
 """
 
 import csv

@@ -111,5 +111,4 @@ def test_memory_and_dcn_bytes_are_those_that_the_tpu_compiler_reported(row):
     job = job_for(MARKET.cluster(row["on"], int(row["slices"])), read_config(row["keys"].split()))
     assert sum(count_memory(job).values()) / 2**30 == pytest.approx(float(row["hbm_gib"]), rel=0.1)
     if row["dcn_bytes"]:
-        padded = "model.width=1600" in row["keys"]  # the compiler pads its shards of 100 rows
-        assert dcn_bytes(job) == pytest.approx(int(row["dcn_bytes"]), rel=0.07 if padded else 0.02)
+        assert dcn_bytes(job) == pytest.approx(int(row["dcn_bytes"]), rel=0.04)

@@ -7,7 +7,7 @@ from slicewise.planning.job import LAST_PRODUCTS, Job, expert_rows
 
 _CHUNK_LOGITS = 2**28  # as in `ops.loss`
 _BLOCKS = 8  # of queries, in `ops.attention`
-_LANES = 128  # a TPU pads an array's last axis to this
+LANES = 128  # a TPU pads an array's last axis to this
 
 
 class State(NamedTuple):
@@ -26,7 +26,7 @@ def saved_bytes(job: Job, names: frozenset[str] | None) -> float:
     """Of these activations, or with None of all, from the forward pass to the backward one."""
     place, work = job.placement, job.placement.work
     model, rows = work.model, expert_rows(place) if work.sparse_layers else 0
-    padding = max(_LANES / model.head_dim, 1) if place.cluster.chip.torus_axes else 1
+    padding = max(LANES / model.head_dim, 1) if place.cluster.chip.torus_axes else 1
     widths = {"input": model.width, "attended": model.heads * model.head_dim * padding}
     widths = {name: width * model.layers for name, width in widths.items()}
     for one in work.matrices:
@@ -65,14 +65,18 @@ def count_memory(job: Job) -> dict[str, float]:
     if job.attention != "fused":  # the scores of a block of queries, and their gradients
         queries = tokens / (_BLOCKS if job.attention == "blocked" else 1)
         inner = max(inner, 4 * queries * work.seq_len * model.heads / place.tensor)
-    # Most of the weights are cast once, outside the layers' loop. A pipeline's ends hold all rows.
+    # Most of the weights are cast once, outside the layers' loop. A pipeline's ends hold all rows,
+    # and each of its ticks has a result and gradients of its own.
     lasting = 1.6 * layers * (size == 2 and not work.frozen)
-    lasting += 9 * hidden * job.microbatches / place.tensor * (place.stages > 1)
-    fetched = 1.3 * state.optimizer * job.offload_optimizer  # all at once, and some twice
+    if place.stages > 1:
+        copies = job.microbatches * (5 + job.interleave * (1 + job.bubble))
+        lasting += copies * hidden / place.tensor + gradients / job.interleave
+    working = 2.75 * inner + 14 * hidden + layer / 2
+    fetched = state.optimizer * job.offload_optimizer  # partly ahead, and then all at once
     phases = [
         (summed + 0.6 * gradients, saved, lasting + 6 * table + 5 * logits + 6 * hidden),
-        (summed + gradients, saved, lasting + 4 * table + 2.75 * inner + 14 * hidden + layer / 2),
-        (summed + gradients, 0, max(10 * table, fetched)),
+        (summed + gradients, saved, lasting + 4 * table + working + 0.2 * fetched),
+        (summed + gradients, 0, max(10 * table, 1.3 * fetched)),
     ]
     peak = dict(zip(("gradients", "activations", "buffers"), max(phases, key=sum), strict=True))
     return {

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 from slicewise.planning.job import Job, Placement
-from slicewise.planning.memory import saved_bytes, state_bytes
+from slicewise.planning.memory import LANES, saved_bytes, state_bytes
 
 _HOP_SECONDS = {"ici": 1e-6, "dcn": 10e-6}
 
@@ -106,15 +106,25 @@ def _gradients(job: Job) -> Iterator[Transfer]:
     # An embedding's gradient is always in float32. If it is the head too, that one goes apart.
     tied = place.work.model.tie_embeddings
     wider = place.embeddings.in_slice * (4 if tied else 4 - job.bytes)
-    total = 4 * trained.in_slice if late else job.bytes * trained.in_slice + wider
+    padding = _padding(place)
+    count = trained.in_slice + padding * place.tables.in_slice
+    total = 4 * count if late else job.bytes * count + wider * (1 + padding)
     yield Transfer(("data",), total, 1, when, "reduce")
     if every:
-        total, when = 4 * trained.in_slice, "blocking"
+        total, when = 4 * count, "blocking"
     yield Transfer(("dcn_data", "dcn_fsdp"), total / sharing, 1 / (every or 1), when, "reduce")
     if not place.work.frozen:  # each stage has a copy of the tables
         tables = job.bytes * place.tables.in_slice + wider
         for axis in ("pipeline", "dcn_pipeline"):
             yield Transfer((axis,), tables, job.accumulate, "blocking", "reduce")
+
+
+def _padding(place: Placement) -> float:
+    """A TPU pads a table's shard to whole lanes, unless it is narrow or can be transposed."""
+    model = place.work.model
+    columns = model.width * place.tables.in_slice / place.tables.used
+    padded = place.cluster.chip.torus_axes and columns > LANES / 2 and model.vocab_size % LANES
+    return -columns % LANES / columns if padded and not place.work.frozen else 0
 
 
 def _activations(job: Job, redone: float) -> Iterator[Transfer]:
