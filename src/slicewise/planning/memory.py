@@ -86,4 +86,5 @@ def count_memory(job: Job) -> dict[str, float]:
 
 
 def host_bytes(job: Job) -> float:
-    return saved_bytes(job, job.offloaded) + state_bytes(job).optimizer * job.offload_optimizer
+    saved = saved_bytes(job, job.offloaded) if job.offloaded else 0
+    return saved + (state_bytes(job).optimizer if job.offload_optimizer else 0)

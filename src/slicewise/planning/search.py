@@ -16,11 +16,11 @@ from slicewise.spec.mesh import mesh_shape, splittable
 
 USABLE = 0.9  # of a chip's memory: the rest covers this model's error, and the runtime's own
 _REMATS = ("matmuls", "attention", "qkv", "full")  # `none` is no faster than the first
-_SHORTEST_STRIPE = 1024  # unless the batch leaves no other way
+_SHORTEST_STRIPE = 1024  # and four times that in a pipeline
 _LAPS = (1, 2, 4)
 
 Keys = dict[str, Any]
-Ways = list[list[Job]]  # for each amount of accumulation, the microbatches worth trying
+Ways = list[list[Job]]
 
 
 class Layout(NamedTuple):
@@ -94,8 +94,9 @@ class Search:
             shards = within["data"] * within["fsdp"] * within["expert"]
             if self.work.batch % (shards * across["data"] * across["fsdp"]) or model.layers % piped:
                 continue
+            stripe = self.work.seq_len / within["context"] / (4 if piped > 1 else 1)
             odd = (
-                (within["context"] > 1 and self.work.seq_len < _SHORTEST_STRIPE * within["context"])
+                (within["context"] > 1 and stripe < _SHORTEST_STRIPE)
                 or min(within["pipeline"], across["pipeline"]) > 1
                 or (within["data"] > 1 and piped * within["context"] * across["fsdp"] > 1)
                 or (across["fsdp"] > 1 and piped > 1)
@@ -121,24 +122,25 @@ class Search:
         plain = Job.of(place, self.config.compute)
         depth = self.work.model.layers // place.stages
         for laps in self._choices("compute.interleave", _LAPS) if place.stages > 1 else [1]:
-            if depth % laps == 0 and (ways := self._splits(plain._replace(interleave=laps))):
-                seconds = min(self._seconds(job) for job in ways[0])
-                yield Layout(seconds, ways[0][0], {})
+            if depth % laps == 0 and (
+                jobs := next(self._ways(plain._replace(interleave=laps)), [])
+            ):
+                yield Layout(min(map(self._seconds, jobs)), jobs[0], {})
 
-    def _splits(self, job: Job) -> Ways:
-        rows, stages, found = round(job.placement.rows), job.placement.stages, []
+    def _ways(self, job: Job) -> Iterator[list[Job]]:
+        """For each amount of accumulation, the microbatches worth trying."""
+        rows, stages = round(job.placement.rows), job.placement.stages
         for parts in self._choices("optim.accumulate", divisors(rows)):
             counts = divisors(rows // parts) if rows % parts == 0 else []
             counts = [n for n in counts if job.interleave == 1 or n % stages == 0]
             usual = {max((n for n in counts if n <= each * stages), default=0) for each in (4, 16)}
             wanted = self._choices("compute.microbatches", sorted(usual)) if stages > 1 else [1]
             if counts := [n for n in wanted if n in counts]:
-                found.append([job._replace(accumulate=parts, microbatches=n) for n in counts])
-        return found
+                yield [job._replace(accumulate=parts, microbatches=n) for n in counts]
 
     def _tune(self, start: Job) -> Layout | None:
         """The optimizer goes to the host only if nothing else fits."""
-        splits, cpu = self._splits(start), self.cluster.is_cpu
+        splits, cpu = list(self._ways(start)), self.cluster.is_cpu
         may_offload = not (cpu or self.config.diloco.sync_every or start.interleave > 1)
         for offload in self._choices("compute.offload_optimizer", (False, True)[: 1 + may_offload]):
             found: list[Layout] = []

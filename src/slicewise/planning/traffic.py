@@ -64,9 +64,9 @@ def _seconds(place: Placement, one: Transfer, network: str) -> float:
 
 
 def transfers(job: Job, redone: float) -> Iterator[Transfer]:
-    mesh = job.placement.mesh
+    split = {axis for axis, degree in job.placement.mesh.items() if degree > 1}
     for one in (*_weights(job), *_gradients(job), *_activations(job, redone)):
-        if one.bytes and any(mesh.get(axis, 1) > 1 for axis in one.axes):
+        if one.bytes and not split.isdisjoint(one.axes):
             yield one
 
 
