@@ -217,7 +217,9 @@ def test_the_best_plan_trains_as_it_is_and_its_run_corrects_the_next_plan():
 @pytest.mark.slow
 @pytest.mark.skipif(not find_spec("libtpu"), reason="the tpu extra is not installed")
 def test_verify_asks_the_real_compiler():
-    keys = ["model.layers=4", "model.width=512", "data.seq_len=256", "mesh.dcn.data=2"]
-    (row,) = layouts([*keys, "model.vocab_size=8192"], "v5e-4", slices=2, verify=True)
+    keys = ["model.layers=4", "model.width=512", "data.seq_len=256", "mesh.ici.fsdp=4"]
+    (row,) = layouts(
+        [*keys, "model.vocab_size=8192", "mesh.dcn.data=2"], "v5e-4", slices=2, verify=True
+    )
     assert row["compiled"]["fits"]
     assert row["dcn_bytes"] == pytest.approx(row["compiled"]["dcn_bytes"], rel=0.02)

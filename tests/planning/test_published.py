@@ -102,7 +102,7 @@ def test_a_bad_row_gives_its_reason_and_spares_the_others():
 
 def test_semicolons_and_decimal_commas_change_nothing():
     row = ROWS["small-models-04"]
-    (run,) = runs_of(row | {"step_seconds": "1,7192"}, delimiter=";")
+    (run,) = runs_of(row | {"step_seconds": "1,7192", "gated": "0,0"}, delimiter=";")
     assert (run.seconds, run.job.kept) == (1.7192, None)
     assert [check([run])["runs"][0]["predicted_step_seconds"]] == predictions(row)
 

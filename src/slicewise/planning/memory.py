@@ -7,6 +7,7 @@ from slicewise.planning.job import LAST_PRODUCTS, Job, expert_rows
 
 _CHUNK_LOGITS = 2**28  # as in `ops.loss`
 _BLOCKS = 8  # of queries, in `ops.attention`
+_VECTOR_MEMORY = 100e6  # where v5e and v6e keep small buffers
 LANES = 128  # a TPU pads an array's last axis to this
 
 
@@ -73,12 +74,14 @@ def count_memory(job: Job) -> dict[str, float]:
         lasting += copies * hidden / place.tensor + gradients / job.interleave
     working = 2.75 * inner + 14 * hidden + layer / 2
     fetched = state.optimizer * job.offload_optimizer  # partly ahead, and then all at once
+    on_chip = _VECTOR_MEMORY if place.cluster.chip.torus_axes == 2 else 0
     phases = [
         (summed + 0.6 * gradients, saved, lasting + 6 * table + 5 * logits + 6 * hidden),
         (summed + gradients, saved, lasting + 4 * table + working + 0.2 * fetched),
         (summed + gradients, 0, max(10 * table, 1.3 * fetched)),
     ]
-    peak = dict(zip(("gradients", "activations", "buffers"), max(phases, key=sum), strict=True))
+    gradients, saved, buffers = max(phases, key=lambda phase: sum(phase) - min(phase[2], on_chip))
+    peak = {"gradients": gradients, "activations": saved, "buffers": max(buffers - on_chip, 0)}
     return {
         "weights": state.weights,
         "optimizer": state.optimizer * (not job.offload_optimizer),

@@ -190,8 +190,8 @@ def _config(row: dict[str, Any]) -> Config:
     keys = {"model.heads": max(row["d_model"] // 128, 1), "model.vocab_size": 50_000}
     keys |= {key: row[column] for column, key in _KEYS.items() if column in row}
     keys.setdefault("model.head_dim", row["d_model"] // keys["model.heads"] // 2 * 2)
-    keys["model.gated_mlp"] = row.get("gated", str(row.get("d_ff") != 4 * row["d_model"]))
-    keys["model.tie_embeddings"] = row.get("tied_embeddings", False)
+    keys["model.gated_mlp"] = _flag(row.get("gated", row.get("d_ff") != 4 * row["d_model"]))
+    keys["model.tie_embeddings"] = _flag(row.get("tied_embeddings", False))
     extra = row.get("arch_extra", "")
     if dense := re.search(r"first (\d+ )?layers? (is |are )?dense", extra):
         keys["model.dense_layers"] = tuple(range(int(dense[1] or 1)))
@@ -203,6 +203,10 @@ def _config(row: dict[str, Any]) -> Config:
         mixed = ratio or re.search("local|alternat|chunked", extra)
         keys["model.window_pattern"] = "L" * (int(ratio[1]) if ratio else 1) + "G" * bool(mixed)
     return make_config(keys)
+
+
+def _flag(cell: Any) -> str:
+    return re.sub(r"[.,]0*$", "", str(cell))  # pandas writes 1.0
 
 
 def _table(config: Config, extra: str) -> Table:

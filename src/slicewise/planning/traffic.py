@@ -108,7 +108,8 @@ def _gradients(job: Job) -> Iterator[Transfer]:
     wider = place.embeddings.in_slice * (4 if tied else 4 - job.bytes)
     padding = _padding(place)
     count = trained.in_slice + padding * place.tables.in_slice
-    total = 4 * count if late else job.bytes * count + wider * (1 + padding)
+    routed = (4 - job.bytes) * place.experts.in_slice * (not place.work.frozen)  # float32 too
+    total = 4 * count if late else job.bytes * count + wider * (1 + padding) + routed
     yield Transfer(("data",), total, 1, when, "reduce")
     if every:
         total, when = 4 * count, "blocking"
