@@ -207,3 +207,17 @@ def test_a_second_signal_ends_a_process_whose_main_thread_never_returns():
         process.send_signal(signal.SIGINT)
         process.send_signal(signal.SIGTERM)
         assert process.wait(60) in (130, 143)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "layout",
+    [
+        "mesh.slices=2 diloco.sync_every=2 mesh.ici.tensor=2 optim.name=muon",
+        "mesh.dcn.pipeline=2 mesh.ici.expert=2 model.experts=2",
+    ],
+)
+def test_sound_hardware_passes_both_checks_in_other_layouts(keys, layout):
+    checks = ["faults.checksum_every=1", "faults.replay_every=2", "run.steps=3"]
+    train(*keys, *layout.split(), *checks, devices=4)
+    assert len(events("verify")) == 4
