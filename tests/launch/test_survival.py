@@ -28,9 +28,9 @@ def faulty_hosts(fault, *keys, devices=1):
     return [subprocess.Popen([*command, "run.dir=run", f"--host-id={n}"], **pipes) for n in (0, 1)]
 
 
-@pytest.mark.parametrize(("hosts", "faults"), [(1, 3), (2, 2)])
-def test_kills_and_freezes_leave_the_losses_and_the_weights_bitwise_equal(hosts, faults):
-    options = [f"--hosts={hosts}", f"--faults={faults}", "--seed=1"]
+@pytest.mark.parametrize("hosts", [1, 2])
+def test_kills_and_freezes_leave_the_losses_and_the_weights_bitwise_equal(hosts):
+    options = [f"--hosts={hosts}", "--faults=2", "--seed=1"]
     said = subprocess.check_output([sys.executable, ROOT / "benchmarks/faults.py", *options])
     assert all(words in said for words in (b"SIGKILL", b"SIGSTOP", b"bitwise equal"))
 

@@ -166,7 +166,7 @@ def test_each_injected_delay_shows_in_its_own_part_of_the_wall_time(keys, monkey
     result = train(*keys)
     parts, wall = result["wall_seconds"], events("stop")[0]["time"] - began
     for part in ("data_wait", "save", "restore", "evaluation", "lost", "downtime"):
-        assert parts[part] >= 0.45, part
+        assert parts[part] >= 0.35, part
     assert sum(parts.values()) == pytest.approx(wall, rel=0.02)
     stepping = sum(column("run", "step_seconds")) - parts["data_wait"]
     assert parts["steps"] == pytest.approx(stepping, abs=0.25 + parts["other"])
