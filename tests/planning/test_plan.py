@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 from support import TINY, rows_of
+from sweep_support import BATCHES_AND_RATES, made_up_sweep, with_critical_batch_of_24
 from typer.testing import CliRunner
 
 import slicewise
@@ -53,6 +54,11 @@ def test_every_layout_is_one_that_train_takes_with_the_users_keys(recipe, keys, 
         assert (config.data, config.compute.remat) == (before.data, before.compute.remat)
         assert sum(predict(job_for(cluster, config)).values()) == pytest.approx(row["step_seconds"])
         assert row["hbm_gib"] <= USABLE * row["capacity_gib"]
+
+
+def test_an_axis_that_is_given_what_is_left_keeps_it():
+    found = slicewise.plan("gpt3-175b-pipelined", on="v6e-256")["layouts"]
+    assert all(row["mesh"].startswith("dcn.pipeline=4 ici") for row in found)
 
 
 def test_the_search_finds_what_trying_everything_finds():
@@ -123,6 +129,12 @@ def test_a_larger_batch_is_charged_its_extra_tokens():
     assert large["convergence_scaling"] == pytest.approx(small["hours"] / large["hours"] / 16, 1e-3)
     assert large["convergence_scaling"] < 0.7
     assert layouts(LLAMA, slices=[1, 16])[0]["convergence_scaling"] is None
+
+
+def test_a_sweeps_critical_batch_carries_over_in_tokens():
+    made_up_sweep(with_critical_batch_of_24, *BATCHES_AND_RATES)  # of 128 tokens each
+    result = slicewise.plan(None, BATCH, on="v6e-64", critical_batch="sweep", top=1)
+    assert result["critical_batch_size"] == pytest.approx(24 * 128 / 4096, rel=2e-3)
 
 
 def test_dilocos_saving_is_that_of_planning_with_it():

@@ -18,6 +18,7 @@ USABLE = 0.9  # of a chip's memory: the rest covers this model's error, and the 
 _REMATS = ("matmuls", "attention", "qkv", "full")  # `none` is no faster than the first
 _SHORTEST_STRIPE = 1024  # and four times that in a pipeline
 _LAPS = (1, 2, 4)
+_USUAL = {"ici": "fsdp", "dcn": "data"}
 
 Keys = dict[str, Any]
 Ways = list[list[Job]]
@@ -107,8 +108,11 @@ class Search:
     def _factors(self, network: str, limits: dict[str, int], left: int) -> Iterator[dict[str, int]]:
         """Degrees that multiply to `left`, each dividing its limit. Any divides 0."""
         (axis, limit), *rest = limits.items()
-        wanted = getattr(getattr(self.config.mesh, network), axis)
-        free = f"mesh.{network}.{axis}" not in self.fixed or wanted == -1
+        degrees = getattr(self.config.mesh, network)
+        # Whoever gives what is left to another axis than the usual one means it to have all that.
+        moved = getattr(degrees, _USUAL[network]) != -1 and -1 in vars(degrees).values()
+        wanted = getattr(degrees, axis)
+        free = wanted == -1 or not (moved or f"mesh.{network}.{axis}" in self.fixed)
         for degree in divisors(math.gcd(limit, left)):
             if (free or degree == wanted) and rest:
                 for more in self._factors(network, dict(rest), left // degree):

@@ -43,7 +43,10 @@ def _frontier(rows: list[Row]) -> Chart:
         traces.append(
             _points(name, colour, [r["hours"] for r in own], [r["cost_usd"] for r in own], hover)
         )
-    x, y = axis("Hours", type="log"), axis("Cost to train", tickprefix="$", rangemode="tozero")
+    x, y = (
+        axis("Hours", type="log", dtick="D2", tickformat=",~r"),
+        axis("Cost to train", tickprefix="$", rangemode="tozero"),
+    )
     return chart("Cost against time", traces, x, y)
 
 
