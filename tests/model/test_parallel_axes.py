@@ -115,6 +115,14 @@ def test_8_bit_gradients_stay_close_to_float32_on_every_axis(quantize, layout):
         assert 1e-4 < error < {"int8": 0.1, "fp8": 0.4}[quantize], path
 
 
+@pytest.mark.slow
+def test_the_weights_gradients_as_tpus_sum_them_are_the_same(monkeypatch):
+    expected = one_device(MODELS["dense"])
+    monkeypatch.setattr("slicewise.ops.matmul.on_tpu", lambda: True)
+    jax.clear_caches()
+    assert_close(step(MODELS["dense"], dcn_data=2, fsdp=2, tensor=2), expected)
+
+
 def test_accumulation_changes_neither_the_balance_loss_nor_the_routers_gradient():
     assert_close(step(MODELS["sparse"], parts=4), one_device(MODELS["sparse"]))
 

@@ -30,18 +30,15 @@ def cudnn_attention(q: Queries, k: Keys, v: Keys, segments: Segments, scoring: S
 
     def packed(q: Queries, k: Keys, v: Keys) -> Any:
         starts, lengths = _documents(segments, most)
-        spans = {
-            "q_seqlen": lengths,
-            "kv_seqlen": lengths,
-            "q_offsets": starts,
-            "kv_offsets": starts,
-        }
-        return flash(q, k, v, mask_type=wrapper.MaskType.PADDING_CAUSAL, **spans)
+        mask = wrapper.MaskType.PADDING_CAUSAL
+        spans: Any = dict(q_seqlen=lengths, kv_seqlen=lengths, q_offsets=starts, kv_offsets=starts)
+        return flash(q, k, v, mask_type=mask, **spans)
 
     @jax.checkpoint  # or every layer would save room for what this rare case keeps
     def crowded(q: Queries, k: Keys, v: Keys) -> Any:
         def one(row: list[Array]) -> Array:
-            return blocked_attention(*(x[None] for x in row), scoring)[0]  # type: ignore[call-arg]
+            q, k, v, segments = (x[None] for x in row)
+            return blocked_attention(q, k, v, segments, scoring)[0]
 
         return jax.lax.map(one, [q, k, v, segments])
 

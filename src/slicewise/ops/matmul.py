@@ -18,6 +18,7 @@ from slicewise.parallel.sharding import (
     layout,
     layout_of,
     on_cpu,
+    on_tpu,
     per_device,
     summable,
 )
@@ -123,13 +124,14 @@ def _columns_as(x: Array, split: Any) -> Array:
 
 
 def _dot(over: Over, quantize: str, a: Array, b: Any, dtype: Any, out: PartitionSpec) -> Array:
-    if quantize == "none":
+    if quantize == "none" and not (over == TO_WEIGHT and on_tpu()):
         return _float_dot(over, a, b, dtype, out)
     # Each device scales its own part, so no scale waits for another's, and floats are added up.
+    # In this form a large TPU slice also reduce-scatters a gradient that it would all-reduce.
     parts, operand = jax.tree.flatten(b)
 
     def local(a: Array, *parts: Array) -> Array:
-        return local_dot(over, quantize, a, operand.unflatten(parts), dtype)[None]
+        return local_dot(over, quantize, a, jax.tree.unflatten(operand, parts), dtype)[None]
 
     left, right = layout_of(a), layout_of(parts[0])
     shares = PartitionSpec(left[over[0]], left[1 - over[0]], right[1 - over[1]])
