@@ -2,10 +2,11 @@
 PYTHON ?= python3
 VENV ?= .venv
 TPU_VENV ?= .venv-tpu
+CUDA_VENV ?= .venv-cuda
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint requirements.lock --editable
 
-.PHONY: install train test test-slow test-tpu lint benchmark lock
+.PHONY: install train test test-slow test-tpu test-cuda lint benchmark benchmark-gpu lock
 
 install: $(VENV)/.installed
 
@@ -16,11 +17,17 @@ test: $(VENV)/.installed-dev
 	$(BIN)/pytest -q -n 2 --dist worksteal -m "not slow" $(ARGS)
 
 test-slow: $(VENV)/.installed-dev
-	$(BIN)/pytest -q -n 2 --dist worksteal -m "slow and not tpu" $(ARGS)
+	$(BIN)/pytest -q -n 2 --dist worksteal -m "slow and not tpu and not cuda" $(ARGS)
 
 test-tpu:
 	$(MAKE) VENV=$(TPU_VENV) $(TPU_VENV)/.installed-dev $(TPU_VENV)/.installed-tpu
 	$(TPU_VENV)/bin/pytest -q -n 2 -m tpu $(ARGS)
+
+# The GPU compiler needs an older JAX than the lock file has.
+test-cuda:
+	$(MAKE) VENV=$(CUDA_VENV) $(CUDA_VENV)/bin/python
+	$(CUDA_VENV)/bin/python -m pip install --quiet --editable '.[dev,cuda-compiler]'
+	$(CUDA_VENV)/bin/pytest -q -m cuda tests/cli $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
@@ -30,6 +37,9 @@ lint: $(VENV)/.installed-dev
 
 benchmark: $(VENV)/.installed-oracles
 	$(BIN)/python benchmarks/train_speed.py $(ARGS)
+
+benchmark-gpu: $(VENV)/.installed-dev $(VENV)/.installed-cuda $(VENV)/.installed-oracles
+	$(BIN)/python benchmarks/gpu_speed.py $(ARGS)
 
 lock: install
 	$(BIN)/python -m pip install --quiet uv
