@@ -47,7 +47,8 @@ def request(method: str, url: str, *arguments: Any, **options: Any) -> Any:
         except Exception as error:  # the clients share no base class
             if "PreconditionFailed" in str(error.__cause__):  # s3fs knows only Amazon's wording
                 raise FileExistsError(url) from None
-            cause = " ".join(str(error).split())[:200] or type(error).__name__
+            said = re.sub(r'(https?://[^/\s]+)[^\s"]*', r"\1", " ".join(str(error).split()))
+            cause = said[:200] or type(error).__name__
             if isinstance(error, PermissionError) or _REFUSAL.search(f"{error!r} {error}"):
                 raise (StorageError if (bucket, method) in _answered else InputError)(
                     f"{url} was refused ({cause}); check the address, the bucket's permissions "
@@ -70,8 +71,8 @@ def _note_failure(bucket: str, began: float, cause: str) -> None:
     _outages[bucket] = first, now
     if now - first >= allowed:
         raise StorageError(
-            f"{bucket} has failed for {now - first:.0f} s ({cause}); check the network and the "
-            f"endpoint, or raise {_PATIENCE}. The same command goes on once it is back"
+            f"{bucket} has failed for {allowed:g} s ({cause}); check the network and the "
+            f"endpoint, or raise {_PATIENCE}"
         ) from None
     if last - first < _PAUSE <= now - first:
         print(f"{bucket} is failing ({cause}); trying for up to {allowed:g} s", file=sys.stderr)

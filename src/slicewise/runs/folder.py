@@ -12,6 +12,7 @@ from filelock import FileLock, Timeout
 
 from slicewise.files.bucket import BucketPath
 from slicewise.files.clients import StorageError
+from slicewise.files.lease import Lease
 from slicewise.files.places import (
     Place,
     copy_of,
@@ -119,9 +120,11 @@ class RunFolder:
             try:
                 self._local.mkdir(parents=True, exist_ok=True)
                 stack.enter_context(FileLock(lock).acquire(blocking=False))
-                mirror = None if isinstance(self.path, Path) else Mirror(self.path, self._local)
-                if mirror and not mirror.take():
-                    raise taken
+                mirror = None
+                if isinstance(self.path, BucketPath):
+                    stack.callback((lease := Lease(self.path / ".lock")).release)
+                    if not (mirror := Mirror(self.path, self._local, lease)).take():
+                        raise taken
                 _drop_unfinished_line(self.events)
             except Timeout:
                 raise taken from None

@@ -15,9 +15,9 @@ _HOLDER = ".holder"
 
 
 class Mirror:
-    def __init__(self, remote: BucketPath, local: Path) -> None:
+    def __init__(self, remote: BucketPath, local: Path, lease: Lease) -> None:
         """The caller has locked `local`, so whoever used it last has ended."""
-        self._remote, self._local, self._lease = remote, local, Lease(remote / ".lock")
+        self._remote, self._local, self._lease = remote, local, lease
         self._sent: dict[str, tuple[int, int]] = {}
         self._sending = threading.Lock()
 
@@ -72,11 +72,8 @@ class Mirror:
 
     def _close(self) -> None:
         self._sends.stop()
-        try:
-            self.send()
-            remove_folder(self._local)
-        finally:
-            self._lease.release()
+        self.send()
+        remove_folder(self._local)
 
     def _versions(self) -> dict[str, tuple[int, int]]:
         stats = {name: (self._local / name).stat() for name in files_in(self._local)}

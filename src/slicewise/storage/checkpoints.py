@@ -27,6 +27,7 @@ from slicewise.spec.errors import InputError, RunError
 from slicewise.storage.orbax_buckets import teach_orbax
 
 VERSION = 1
+_ARRAYS = ("weights", "optimizer")
 _SLOWEST_HOST_MS = 3_600_000  # a dead host ends the wait at once, and a hang is the watchdog's
 _barriers = itertools.count()
 
@@ -66,37 +67,36 @@ class Checkpoints:
         self.wait()
         if step == self.latest:
             return
-        draft, items = self._saved.draft(step), {"weights": weights, "optimizer": optimizer}
-        handler = _handler(draft)
+        draft, before = self._saved.draft(step), self.latest
+        handler, data = _handler(draft), {"version": VERSION, "examples": examples}
         _report_failures_once()
 
-        async def start() -> list[Any]:
+        async def start(*trees: Any) -> list[Any]:
             writes = []
-            for name, tree in items.items():
+            for name, tree in zip(_ARRAYS, trees, strict=True):
                 (draft / name).mkdir(parents=True, exist_ok=True)
                 writes += await handler.async_save(draft / name, args=ocp.args.PyTreeSave(tree))
             return writes
 
-        def finish(writes: list[Any]) -> None:
+        def finish() -> None:
             with self._saving(step, before):
                 for write in writes:
                     write.result()
-                self._list_own_files(draft, [*items])
+                _list_own_files(draft)
                 _wait_for_hosts()
                 if self._folder.leads:
-                    for name in items:
+                    for name in _ARRAYS:
                         handler.finalize(draft / name)
-                    self._seal(step, {"version": VERSION, "examples": examples})
+                    self._seal(step, data)
             if self._folder.leads:
                 with writing(self._folder.checkpoints):
                     self._saved.prune(self._config.keep)
             _wait_for_hosts()
 
-        before, names = self.latest, [*items]
-        with self._saving(step, before):
-            writes = _in_background(lambda: asyncio.run(start())).result()
-        items = dict.fromkeys(names)  # the devices' arrays are no longer needed
-        self._writing, self.latest = _in_background(lambda: finish(writes)), step
+        with self._saving(step, before):  # on a thread, since a notebook's has an event loop
+            writes = _in_background(lambda: asyncio.run(start(weights, optimizer))).result()
+        self.latest = step
+        self._writing = _in_background(finish)
 
     def restore(self, step: int, **like: Any) -> dict[str, Any]:
         self.wait()
@@ -110,17 +110,11 @@ class Checkpoints:
 
     def wait(self) -> None:
         """Until the last save is whole."""
-        writing, self._writing = self._writing, None
-        if writing:
-            writing.result()
+        pending, self._writing = self._writing, None
+        if pending:
+            pending.result()
 
     close = wait
-
-    def _list_own_files(self, draft: Place, items: list[str]) -> None:
-        host = jax.process_index()
-        folders = [f"{item}/ocdbt.process_{host}" for item in items]
-        own = {f"{f}/{name}": file for f in folders for name, file in files_in(draft / f).items()}
-        write_whole(draft / "hosts" / str(host), json.dumps(checksums(own)).encode())
 
     def _seal(self, step: int, data: dict[str, int]) -> None:
         draft, every = self._saved.draft(step), self._config.keep_every
@@ -193,6 +187,13 @@ def _report_failures_once() -> None:
     logging.getLogger("absl").addFilter(lambda record: "raised an exception" not in str(record.msg))
     usual = sys.unraisablehook
     sys.unraisablehook = lambda it: str(it.exc_value) == "Event loop is closed" or usual(it)
+
+
+def _list_own_files(draft: Place) -> None:
+    host = jax.process_index()
+    folders = [f"{item}/ocdbt.process_{host}" for item in _ARRAYS]
+    own = {f"{f}/{name}": file for f in folders for name, file in files_in(draft / f).items()}
+    write_whole(draft / "hosts" / str(host), json.dumps(checksums(own)).encode())
 
 
 def _wait_for_hosts() -> None:
