@@ -114,8 +114,6 @@ class Checkpoints:
         if pending:
             pending.result()
 
-    close = wait
-
     def _seal(self, step: int, data: dict[str, int]) -> None:
         draft, every = self._saved.draft(step), self._config.keep_every
         write_whole(draft / "data" / "metadata", json.dumps(data).encode())
@@ -182,9 +180,10 @@ def _handler(folder: Place) -> Any:
 
 @cache
 def _report_failures_once() -> None:
-    """Besides raising a failed write, Orbax logs its stack, and closes the event loop that the
-    other writes then try to report to, each with a stack of its own."""
+    """Besides raising a failed write, Orbax logs its stack, and abandons the other writes and
+    their event loop. Each of those then prints a stack of its own."""
     logging.getLogger("absl").addFilter(lambda record: "raised an exception" not in str(record.msg))
+    logging.getLogger("asyncio").addFilter(lambda record: "OCDBT" not in str(record.exc_info))
     usual = sys.unraisablehook
     sys.unraisablehook = lambda it: str(it.exc_value) == "Event loop is closed" or usual(it)
 
