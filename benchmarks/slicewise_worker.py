@@ -5,7 +5,7 @@ import os
 import sys
 import time
 
-from slicewise.parallel.backend import restart_with_huge_pages
+from slicewise.parallel.backend import restart_with_huge_pages, return_free_memory
 
 
 def main() -> None:
@@ -31,6 +31,7 @@ def main() -> None:
     )
     with jax.set_mesh(program.mesh):
         step, state = program.compile(), jax.block_until_ready(program.memory.initial_state(None))
+        return_free_memory()
         name = f"Slicewise, jax {jax.__version__}, {program.compute.precision}"
         facts = {
             "name": name,

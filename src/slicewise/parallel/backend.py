@@ -1,7 +1,9 @@
-"""Settings that must be in place before JAX starts. This module does not import it."""
+"""Settings of the process, most of them needed before JAX starts. This module does not import it."""
 
+import ctypes
 import os
 import sys
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
@@ -43,3 +45,9 @@ def restart_with_huge_pages() -> None:
     if sys.platform == "linux" and _HUGE_PAGES not in tunables and sys.gettrace() is None:
         os.environ["GLIBC_TUNABLES"] = ":".join(filter(None, [tunables, f"{_HUGE_PAGES}=1"]))
         os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])
+
+
+def return_free_memory() -> None:
+    """glibc keeps what the compiler has freed, which is a tenth of a small run's peak."""
+    with suppress(AttributeError, OSError, TypeError):  # other systems
+        ctypes.CDLL(None).malloc_trim(0)

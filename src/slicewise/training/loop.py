@@ -16,6 +16,7 @@ from slicewise.data.prefetch import prefetch
 from slicewise.families.source import Source
 from slicewise.inference.evaluation import evaluate
 from slicewise.model.layer import Weights
+from slicewise.parallel.backend import return_free_memory
 from slicewise.parallel.hosts import gather, lost_touch
 from slicewise.parallel.mesh import batch_reader
 from slicewise.report.terminal import Terminal
@@ -154,6 +155,7 @@ class Trainer:
         with self.timeline.timed("compile") as event, self.terminal.waiting("Compiling"):
             compiled = (self.compiling or start_compiling(self.program)).result()
             event["compiler_seconds"] = compiled.seconds
+        return_free_memory()
         remedy = "set compute.remat=full, raise optim.accumulate or use more devices"
         self.program.check_fits(
             max(map(step_bytes, compiled.steps.values())), "a step needs", remedy
