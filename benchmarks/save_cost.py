@@ -11,6 +11,8 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import time
+from contextlib import suppress
 from pathlib import Path
 
 from faults import rows
@@ -18,7 +20,7 @@ from faults import rows
 SETTINGS = [
     *("model.layers=6", "model.width=512", "model.heads=8", "model.mlp_width=1408"),
     *("model.vocab_size=16384", "data.batch_size=4", "data.seq_len=512", "data.train=synthetic"),
-    *("checkpoint.every=0", "checkpoint.seconds=10", "checkpoint.keep=100"),
+    *("checkpoint.every=0", "checkpoint.seconds=10"),
 ]
 
 
@@ -31,10 +33,15 @@ def main() -> None:
         run = Path(scratch, "run")
         keys = [*SETTINGS, f"run.dir={run}", f"run.steps={options.steps}"]
         command = [sys.executable, "-m", "slicewise", "train", "--json", *keys]
-        parameters = json.loads(subprocess.check_output(command))["parameters"]
+        process, sealed = subprocess.Popen(command, stdout=subprocess.PIPE), {}
+        while process.poll() is None:  # old checkpoints are removed, as in any run
+            time.sleep(1)
+            with suppress(FileNotFoundError):
+                sealed |= {one.name: one.stat().st_mtime for one in run.glob("checkpoints/*")}
+        parameters = json.loads(process.stdout.read())["parameters"]
         seconds = [row["step_seconds"] for row in rows(run / "metrics.jsonl")]
         saves = [row for row in rows(run / "events.jsonl") if row["event"] == "save"][:-1]
-        whole = [(run / f"checkpoints/{row['step']}").stat().st_mtime for row in saves]
+        whole = [sealed[str(row["step"])] for row in saves]
     writing = [end - save["time"] for end, save in zip(whole, saves, strict=True)]
     periods = [seconds[a["step"] : b["step"]] for a, b in itertools.pairwise(saves)]
     spent, plain = sum(map(sum, periods)), sum(len(period) * period[-1] for period in periods)

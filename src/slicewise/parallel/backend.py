@@ -1,4 +1,4 @@
-"""Settings of the process, most of them needed before JAX starts. This module does not import it."""
+"""Settings of the process, most of them needed before JAX starts, which is not imported here."""
 
 import ctypes
 import os
