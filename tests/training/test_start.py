@@ -35,7 +35,14 @@ def test_a_ramp_keeps_the_order_of_the_data_and_resumes_exactly(monkeypatch):
 
 
 def test_a_saved_step_is_run_without_compiling_and_only_for_its_own_config(monkeypatch):
-    keys = ("data.train=synthetic", "run.steps=5", "mesh.slices=2", "diloco.sync_every=2")
+    keys = (
+        "data.train=synthetic",
+        "run.steps=5",
+        "mesh.slices=2",
+        "diloco.sync_every=2",
+        "diloco.lr=0.77",
+    )
+    keys += ("optim.beta1=0.87",)  # like no other test's steps, so that these are not in the cache
     program = Program.on(load_config(None, [*TINY, *keys]), jax.devices()[:2])
     executables.save(program, executables.compile_all(program), "step.zip")
     keys += ("optim.lr=0.01", "run.seed=3")

@@ -23,7 +23,7 @@ OPTIONS: dict[str, tuple[str, ...]] = {
 }
 
 
-def compiler_options(platform: str, accelerator: str, quantize: str) -> dict[str, object]:
+def compiler_options(platform: str, accelerator: str, quantize: str = "none") -> dict[str, object]:
     """An option beats the environment, so one that the user has set there is left out."""
     users = flags_in("XLA_FLAGS") | flags_in("LIBTPU_INIT_ARGS")
     names = (*OPTIONS.get(platform, ()), *OPTIONS.get(accelerator, ()))

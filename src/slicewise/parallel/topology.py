@@ -59,7 +59,8 @@ def prepare_compiler(target: Slice) -> None:
             "compile needs the TPU compiler, which runs on x86-64 Linux; "
             "in the Slicewise folder, run: pip install '.[tpu]'"
         )
-    os.environ.update(_OFFLINE)
+    # A step that came from JAX's cache can't be saved again whole.
+    os.environ.update(_OFFLINE, JAX_ENABLE_COMPILATION_CACHE="false")
 
 
 def absent_devices(target: Slice, slices: int) -> list[Any]:
