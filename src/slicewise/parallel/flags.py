@@ -31,7 +31,7 @@ def compiler_options(platform: str, accelerator: str, quantize: str = "none") ->
     if platform == "gpu" and "JAX_OPTIMIZATION_LEVEL" not in os.environ:
         # Gathers the next layer's weights, and sends the last one's gradients, during this layer.
         # The flags that it stands for have other names in each version.
-        options["optimization_level"] = "O1"
+        options["optimization_level"] = 19  # O1, which JAX 0.10 takes only as its number
     if platform == "gpu" and quantize == "fp8":
         options["xla_gpu_enable_triton_gemm"] = False  # or fp8 does not reach cuBLASLt
     return {name: on for name, on in options.items() if name not in users}
