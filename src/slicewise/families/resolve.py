@@ -15,22 +15,41 @@ _TUNING = {"data.batch_size": 8}
 _TUNING_LENGTH = 512
 
 
-def resolve_config(source: ConfigSource = None, overrides: Overrides = ()) -> Config:
+def resolve(source: ConfigSource = None, overrides: Overrides = ()) -> tuple[Config, Source | None]:
+    """The config, and its `model.load`, which is opened here and nowhere else."""
     keys = given_keys(copy_of(locate(str(source))) if in_bucket(source) else source, overrides)
-    config = _on_base(keys, _open_base(keys)) if "model.load" in keys else make_config(keys)
+    base = _open_base(keys) if "model.load" in keys else None
+    config = _on_base(keys, base) if base else make_config(keys)
     trained_table(config.model, config.lora)  # which knows the blocks and LoRA's targets
     if config.optim.name not in OPTIMIZERS:
         find("optimizer", config.optim.name, OPTIMIZERS)
-    return config
+    return config, base
+
+
+def resolve_config(source: ConfigSource = None, overrides: Overrides = ()) -> Config:
+    return resolve(source, overrides)[0]
+
+
+def outgrown(base: Source, run: RunFolder) -> bool:
+    """Whether the run has no more use for its base, whose weights then need not be read.
+
+    A base that is a run may have trained on since. One at another address may be another model.
+    """
+    if not _stands_alone(run):
+        return False
+    return isinstance(base, Trained) or base.address == run.config().model.load
+
+
+def _stands_alone(run: RunFolder) -> bool:
+    return run.exists and bool(run.latest_step) and not run.config().lora.rank
 
 
 def _open_base(keys: dict[str, Any]) -> Source:
-    """A run that has saved all its weights needs its base no more."""
+    """Where the base is gone, a run that has saved all its weights stands in for it."""
     try:
         return open_source(str(keys["model.load"]))
     except InputError as error:
-        run = RunFolder(keys.get("run.dir", ""))
-        if run.exists and run.latest_step and not run.config().lora.rank:
+        if _stands_alone(run := RunFolder(keys.get("run.dir", ""))):
             return Trained(run)
         raise InputError(f"model.load={error}") from None
 
