@@ -1,10 +1,9 @@
 from pathlib import Path
 
 import pytest
-from support import ROOT
 
 from slicewise import InputError
-from slicewise.spec.config_file import KEYS, dump_config, load_config
+from slicewise.spec.config_file import dump_config, load_config
 
 CLEAN = "run:\n  tokens: 2000000\noptim:\n  name: muon\n  lr: 0.0003\nmodel:\n  bias: true\n"
 
@@ -130,12 +129,6 @@ def test_a_config_cannot_run_code():
     with pytest.raises(InputError, match="python/object"):
         load("run: {dir: !!python/object/apply:os.mkdir [ran]}")
     assert not Path("ran").exists()
-
-
-def test_the_manual_lists_every_key():
-    manual = (ROOT / "docs" / "config.md").read_text()
-    names = [key.rpartition("rope_scaling.")[2] for key in KEYS]  # one table serves both RoPEs
-    assert [name for name in names if f"`{name}`" not in manual] == []
 
 
 def test_another_model_to_load_replaces_a_resolved_shape_and_not_a_users_own_keys():

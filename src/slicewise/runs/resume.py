@@ -76,8 +76,11 @@ def check_base(folder: RunFolder, config: Config, fingerprint: str | None) -> No
 
 def default_folder(config: Config) -> str:
     """Named after the experiment, so the same command resumes and another one starts afresh."""
-    keys = flatten(config.model_dump(include={"model", "data", "optim", "lora", "diloco"}))
-    del keys["optim.warmup_steps"], keys["optim.accumulate"], keys["data.cache"]
+    # Without the defaults, a key that a later release adds leaves the name as it is.
+    sections = {"model", "data", "optim", "lora", "diloco"}
+    keys = flatten(config.model_dump(include=sections, exclude_defaults=True))
+    for key in ("optim.warmup_steps", "optim.accumulate", "data.cache"):
+        keys.pop(key, None)
     digest = hashlib.sha256(repr((sorted(keys.items()), config.run.seed)).encode()).hexdigest()
     source = config.data.train
     words = re.findall(r"[\w-]+", PurePath(source).name) if isinstance(source, str) else []

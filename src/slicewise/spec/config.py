@@ -1,49 +1,51 @@
-"""Every config key: its type, its range and its default."""
+"""Every config key but the model's: its type, its range, its default and its meaning."""
 
 import bisect
 import math
-import re
-from decimal import Decimal, InvalidOperation
-from itertools import cycle, islice, pairwise
-from pathlib import PurePath
+from itertools import pairwise
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    model_validator,
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+
+from slicewise.spec.model import ModelConfig, RopeScaling, yarn_magnitude  # noqa: F401
+from slicewise.spec.section import (
+    AnyCase,
+    Count,
+    Decay,
+    Fraction,
+    NonNegative,
+    Positive,
+    Section,
+    Text,
+    Whole,
+    choice,
+    listed,
 )
 
-from slicewise.spec import limits
-from slicewise.spec.presets import PRESETS
 
+class RunConfig(Section):
+    """Where a run goes, and for how long."""
 
-def _whole_number(value: Any) -> Any:
-    """Read `2e9` and `1_000` as the integers that they are."""
-    if isinstance(value, str):
-        try:
-            number = Decimal(value)
-            if number.is_finite() and number.adjusted() < 30 and number == int(number):
-                return int(number)
-        except InvalidOperation:
-            pass
-    return value
+    dir: Text | None = None
+    """The run folder, on a disk or in a bucket. By default `runs/DATA-HASH`."""
+    steps: Count | None = None
+    """The run's length. By default 240."""
+    tokens: Count | None = None
+    """The length in tokens instead, rounded up to whole steps."""
+    seed: Annotated[Whole, Field(lt=2**32)] = 0
+    """Of the initial weights and the data order."""
+    flops_convention: Annotated[Literal["causal", "palm"], AnyCase] = "causal"
+    """For MFU. `palm` counts the masked half of attention too."""
+    mllog: bool = False
+    """Also write the run as an MLPerf log."""
+    wandb: Text | None = None
+    """Also send the metrics to this Weights & Biases `PROJECT` or `ENTITY/PROJECT`."""
 
-
-def _choice(value: Any) -> Any:
-    spellings = {"bf16": "bfloat16", "fp32": "float32", "f32": "float32"}
-    if isinstance(value, str):
-        return spellings.get(value.strip().lower(), value.strip().lower())
-    return value
-
-
-def _degree(value: int) -> int:
-    if value < 1 and value != -1:
-        raise ValueError("must be 1 or more, or -1 for the devices that are left")
-    return value
+    @model_validator(mode="after")
+    def _one_length(self) -> Self:
+        if self.steps and self.tokens:
+            raise ValueError("run.steps and run.tokens both set the run's length; give one")
+        return self
 
 
 def _source(value: Any) -> Any:
@@ -65,202 +67,36 @@ def _weight(path: str, weight: Any) -> float:
     raise ValueError(f"needs a positive weight for {path}, as in {{a.txt: 0.7, b.txt: 0.3}}")
 
 
-Whole = Annotated[int, Field(ge=0), BeforeValidator(_whole_number)]
-Count = Annotated[int, Field(ge=1), BeforeValidator(_whole_number)]
-Degree = Annotated[int, AfterValidator(_degree)]
-Positive = Annotated[float, Field(gt=0)]
-NonNegative = Annotated[float, Field(ge=0)]
-Decay = Annotated[float, Field(ge=0, lt=1)]
-Text = Annotated[str, Field(min_length=1)]
 Source = Annotated[str | list[str] | dict[str, float], BeforeValidator(_source)]
-AnyCase = BeforeValidator(_choice)
-
-
-class Section(BaseModel):
-    """Frozen, so that a section can be a static argument of a compiled function."""
-
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
-
-
-class RunConfig(Section):
-    dir: Text | None = None
-    steps: Count | None = None
-    tokens: Count | None = None
-    seed: Annotated[Whole, Field(lt=2**32)] = 0
-    flops_convention: Annotated[Literal["causal", "palm"], AnyCase] = "causal"
-    mllog: bool = False
-    wandb: Text | None = None
-
-    @model_validator(mode="after")
-    def _one_length(self) -> Self:
-        if self.steps and self.tokens:
-            raise ValueError("run.steps and run.tokens both set the run's length; give one")
-        return self
-
-
-def _default_mlp_width(model: dict[str, Any]) -> int:
-    # A gated MLP has three matrices, not two: 8/3 of the width gives it the same size.
-    if model["gated_mlp"]:
-        return 64 * math.ceil(model["width"] * 8 / 3 / 64)
-    return 4 * int(model["width"])
-
-
-class RopeScaling(Section):
-    """Frequencies that turn `slow_turns` times or fewer over `original_positions` are divided by
-    `factor`. Those that turn `fast_turns` times or more are kept. `linear` divides them all."""
-
-    type: Annotated[Literal["none", "linear", "llama3", "yarn"], AnyCase] = "none"
-    factor: Positive = 1.0
-    original_positions: Count = 8192
-    slow_turns: Positive = 1.0
-    fast_turns: Positive = Field(default_factory=lambda s: 32.0 if s["type"] == "yarn" else 4.0)
-    truncate: bool = True
-    attention_factor: Positive = Field(
-        default_factory=lambda s: yarn_magnitude(s["factor"]) if s["type"] == "yarn" else 1.0
-    )
-
-
-def yarn_magnitude(factor: float, weight: float = 1.0) -> float:
-    return 1 + 0.1 * weight * math.log(max(factor, 1))
-
-
-def _listed(value: Any) -> Any:
-    """`[a, b]` or `a,b`, as typed on a command line."""
-    return re.findall(r"[^\s,\[\]]+", str(value)) if isinstance(value, str | int) else value
-
-
-def _pattern(value: str) -> str:
-    if not value or set(value.upper()) - {"L", "G"}:
-        raise ValueError("must be letters for local and global layers, such as LLG")
-    return value.upper()
-
-
-class ModelConfig(Section):
-    preset: Annotated[str | None, AnyCase] = None
-    load: Text | None = None
-    layers: Annotated[Count, Field(le=limits.LAYERS)] = 4
-    width: Count = 128
-    heads: Count = 4
-    kv_heads: Count = Field(default_factory=lambda model: model["heads"])
-    head_dim: Count = Field(default_factory=lambda model: model["width"] // model["heads"])
-    gated_mlp: bool = True
-    mlp_width: Count = Field(default_factory=_default_mlp_width)
-    experts: Whole = 0
-    experts_per_token: Count = Field(default_factory=lambda model: min(model["experts"] or 2, 2))
-    expert_width: Count = Field(default_factory=lambda model: model["mlp_width"])
-    shared_experts: Whole = 0
-    experts_every: Count = 1
-    dense_layers: Annotated[tuple[Whole, ...], BeforeValidator(_listed)] = ()
-    normalize_gates: bool = True
-    balance_loss: NonNegative = 0.01
-    router_z_loss: NonNegative = 0.001
-    activation: Annotated[Literal["silu", "gelu", "gelu_tanh", "relu", "relu2"], AnyCase] = "silu"
-    norm: Annotated[Literal["rmsnorm", "rmsnorm1p", "layernorm"], AnyCase] = "rmsnorm"
-    norm_placement: Annotated[Literal["pre", "post", "both"], AnyCase] = "pre"
-    qk_norm: Annotated[Literal["none", "head", "full"], AnyCase] = "none"
-    norm_eps: Positive = 1e-5
-    positions: Annotated[Literal["rope", "learned"], AnyCase] = "rope"
-    rope_theta: Positive = 10_000.0
-    rope_scaling: RopeScaling = RopeScaling()
-    max_positions: Count = 2048
-    window: Whole = 0
-    window_pattern: Annotated[str, AfterValidator(_pattern)] = "L"
-    local_rope_theta: Positive | None = None
-    local_rope_scaling: RopeScaling = RopeScaling()
-    attention_scale: Positive | None = None
-    scale_attention_by_depth: bool = False
-    attention_softcap: NonNegative = 0.0
-    logit_softcap: NonNegative = 0.0
-    scale_embeddings: bool = False
-    bias: bool = False
-    qkv_bias: bool = Field(default_factory=lambda model: model["bias"])
-    out_bias: bool = Field(default_factory=lambda model: model["bias"])
-    mlp_bias: bool = Field(default_factory=lambda model: model["bias"])
-    attention_block: Annotated[Text, AnyCase] = "attention"
-    mlp_block: Annotated[Text, AnyCase] = "mlp"
-    vocab_size: Count = 257  # the `bytes` tokenizer's; another tokenizer brings its own
-    tie_embeddings: bool = False
-    mup_base_width: Whole = 0
-    init_std: Positive = Field(
-        default_factory=lambda model: math.sqrt(0.4 / (model["mup_base_width"] or model["width"]))
-    )
-    z_loss: NonNegative = 0.0
-
-    @property
-    def name(self) -> str:
-        loaded = self.load and PurePath(self.load.partition("@")[0]).name
-        return loaded or self.preset or f"decoder-{self.layers}x{self.width}"
-
-    @property
-    def windows(self) -> tuple[int, ...]:
-        """For each layer, how many tokens a token sees, itself included; 0 for all before it."""
-        letters = islice(cycle(self.window_pattern), self.layers)
-        return tuple(self.window * (letter == "L") for letter in letters)
-
-    @property
-    def sparse_layers(self) -> tuple[int, ...]:
-        chosen = range(
-            self.experts_every - 1, self.layers if self.experts else 0, self.experts_every
-        )
-        return tuple(layer for layer in chosen if layer not in self.dense_layers)
-
-    def rope(self, local: bool) -> tuple[float, RopeScaling]:
-        if local and self.local_rope_theta:
-            return self.local_rope_theta, self.local_rope_scaling
-        return self.rope_theta, self.rope_scaling
-
-    @model_validator(mode="before")
-    @classmethod
-    def _start_from_preset(cls, keys: Any) -> Any:
-        if not isinstance(keys, dict) or keys.get("preset") is None:
-            return keys
-        name = _choice(str(keys["preset"]))
-        if name not in PRESETS:
-            raise ValueError(f"model.preset={name} is unknown; use one of {', '.join(PRESETS)}")
-        return PRESETS[name] | keys
-
-    @model_validator(mode="after")
-    def _heads_fit(self) -> Self:
-        if "head_dim" not in self.model_fields_set and self.width % self.heads:
-            raise ValueError(
-                f"model.width={self.width} does not divide into model.heads={self.heads}; "
-                "change one of them, or set model.head_dim"
-            )
-        if self.heads % self.kv_heads:
-            raise ValueError(
-                f"model.heads={self.heads} does not divide into groups for "
-                f"model.kv_heads={self.kv_heads}; use a divisor of {self.heads}"
-            )
-        if self.positions == "rope" and self.head_dim % 2:
-            raise ValueError(f"RoPE rotates pairs, so model.head_dim={self.head_dim} must be even")
-        if self.experts and self.experts_per_token > self.experts:
-            raise ValueError(
-                f"model.experts_per_token={self.experts_per_token} is more than "
-                f"model.experts={self.experts}; lower it"
-            )
-        if "experts" in (self.attention_block, self.mlp_block):
-            raise ValueError("experts are not chosen as a block; set model.experts")
-        if self.shared_experts and not self.experts:
-            raise ValueError("model.shared_experts stand beside routed ones; set model.experts")
-        if self.local_rope_scaling.type != "none" and not self.local_rope_theta:
-            raise ValueError("model.local_rope_scaling needs model.local_rope_theta")
-        return self
 
 
 class DataConfig(Section):
+    """What is trained on, and in what batches. See [Data](data.md)."""
+
     train: Source = "stdlib"
+    """A path, a glob, a list `[a, b]` or a mixture `{a: 0.7, b: 0.3}`; `stdlib` or `synthetic`."""
     eval: Source | None = None
+    """The same, for evaluation. By default held out from the end of `train`."""
     tokenizer: Text = "bytes"
+    """`bytes`, a file, a model's folder or a hub id."""
     chat_template: Text | None = None
+    """A Jinja file, `simple` or `none`. By default the tokenizer's."""
     prompt_field: Text | None = None
+    """A field that comes before `field`, and is not trained on."""
     field: Text = Field(
         default_factory=lambda data: "completion" if data["prompt_field"] else "text"
     )
+    """Holds a row's text or chat. By default `text`, or `completion` with a prompt field."""
     seq_len: Count = 128
+    """Tokens in a sequence."""
     batch_size: Count = 16
+    """Sequences in a step, over all devices and microbatches."""
     start_batch_size: Count | None = None
+    """The first size of a batch ramp, which doubles at even intervals."""
     ramp_steps: Whole = 0
+    """After so many steps, the ramp is at `batch_size`."""
     cache: Text | None = None
+    """The folder or bucket of the token stores. By default `~/.cache/slicewise`."""
 
     @property
     def ramp(self) -> list[tuple[int, int]]:
@@ -297,40 +133,76 @@ OPTIMIZERS = ("adamw", "muon", "sgd")
 
 
 class OptimConfig(Section):
+    """The optimizer and its schedule."""
+
     name: Annotated[Text, AnyCase] = "adamw"
-    lr: Positive = 3e-3  # where unset, `load_config` scales it to the model's width
-    warmup_steps: Whole = 0  # where unset, `load_config` scales it to the run's length
+    """`adamw`, `sgd`, `muon` or a plugin's. Muon takes AdamW's rate, and leaves to it the
+    embeddings, routers, norms and biases."""
+    lr: Positive = 3e-3
+    """The peak rate. By default 0.4 / `model.width`, at most 3e-3; a tenth of that for a loaded
+    model, and 3e-4 for LoRA."""
+    warmup_steps: Whole = 0
+    """Linear, with the last at the peak. By default 5% of the steps, at most 2,000."""
     warmup_from_zero: bool = False
+    """The first step's rate is 0, as in MaxText."""
     schedule: Annotated[Literal["cosine", "linear", "constant", "wsd"], AnyCase] = "cosine"
+    """After the warm-up. `wsd` holds the peak, and then decays linearly."""
     schedule_steps: Count | None = None
-    final_lr_fraction: Annotated[float, Field(ge=0, le=1)] = 0.1
-    decay_fraction: Annotated[float, Field(ge=0, le=1)] = 0.2
+    """The schedule's length, after which the rate is 0. By default the run's."""
+    final_lr_fraction: Fraction = 0.1
+    """The last step's rate over the peak."""
+    decay_fraction: Fraction = 0.2
+    """The share of the steps over which `wsd` decays."""
     weight_decay: NonNegative = 0.1
+    """Decoupled, and times the rate. Norms and biases don't decay."""
     decay_all: bool = False
+    """Decay them too, as MaxText does."""
     beta1: Decay = 0.9
+    """The decay of Adam's mean."""
     beta2: Decay = 0.95
+    """The decay of Adam's mean square."""
     eps: Positive = 1e-8
+    """Added to Adam's denominator."""
     momentum: Decay = Field(default_factory=lambda optim: 0.95 if optim["name"] == "muon" else 0.0)
+    """Of Muon and SGD. By default 0.95 for Muon, and 0 for SGD."""
     clip_norm: NonNegative = 1.0
+    """Of the whole gradient; 0 turns clipping off."""
     accumulate: Count = 1
+    """Microbatches in a step."""
     noise_scale: bool = False
+    """Log the gradient noise scale, in sequences. It needs several microbatches or replicas."""
 
 
 def _targets(value: Any) -> Any:
     """PEFT's names for them are understood too."""
     short = {"q": "query", "k": "key", "v": "value", "o": "attention_out"}
-    names = (str(name).lower().removesuffix("_proj") for name in _listed(value) or ())
+    names = (str(name).lower().removesuffix("_proj") for name in listed(value) or ())
     return tuple(sorted({short.get(name, name) for name in names} - {"all", "all-linear"}))
 
 
 class LoraConfig(Section):
+    """Train adapters in place of a loaded model's weights. See [LoRA](models.md#lora)."""
+
     rank: Whole = 0
+    """0 trains the whole model."""
     alpha: Positive | None = None
+    """An adapter is scaled by `alpha / rank`. By default 2 x `rank`."""
     targets: Annotated[tuple[str, ...], BeforeValidator(_targets)] = ()
+    """Of `query`, `key`, `value`, `attention_out`, `gate`, `up` and `down`, or PEFT's names for
+    them. By default all."""
 
     @property
     def scale(self) -> float:
         return self.alpha / self.rank if self.alpha else 2.0
+
+
+def _degree(value: int) -> int:
+    if value < 1 and value != -1:
+        raise ValueError("must be 1 or more, or -1 for the devices that are left")
+    return value
+
+
+Degree = Annotated[int, AfterValidator(_degree)]
 
 
 class Degrees(Section):
@@ -345,22 +217,39 @@ class Degrees(Section):
 
 
 class IciConfig(Degrees):
+    """The axes within a slice."""
+
     data: Degree = 1
+    """Copies of the model, each with rows of its own."""
     fsdp: Degree = -1
+    """Splits the rows, the weights and the optimizer's state."""
     pipeline: Degree = 1
+    """Splits the layers into stages."""
     expert: Degree = 1
+    """Splits the experts, and all else as `fsdp` does."""
     context: Degree = 1
+    """Splits each sequence."""
     tensor: Degree = 1
+    """Splits the heads, the MLP and the vocabulary."""
 
 
 class DcnConfig(Degrees):
+    """The axes across slices."""
+
     data: Degree = -1
+    """Copies of the model, whose gradients cross DCN once a step."""
     fsdp: Degree = 1
+    """Splits the weights and the optimizer's state over slices too."""
     pipeline: Degree = 1
+    """Stages in different slices."""
 
 
 class MeshConfig(Section):
+    """On each network one axis may be -1, and takes the devices that are left. See
+    [Parallelism](parallelism.md)."""
+
     slices: Count | None = None
+    """Simulated devices are cut into so many; real ones must match. By default the hardware's."""
     ici: IciConfig = IciConfig()
     dcn: DcnConfig = DcnConfig()
 
@@ -369,23 +258,32 @@ _Remat = Literal["matmuls", "attention", "qkv", "full"]
 _OffloadedRemat = Literal[
     "matmuls_offloaded", "attention_offloaded", "qkv_offloaded", "full_offloaded"
 ]
+_Attention = Literal["auto", "blocked", "splash", "cudnn", "reference"]
 
 
 def _quantization(value: Any) -> Any:
-    return _choice(value or "none")  # `none` is also how a key is unset
+    return choice(value or "none")  # `none` is also how a key is unset
 
 
 class ComputeConfig(Section):
+    """How a step is computed. See [Speed](speed.md) and [Parallelism](parallelism.md)."""
+
     dtype: Annotated[Literal["auto", "bfloat16", "float32"], AnyCase] = "auto"
+    """`auto` is bf16 where the hardware has it. Weights and optimizer state are always float32."""
     quantize: Annotated[Literal["none", "int8", "fp8"], BeforeValidator(_quantization)] = "none"
+    """8-bit operands for the layers' matmuls."""
     remat: Annotated[Literal["none", _Remat, _OffloadedRemat], AnyCase] = "matmuls"
+    """What a layer keeps for the backward pass. With `_offloaded`, it is kept on the host."""
     offload_optimizer: bool = False
+    """Keep the optimizer's state on the host."""
     microbatches: Count | None = None
+    """Of a pipeline. By default as many as the batch allows, up to 4 for each stage."""
     interleave: Count = 1
-    attention: Annotated[Literal["auto", "blocked", "splash", "cudnn", "reference"], AnyCase] = (
-        "auto"
-    )
+    """Chunks of layers in each stage of a pipeline."""
+    attention: Annotated[_Attention, AnyCase] = "auto"
+    """`auto` is `splash` on TPUs, `cudnn` on GPUs where it is right, and otherwise `blocked`."""
     executable: Text | None = None
+    """A file from `compile --save`, loaded in place of compiling."""
 
     @property
     def precision(self) -> str:
@@ -394,39 +292,72 @@ class ComputeConfig(Section):
 
 
 class ProfileConfig(Section):
+    """A JAX profile of a few steps. See [Profiles](speed.md#profiles)."""
+
     start: Whole = 0
+    """The first of them; 0 takes no profile."""
     steps: Count = 3
+    """How many."""
 
 
 class DilocoConfig(Section):
+    """Slices that train alone between outer steps. See [DiLoCo](parallelism.md#diloco)."""
+
     sync_every: Whole = 0
+    """Steps in a round; 0 is off."""
     lr: Positive = 0.8
+    """Of the outer step. The paper's is 0.7."""
     momentum: Decay = 0.5
+    """Of the outer step. The paper's is 0.9."""
 
 
 class EvalConfig(Section):
-    every: Whole = 1000  # where unset, `load_config` shortens it to watch for a target
+    """A run evaluates at its end, and on the way."""
+
+    every: Whole = 1000
+    """In steps; 0 for only at the end. By default 1,000; with a target, at most 5% of the steps."""
     target_loss: Positive | None = None
+    """Stop at this evaluation loss."""
 
 
 class CheckpointConfig(Section):
+    """A run saves when it ends or is stopped, and on the way. See [Checkpoints](storage.md)."""
+
     every: Whole = 1000
+    """In steps; 0 for never."""
     seconds: NonNegative = 1800.0
+    """Also save once this long has passed since the last save; 0 for never."""
     keep: Count = 3
+    """The newest so many stay."""
     keep_every: Whole = 0
+    """Milestones: steps that are multiples of this are saved, and never removed."""
 
 
 class FaultsConfig(Section):
+    """Bad numbers, bad chips and hangs. See [Failures](failures.md)."""
+
     bad_steps: Count = 5
+    """Stop after so many non-finite steps in a row, or rollbacks to one checkpoint."""
     spikes: Annotated[Literal["ignore", "skip", "rollback"], AnyCase] = "ignore"
+    """For a step whose loss or gradient norm spikes. `rollback` returns to the last checkpoint,
+    and goes on with the data after the spike."""
     spike_sigmas: Positive = 6.0
+    """A spike is so many standard deviations above the mean of the last 128 steps."""
     checksum_every: Whole | None = None
+    """Compare the replicas at this interval, and before each save; 0 for never. By default 1,000
+    on several hosts, and 0 on one."""
     replay_every: Whole = 0
+    """Take a step twice at this interval, and compare; 0 for never."""
     hang_seconds: NonNegative | None = None
+    """Exit with every thread's stack after so long with no progress; 0 for never. By default 900
+    on several hosts, and 0 on one."""
 
 
 class Config(Section):
+    """A Slicewise config."""
+
     version: Count = 1
+    """Of the config's format."""
     run: RunConfig = RunConfig()
     model: ModelConfig = ModelConfig()
     data: DataConfig = DataConfig()

@@ -1,0 +1,221 @@
+"""The config's `model` section: every choice that the decoder offers."""
+
+import math
+from itertools import cycle, islice
+from pathlib import PurePath
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+
+from slicewise.spec import limits
+from slicewise.spec.presets import PRESETS
+from slicewise.spec.section import (
+    AnyCase,
+    Count,
+    NonNegative,
+    Positive,
+    Section,
+    Text,
+    Whole,
+    choice,
+    listed,
+)
+
+
+class RopeScaling(Section):
+    """Stretches RoPE over a longer context."""
+
+    type: Annotated[Literal["none", "linear", "llama3", "yarn"], AnyCase] = "none"
+    """`linear` scales every frequency; the others only the slow ones."""
+    factor: Positive = 1.0
+    """What the frequencies are divided by."""
+    original_positions: Count = 8192
+    """The context before scaling."""
+    slow_turns: Positive = 1.0
+    """A frequency with so few turns in that context is scaled in full."""
+    fast_turns: Positive = Field(default_factory=lambda s: 32.0 if s["type"] == "yarn" else 4.0)
+    """One with so many is not scaled. By default 4, or 32 for YaRN."""
+    truncate: bool = True
+    """YaRN rounds those two ends to whole features."""
+    attention_factor: Positive = Field(
+        default_factory=lambda s: yarn_magnitude(s["factor"]) if s["type"] == "yarn" else 1.0
+    )
+    """Multiplies queries and keys. By default 1, or for YaRN 1 + 0.1 ln `factor`."""
+
+
+def yarn_magnitude(factor: float, weight: float = 1.0) -> float:
+    return 1 + 0.1 * weight * math.log(max(factor, 1))
+
+
+def _default_mlp_width(model: dict[str, Any]) -> int:
+    # A gated MLP has three matrices, not two: 8/3 of the width gives it the same size.
+    if model["gated_mlp"]:
+        return 64 * math.ceil(model["width"] * 8 / 3 / 64)
+    return 4 * int(model["width"])
+
+
+def _pattern(value: str) -> str:
+    if not value or set(value.upper()) - {"L", "G"}:
+        raise ValueError("must be letters for local and global layers, such as LLG")
+    return value.upper()
+
+
+class ModelConfig(Section):
+    """With nothing set, a small Llama-style decoder."""
+
+    preset: Annotated[str | None, AnyCase] = None
+    """A named shape, which the other keys change."""
+    load: Text | None = None
+    """An open model, a run or a MaxText checkpoint to start from, with its shape and tokenizer."""
+    layers: Annotated[Count, Field(le=limits.LAYERS)] = 4
+    """Each has an attention block and an MLP."""
+    width: Count = 128
+    """Of the residual stream."""
+    heads: Count = 4
+    """Query heads."""
+    kv_heads: Count = Field(default_factory=lambda model: model["heads"])
+    """Key and value heads, a divisor of `heads`. By default `heads`."""
+    head_dim: Count = Field(default_factory=lambda model: model["width"] // model["heads"])
+    """A head's size. By default `width / heads`."""
+    gated_mlp: bool = True
+    """Three matrices, as in SwiGLU, in place of two."""
+    mlp_width: Count = Field(default_factory=_default_mlp_width)
+    """Its hidden size. By default 8/3 x `width` up to a multiple of 64, or 4 x if not gated."""
+    experts: Whole = 0
+    """In each sparse layer; 0 for a dense model."""
+    experts_per_token: Count = Field(default_factory=lambda model: min(model["experts"] or 2, 2))
+    """How many the router chooses. By default 2."""
+    expert_width: Count = Field(default_factory=lambda model: model["mlp_width"])
+    """Of an expert's MLP, which has no biases. By default `mlp_width`."""
+    shared_experts: Whole = 0
+    """Further experts, which every token goes through."""
+    experts_every: Count = 1
+    """Every n-th layer is sparse."""
+    dense_layers: Annotated[tuple[Whole, ...], BeforeValidator(listed)] = ()
+    """Layers that stay dense all the same, counted from 0: `[0, 1]`."""
+    normalize_gates: bool = True
+    """The chosen experts' gates add up to 1."""
+    balance_loss: NonNegative = 0.01
+    """The weight in the objective of the balance loss, a mean over the sparse layers."""
+    router_z_loss: NonNegative = 0.001
+    """The same for the router's z-loss."""
+    activation: Annotated[Literal["silu", "gelu", "gelu_tanh", "relu", "relu2"], AnyCase] = "silu"
+    """In the MLP."""
+    norm: Annotated[Literal["rmsnorm", "rmsnorm1p", "layernorm"], AnyCase] = "rmsnorm"
+    """`rmsnorm1p` scales by 1 + its weight, and `layernorm` has a bias."""
+    norm_placement: Annotated[Literal["pre", "post", "both"], AnyCase] = "pre"
+    """On a block's input, on its output, or on both."""
+    qk_norm: Annotated[Literal["none", "head", "full"], AnyCase] = "none"
+    """Norm the queries and keys of each head, or of all heads together."""
+    norm_eps: Positive = 1e-5
+    """Added to the mean square."""
+    positions: Annotated[Literal["rope", "learned"], AnyCase] = "rope"
+    """Rotary, or a learned table."""
+    rope_theta: Positive = 10_000.0
+    """The base of RoPE's frequencies."""
+    rope_scaling: RopeScaling = RopeScaling()
+    max_positions: Count = 2048
+    """Rows of the learned table, or a loaded model's context."""
+    window: Whole = 0
+    """How many tokens a local layer's token sees, itself included; 0 for all."""
+    window_pattern: Annotated[str, AfterValidator(_pattern)] = "L"
+    """Local and global layers, repeated: `LLG` makes every third global."""
+    local_rope_theta: Positive | None = None
+    """Gives local layers a RoPE of their own."""
+    local_rope_scaling: RopeScaling = RopeScaling()
+    """The keys of `rope_scaling`, for that RoPE."""
+    attention_scale: Positive | None = None
+    """Multiplies the scores. By default 1 / √`head_dim`."""
+    scale_attention_by_depth: bool = False
+    """Also divide the scores by the layer's number, from 1."""
+    attention_softcap: NonNegative = 0.0
+    """Squash the scores to ± this, by tanh; 0 is off."""
+    logit_softcap: NonNegative = 0.0
+    """The same for the logits."""
+    scale_embeddings: bool = False
+    """Multiply them by √`width`."""
+    bias: bool = False
+    """On the projections of attention and the MLP."""
+    qkv_bias: bool = Field(default_factory=lambda model: model["bias"])
+    """On queries, keys and values. By default `bias`."""
+    out_bias: bool = Field(default_factory=lambda model: model["bias"])
+    """On attention's output. By default `bias`."""
+    mlp_bias: bool = Field(default_factory=lambda model: model["bias"])
+    """On the MLP. By default `bias`."""
+    attention_block: Annotated[Text, AnyCase] = "attention"
+    """A layer's first half, which a plugin's block can replace."""
+    mlp_block: Annotated[Text, AnyCase] = "mlp"
+    """Its second half."""
+    vocab_size: Count = 257
+    """Rows of the embedding. By default the tokenizer's size."""
+    tie_embeddings: bool = False
+    """Use the embedding as the output head."""
+    mup_base_width: Whole = 0
+    """Turns muP on: `optim.lr`, `init_std` and their defaults are then those of this width."""
+    init_std: Positive = Field(
+        default_factory=lambda model: math.sqrt(0.4 / (model["mup_base_width"] or model["width"]))
+    )
+    """Of the initial weights, and over √(2 x `layers`) for those that write to the residual
+    stream. By default √(0.4 / `width`)."""
+    z_loss: NonNegative = 0.0
+    """The weight of log²Z in the objective."""
+
+    @property
+    def name(self) -> str:
+        loaded = self.load and PurePath(self.load.partition("@")[0]).name
+        return loaded or self.preset or f"decoder-{self.layers}x{self.width}"
+
+    @property
+    def windows(self) -> tuple[int, ...]:
+        """For each layer, how many tokens a token sees, itself included; 0 for all before it."""
+        letters = islice(cycle(self.window_pattern), self.layers)
+        return tuple(self.window * (letter == "L") for letter in letters)
+
+    @property
+    def sparse_layers(self) -> tuple[int, ...]:
+        chosen = range(
+            self.experts_every - 1, self.layers if self.experts else 0, self.experts_every
+        )
+        return tuple(layer for layer in chosen if layer not in self.dense_layers)
+
+    def rope(self, local: bool) -> tuple[float, RopeScaling]:
+        if local and self.local_rope_theta:
+            return self.local_rope_theta, self.local_rope_scaling
+        return self.rope_theta, self.rope_scaling
+
+    @model_validator(mode="before")
+    @classmethod
+    def _start_from_preset(cls, keys: Any) -> Any:
+        if not isinstance(keys, dict) or keys.get("preset") is None:
+            return keys
+        name = choice(str(keys["preset"]))
+        if name not in PRESETS:
+            raise ValueError(f"model.preset={name} is unknown; use one of {', '.join(PRESETS)}")
+        return PRESETS[name] | keys
+
+    @model_validator(mode="after")
+    def _heads_fit(self) -> Self:
+        if "head_dim" not in self.model_fields_set and self.width % self.heads:
+            raise ValueError(
+                f"model.width={self.width} does not divide into model.heads={self.heads}; "
+                "change one of them, or set model.head_dim"
+            )
+        if self.heads % self.kv_heads:
+            raise ValueError(
+                f"model.heads={self.heads} does not divide into groups for "
+                f"model.kv_heads={self.kv_heads}; use a divisor of {self.heads}"
+            )
+        if self.positions == "rope" and self.head_dim % 2:
+            raise ValueError(f"RoPE rotates pairs, so model.head_dim={self.head_dim} must be even")
+        if self.experts and self.experts_per_token > self.experts:
+            raise ValueError(
+                f"model.experts_per_token={self.experts_per_token} is more than "
+                f"model.experts={self.experts}; lower it"
+            )
+        if "experts" in (self.attention_block, self.mlp_block):
+            raise ValueError("experts are not chosen as a block; set model.experts")
+        if self.shared_experts and not self.experts:
+            raise ValueError("model.shared_experts stand beside routed ones; set model.experts")
+        if self.local_rope_scaling.type != "none" and not self.local_rope_theta:
+            raise ValueError("model.local_rope_scaling needs model.local_rope_theta")
+        return self
