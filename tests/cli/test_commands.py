@@ -56,7 +56,11 @@ def test_a_piped_first_run_prints_plain_lines_from_what_it_derived_to_what_is_ne
         "tokens/s",
     ):
         assert expected in out
-    assert out.index("left") < out.index("Sample") < out.index("slicewise generate runs/stdlib-")
+    assert (
+        out.index("Training 100%")
+        < out.index("Sample")
+        < out.index("slicewise generate runs/stdlib-")
+    )
     assert "\x1b" not in out
     assert errors == ""
 
@@ -80,6 +84,9 @@ def test_a_terminal_gets_a_progress_bar():
     ("arguments", "message"),
     [
         ("train model.layerz=2", "did you mean model.layers"),
+        ("train --batch-size 4 --json", "write data.batch_size=VALUE"),
+        ("train --device 2", "--devices"),
+        ("launch --json", "Missing option '--hosts'; see"),
         ("train absent.yaml", "absent.yaml"),
         ("train data.train=absent.txt --devices 1", "no file matches absent.txt"),
         ("train data.batch_size=12 --devices 8", "use 8 or 16"),
@@ -100,6 +107,7 @@ def test_bad_input_exits_2_with_one_message_and_leaves_no_run(arguments, message
     result = CliRunner().invoke(app, arguments.split())
     assert result.exit_code == 2
     assert message in result.stderr
+    assert not (result.stdout and "--json" in arguments)
     assert result.stderr.count("\n") == 1
     assert not Path("runs").exists()
 
@@ -125,11 +133,23 @@ def test_ctrl_c_saves_though_it_also_ended_the_reader_of_the_output():
     assert Path("run/checkpoints", str(len(rows_of("run")))).is_dir()
 
 
-def test_the_shell_completes_keys():
-    asked = {"COMP_WORDS": "slicewise train optim.warmup_s", "COMP_CWORD": "2"}
-    asked["_SLICEWISE_COMPLETE"] = "complete_bash"
-    done = CliRunner().invoke(app, env=asked, prog_name="slicewise")
-    assert done.stdout.split() == ["optim.warmup_steps="]
+def test_bash_completes_commands_options_keys_and_files():
+    Path("corpus.txt").touch()
+    Path("config.yaml").touch()
+    typed = "slicewise tr\tcon\toptim.warmup_s\t5 data.train=cor\t--dev\t2"
+    script = f'eval "$(slicewise --show-completion)"\n{typed}\x01echo \n'  # Ctrl-A
+    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+    shell = subprocess.run(
+        ["bash", "--norc", "-i"],
+        input=script,
+        capture_output=True,
+        text=True,
+        env=os.environ | {"PATH": path, "HISTFILE": os.devnull, "INPUTRC": os.devnull},
+        start_new_session=True,
+    )
+    assert shell.stdout == (
+        "slicewise train config.yaml optim.warmup_steps=5 data.train=corpus.txt --devices 2\n"
+    )
 
 
 def test_the_schema_has_each_keys_choices_and_range():

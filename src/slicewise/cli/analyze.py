@@ -4,9 +4,7 @@ from typing import Annotated
 
 import typer
 
-from slicewise.cli.shared import Json, command
-
-Repeated = list[str] | None
+from slicewise.cli.shared import Html, Json, Prices, Repeated, by_name, command
 
 
 def analyze(
@@ -17,9 +15,7 @@ def analyze(
     base: Annotated[
         Repeated, typer.Option(metavar="NAME", help="The base of its series, not the smallest.")
     ] = None,
-    price: Annotated[
-        Repeated, typer.Option(metavar="CHIP=USD", help="A chip-hour's price, not the list price.")
-    ] = None,
+    price: Prices = None,
     peak: Annotated[
         Repeated, typer.Option(metavar="CHIP=TFLOPS", help="The bf16 peak of an unlisted chip.")
     ] = None,
@@ -30,7 +26,7 @@ def analyze(
     target_loss: Annotated[
         float | None, typer.Option(help="Time run folders to this loss, not their own target.")
     ] = None,
-    html: Annotated[str | None, typer.Option(metavar="FILE", help="Write a page.")] = None,
+    html: Html = None,
     csv: Annotated[str | None, typer.Option(metavar="FILE", help="Write a table.")] = None,
     as_json: Json = False,
 ) -> None:
@@ -52,14 +48,3 @@ def analyze(
         if not as_json:
             show_study(found, output)
         output.result(as_result(found))
-
-
-def by_name(options: Repeated) -> dict[str, str]:
-    """`a=1,b=2` is two settings. The comma of `a=2,70` is left for the error to show."""
-    settings = [
-        setting
-        for option in options or ()
-        for setting in (option.split(",") if option.count("=") > 1 else [option])
-    ]
-    parts = (setting.rpartition("=") for setting in settings)
-    return {name.strip(): value.strip() for name, _, value in parts}

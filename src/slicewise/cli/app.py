@@ -4,45 +4,48 @@ import json
 import os
 import sys
 import threading
+from collections.abc import Callable
 from typing import Annotated
 
 import typer
 
-from slicewise.cli import (
-    analyze,
-    compile,
-    evaluate,
-    export,
-    from_maxtext,
-    generate,
-    launch,
-    plan,
-    prepare,
-    scale,
-    sweep,
-    train,
-)
+from slicewise.cli.analyze import analyze
+from slicewise.cli.compile import compile_step
+from slicewise.cli.evaluate import evaluate
+from slicewise.cli.export import export
+from slicewise.cli.from_maxtext import from_maxtext
+from slicewise.cli.generate import generate
+from slicewise.cli.launch import launch
+from slicewise.cli.plan import plan
+from slicewise.cli.prepare import prepare
+from slicewise.cli.scale import scale
+from slicewise.cli.shared import Command
+from slicewise.cli.sweep import sweep
+from slicewise.cli.train import train
 from slicewise.parallel.backend import restart_with_huge_pages
 
 app = typer.Typer(
-    help="Train language models with JAX. Start with: slicewise train",
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-app.command("train")(train.train)
-app.command("launch")(launch.launch)
-app.command("plan")(plan.plan)
-app.command("compile")(compile.compile_step)
-app.command("prepare")(prepare.prepare)
-app.command("eval")(evaluate.evaluate)
-app.command("generate")(generate.generate)
-app.command("export")(export.export)
-app.command("analyze")(analyze.analyze)
-app.command("sweep")(sweep.sweep)
-app.command("scale")(scale.scale)
-app.command("from-maxtext")(from_maxtext.from_maxtext)
+_COMMANDS: dict[str, Callable[..., None]] = {
+    "train": train,
+    "launch": launch,
+    "prepare": prepare,
+    "eval": evaluate,
+    "generate": generate,
+    "export": export,
+    "plan": plan,
+    "compile": compile_step,
+    "analyze": analyze,
+    "sweep": sweep,
+    "scale": scale,
+    "from-maxtext": from_maxtext,
+}
+for name, function in _COMMANDS.items():
+    app.command(name, cls=Command)(function)
 
 
 def _show_version(asked: bool) -> None:
@@ -71,7 +74,12 @@ def _options(
         typer.Option("--schema", help="Print the config's JSON Schema.", callback=_show_schema),
     ] = False,
 ) -> None:
-    pass
+    """Train language models with JAX, from a laptop to a multislice cluster.
+
+    \b
+    Example:
+      slicewise train
+    """
 
 
 def main() -> None:

@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
-from slicewise.cli.from_maxtext import MaxText, translated
-from slicewise.cli.shared import Json, Settings, command, read_config
+from slicewise.cli.from_maxtext import translated
+from slicewise.cli.shared import Json, MaxText, Settings, command, read_config
 from slicewise.spec.errors import InputError
 
 
@@ -16,7 +16,7 @@ def compile_step(
         str | None, typer.Option(metavar="SLICE", help="Such as v6e-256, or h100-8 for a host.")
     ] = None,
     slices: Annotated[
-        int | None, typer.Option(help="How many of them. By default mesh.slices, or 1.")
+        int | None, typer.Option(min=1, help="How many of them. By default mesh.slices, or 1.")
     ] = None,
     save: Annotated[
         str | None, typer.Option(metavar="FILE", help="Keep a TPU step, for compute.executable.")
@@ -24,9 +24,10 @@ def compile_step(
     maxtext: MaxText = False,
     as_json: Json = False,
 ) -> None:
-    """Compile the train step for chips that are not there, and see whether it fits.
+    """See whether a job fits, by compiling it for absent chips.
 
-    It needs the tpu or the cuda-compiler extra, and no hardware, data or network.
+    The real compiler gets the real train step. It needs the tpu or the cuda-compiler extra, and no
+    hardware, data or network.
 
     \b
     Example:
@@ -42,8 +43,6 @@ def compile_step(
         from slicewise.spec.cluster import parse_slice
         from slicewise.spec.mesh import mesh_shape
 
-        if slices is not None and slices < 1:
-            raise InputError(f"--slices {slices} should be 1 or more")
         if maxtext:
             settings, on = translated(settings, output, on=on, slices=slices)
         if not on:

@@ -9,10 +9,6 @@ import typer
 from slicewise.cli.shared import Json, Output, command
 from slicewise.report.terminal import printable
 
-MaxText = Annotated[
-    bool, typer.Option("--maxtext", help="Take a MaxText command line: [FILE.yml] key=value...")
-]
-
 
 def from_maxtext(
     words: Annotated[

@@ -4,8 +4,8 @@ from typing import Annotated
 
 import typer
 
-from slicewise.cli.from_maxtext import MaxText, translated
-from slicewise.cli.shared import Json, Settings, command, read_config
+from slicewise.cli.from_maxtext import translated
+from slicewise.cli.shared import Json, MaxText, Settings, command, read_config
 
 
 def launch(
@@ -14,7 +14,7 @@ def launch(
     devices: Annotated[int, typer.Option(help="The devices to simulate in each.")] = 1,
     cores: Annotated[int | None, typer.Option(help="Pin each to so many cores of its own.")] = None,
     restarts: Annotated[
-        int, typer.Option(help="Give up after so many with no new checkpoint between them.")
+        int, typer.Option(help="Give up after so many restarts with no new checkpoint.")
     ] = 10,
     min_hosts: Annotated[
         int | None, typer.Option(help="Go on with as few as this while slices are lost.")
@@ -26,9 +26,10 @@ def launch(
     maxtext: MaxText = False,
     as_json: Json = False,
 ) -> None:
-    """Train as several hosts on this machine: real processes, joined over loopback.
+    """Train as several hosts on this machine.
 
-    If a host dies or freezes, all start again from the newest checkpoint.
+    They are real processes, joined over loopback. If one dies or freezes, all start again from the
+    newest checkpoint.
 
     \b
     Example:

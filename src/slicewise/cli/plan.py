@@ -4,9 +4,18 @@ from typing import Annotated
 
 import typer
 
-from slicewise.cli.analyze import Repeated, by_name
-from slicewise.cli.from_maxtext import MaxText, for_planning
-from slicewise.cli.shared import Json, Settings, command, split_settings
+from slicewise.cli.from_maxtext import for_planning
+from slicewise.cli.shared import (
+    Html,
+    Json,
+    MaxText,
+    Prices,
+    Repeated,
+    Settings,
+    by_name,
+    command,
+    split_settings,
+)
 from slicewise.spec.errors import InputError
 
 File = str | None
@@ -35,9 +44,7 @@ def plan(
     mtbf: Annotated[
         float | None, typer.Option(metavar="HOURS", help="One chip's mean time between failures.")
     ] = None,
-    price: Annotated[
-        Repeated, typer.Option(metavar="CHIP=USD", help="A chip-hour's price, not the list price.")
-    ] = None,
+    price: Prices = None,
     hardware: Annotated[
         File, typer.Option(metavar="FILE", help="A CSV that changes or adds accelerators.")
     ] = None,
@@ -54,7 +61,7 @@ def plan(
     yaml: Annotated[
         File, typer.Option(metavar="FILE", help="Write the best layout's config.")
     ] = None,
-    html: Annotated[File, typer.Option(metavar="FILE", help="Write a page.")] = None,
+    html: Html = None,
     maxtext: MaxText = False,
     as_json: Json = False,
 ) -> None:

@@ -7,9 +7,11 @@ import sys
 import traceback
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from glob import glob
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from slicewise.parallel.pulse import pulse
 from slicewise.report.terminal import Terminal, printable
@@ -20,20 +22,24 @@ if TYPE_CHECKING:
 
 
 def _complete(incomplete: str) -> list[str]:
-    """With no match, the shell offers files."""
+    """Keys, recipes and YAML files. With no match, as for a key's value, the shell offers files."""
     from slicewise.spec.config_file import KEYS, RECIPES
 
-    return [
-        word for word in (*RECIPES, *(f"{key}=" for key in KEYS)) if word.startswith(incomplete)
-    ]
+    at = int(os.getenv("COMP_CWORD", 1))  # bash makes a word of the `=`
+    if "=" in os.getenv("COMP_WORDS", "").split()[at - 1 : at + 1]:
+        return []
+    words = [*RECIPES, *(f"{key}=" for key in KEYS), *glob(f"{incomplete}*.y*ml")]
+    found = [word for word in words if word.startswith(incomplete)]
+    # A shell puts a space after a lone match, where the value must go.
+    return [*found, f"{found[0]}VALUE"] if len(found) == 1 and found[0].endswith("=") else found
 
 
+Repeated = list[str] | None
 Settings = Annotated[
-    list[str] | None,
+    Repeated,
     typer.Argument(
         metavar="[CONFIG] [KEY=VALUE]...",
         help="An optional YAML file or recipe, then any section.key=value to override it.",
-        show_default=False,
         autocompletion=_complete,
     ),
 ]
@@ -43,6 +49,22 @@ ModelPath = Annotated[
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object on standard output.")]
 Devices = Annotated[int | None, typer.Option(help="Simulate this many devices on the CPU.")]
 Dtype = Annotated[str, typer.Option(help="float32, bfloat16, or auto for the faster.")]
+Html = Annotated[str | None, typer.Option(metavar="FILE", help="Write a page with charts.")]
+Prices = Annotated[
+    Repeated, typer.Option(metavar="CHIP=USD", help="A chip-hour's price, not the list price.")
+]
+MaxText = Annotated[bool, typer.Option("--maxtext", help="Take a MaxText command line.")]
+
+
+def by_name(options: Repeated) -> dict[str, str]:
+    """`a=1,b=2` is two settings. The comma of `a=2,70` is left for the error to show."""
+    settings = [
+        setting
+        for option in options or ()
+        for setting in (option.split(",") if option.count("=") > 1 else [option])
+    ]
+    parts = (setting.rpartition("=") for setting in settings)
+    return {name.strip(): value.strip() for name, _, value in parts}
 
 
 def split_settings(settings: list[str] | None) -> tuple[str | None, list[str]]:
@@ -57,6 +79,30 @@ def read_config(settings: list[str] | None) -> "Config":
     from slicewise.families.resolve import resolve_config
 
     return resolve_config(*split_settings(settings))
+
+
+class Command(TyperCommand):
+    """A wrong option is one line on standard error, as all other bad input is."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        try:
+            return super().parse_args(ctx, args)
+        except typer.TyperException as error:
+            from slicewise.spec.config_file import KEYS
+
+            message = f"{error.format_message().rstrip('.')}; see {ctx.command_path} --help"
+            option = getattr(error, "option_name", "")
+            name = option.strip("-").replace("-", "_")
+            keys = [key for key in KEYS if f".{key}".endswith(f".{name}")]
+            if keys and any(param.name == "settings" for param in self.params):
+                message = f"{option} is a setting, not an option; write {keys[0]}=VALUE"
+            with command(as_json=False):
+                raise InputError(message) from None
+
+    def collect_usage_pieces(self, ctx: Any) -> list[str]:
+        """Typer would put the arguments' own brackets in brackets again."""
+        arguments = [param for param in self.params if param.param_type_name == "argument"]
+        return [*(str(argument.metavar) for argument in arguments), "[OPTIONS]"]
 
 
 class Output(Terminal):

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from slicewise.cli.from_maxtext import MaxText, translated
-from slicewise.cli.shared import Devices, Json, Output, Settings, command, read_config
+from slicewise.cli.from_maxtext import translated
+from slicewise.cli.shared import Devices, Json, MaxText, Output, Settings, command, read_config
 from slicewise.parallel.pulse import pulse
 
 if TYPE_CHECKING:

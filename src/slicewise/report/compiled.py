@@ -18,17 +18,17 @@ def show_compiled(result: Mapping[str, Any], terminal: Terminal) -> None:
         terminal.say(f"It also keeps {result['host_gib']:,.2f} GiB in its host's memory")
     for advice in result["advice"]:
         terminal.say(f"  Try {advice}")
-    if result["collectives"]:
-        terminal.say(f"\n{'Network':9}{'Collective':20}{'Size':>12}{'Times':>8}{'In a step':>13}")
-    for one in result["collectives"] or []:
-        size, times = one["bytes"], one["times_per_step"]
-        terminal.say(
-            f"{one['network'].upper():9}{one['kind']:20}{_size(size):>12}{times:>8,}"
-            f"{_size(size * times):>13}"
-        )
+    if collectives := result["collectives"]:
+        terminal.say()
+        terminal.table(("Collective", "Size", "Times", "In a step"), [*map(_row, collectives)])
     terminal.say(f"\nCompiled in {result['compile_seconds']:.0f} s. Nothing was run.")
     if result["saved"]:
         terminal.say(f"To train without compiling, add compute.executable={result['saved']}")
+
+
+def _row(one: Mapping[str, Any]) -> list[str]:
+    name, size = f"{one['network'].upper()} {one['kind']}", one["bytes"]
+    return [name, _size(size), f"{one['times_per_step']:,}", _size(size * one["times_per_step"])]
 
 
 def _size(size: int) -> str:

@@ -128,6 +128,7 @@ class Terminal:
             if spent >= next_line or done == total:
                 next_line = spent + _LINE_SECONDS
                 left = timedelta(seconds=round(spent * (total - done) / max(done - before, 1)))
-                self.say(f"{label} {done / total:4.0%}  {remark}  {left} left")
+                parts = f"{label} {done / total:4.0%}", remark, f"{left} left" if left else ""
+                self.say("  ".join(filter(None, parts)))
 
         return advance
