@@ -11,9 +11,9 @@ from slicewise.parallel.backend import restart_with_huge_pages
 
 def before_steps(patch, change):
     """Pass the state through `change(call, state)` on its way into each step."""
-    from slicewise.training.loop import Trainer
+    from slicewise.training.trainer import Trainer
 
-    compiled = Trainer._compiled
+    compiled = Trainer.compiled
 
     def changed(trainer):
         found, calls = compiled(trainer), itertools.count(1)
@@ -23,7 +23,7 @@ def before_steps(patch, change):
         }
         return replace(found, steps=steps)
 
-    patch(Trainer, "_compiled", changed)
+    patch(Trainer, "compiled", changed)
 
 
 def change_replica(state, device):
@@ -41,7 +41,7 @@ def change_replica(state, device):
 
 
 def hang():
-    from slicewise.training.watchdog import Watchdog
+    from slicewise.health.watchdog import Watchdog
 
     def hang_for_ever():
         Watchdog._exit = end

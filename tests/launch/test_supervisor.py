@@ -21,7 +21,7 @@ from slicewise.spec.errors import Interrupted
 HOST = """
 import json, os, signal, sys, time
 from pathlib import Path
-from slicewise.parallel.pulse import pulse
+from slicewise.health.pulse import pulse
 
 pulse.start()
 host, hosts = (int(os.environ["SLICEWISE_" + name]) for name in ("HOST_ID", "HOSTS"))

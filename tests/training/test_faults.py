@@ -16,10 +16,10 @@ from support import TINY, column, rows_of, saved_weights, train, wait_until, wri
 
 from slicewise import RunError
 from slicewise.data.datasets import TrainSet
+from slicewise.health.stragglers import outliers
 from slicewise.spec.errors import Corrupted
 from slicewise.storage.checkpoints import Checkpoints
-from slicewise.training import loop
-from slicewise.training.stragglers import outliers
+from slicewise.training import trainer
 
 RUN = ["run.dir=run", "optim.schedule=constant", "optim.warmup_steps=1"]
 
@@ -162,7 +162,7 @@ def test_each_injected_delay_shows_in_its_own_part_of_the_wall_time(keys, monkey
     delay(TrainSet, "batch", lambda _, examples: examples[0] == 80)  # nothing hides the first
     delay(Checkpoints, "save")
     delay(Checkpoints, "restore")
-    delay(loop, "evaluate")
+    delay(trainer, "evaluate")
     result = train(*keys)
     parts, wall = result["wall_seconds"], events("stop")[0]["time"] - began
     for part in ("data_wait", "save", "restore", "evaluation", "lost", "downtime"):
@@ -196,7 +196,7 @@ def test_a_hang_becomes_exit_code_76_with_every_threads_stack(keys):
 def test_a_second_signal_ends_a_process_whose_main_thread_never_returns():
     code = """if True:
         import signal
-        from slicewise.training.signals import StopRequest
+        from slicewise.health.signals import StopRequest
         with StopRequest():
             signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT, signal.SIGTERM])
             open("ready", "w").close()

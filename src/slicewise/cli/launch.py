@@ -37,8 +37,12 @@ def launch(
     """
     with command(as_json) as output:
         from slicewise.launch.supervisor import Job, supervise
+        from slicewise.report.training import show_next_steps
 
         job = Job(hosts, devices, cores, restarts, min_hosts, health_check)
         if maxtext:  # once, so that the batch stays the same when slices are lost
             settings, _ = translated(settings, output, devices=max(hosts * devices, 1))
-        output.result(supervise(settings or [], read_config(settings), job, output))
+        config = read_config(settings)
+        result = supervise(settings or [], config, job, output)
+        show_next_steps(result, config, output)
+        output.result(result)

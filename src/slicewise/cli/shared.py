@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer.core import TyperCommand
 
-from slicewise.parallel.pulse import pulse
+from slicewise.health.pulse import pulse
 from slicewise.report.terminal import Terminal, printable
 from slicewise.spec.errors import Corrupted, Diverged, InputError, Interrupted, RunError
 

@@ -3,16 +3,13 @@
 import os
 import sys
 import time
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from slicewise.cli.from_maxtext import translated
-from slicewise.cli.shared import Devices, Json, MaxText, Output, Settings, command, read_config
-from slicewise.parallel.pulse import pulse
-
-if TYPE_CHECKING:
-    from slicewise.spec.config import Config
+from slicewise.cli.shared import Devices, Json, MaxText, Output, Settings, command, split_settings
+from slicewise.health.pulse import pulse
 
 
 def train(
@@ -40,17 +37,23 @@ def train(
     job = {"COORDINATOR": coordinator, "HOSTS": hosts, "HOST_ID": host_id}
     os.environ.update({f"SLICEWISE_{key}": str(v) for key, v in job.items() if v is not None})
     with command(as_json) as output:
-        config = None if maxtext else read_config(settings)
+        from slicewise.families.resolve import resolve
+
+        resolved = None if maxtext else resolve(*split_settings(settings))
         from slicewise.parallel.hosts import find_job
+        from slicewise.report.training import show_next_steps
         from slicewise.training import run
 
         if find_job(os.environ) is not None:
             _reserve_standard_output(devices is not None or os.getenv("JAX_PLATFORMS") == "cpu")
-        config = config or _from_maxtext(settings, devices, output)
-        output.result(run.train(config, devices, output, began))
+        resolved = resolved or resolve(*split_settings(_from_maxtext(settings, devices, output)))
+        result = run.train(*resolved, devices, output, began)
+        if not pulse.supervised:
+            show_next_steps(result, resolved[0], output)
+        output.result(result)
 
 
-def _from_maxtext(words: list[str] | None, simulated: int | None, output: Output) -> "Config":
+def _from_maxtext(words: list[str] | None, simulated: int | None, output: Output) -> list[str]:
     """Its batch is per device, so the job's devices are found first."""
     import jax
 
@@ -59,7 +62,7 @@ def _from_maxtext(words: list[str] | None, simulated: int | None, output: Output
     devices = start_devices(simulated, join=True)
     if jax.process_index():
         output.mute()
-    return read_config(translated(words, output, devices=len(devices))[0])
+    return translated(words, output, devices=len(devices))[0]
 
 
 def _reserve_standard_output(on_cpu: bool) -> None:

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 
 import psutil
 
-from slicewise.parallel.pulse import SUPERVISED
+from slicewise.health.pulse import SUPERVISED
+from slicewise.health.signals import SIGNALS
 from slicewise.spec.errors import HostLost, Hung
-from slicewise.training.signals import SIGNALS
 
 # Time is counted in polls, so a machine that slept or was starved has no frozen hosts.
 _POLL_SECONDS = 0.05

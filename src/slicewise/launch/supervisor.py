@@ -10,13 +10,14 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from slicewise.health.signals import StopRequest
 from slicewise.launch.attempt import Failure, attempt
 from slicewise.launch.elastic import Slices, layouts
 from slicewise.report.terminal import Terminal, counted
 from slicewise.runs.folder import RunFolder
 from slicewise.spec.config import Config
 from slicewise.spec.errors import Corrupted, Diverged, InputError, Interrupted, RunError
-from slicewise.training.signals import StopRequest
+from slicewise.spec.hardware import usable_cores
 
 _TRAIN = (sys.executable, "-m", "slicewise", "train")
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.5, 30
@@ -149,7 +150,7 @@ def _cores(job: Job) -> list[list[int]]:
         return [[]] * job.hosts
     if not hasattr(os, "sched_getaffinity"):
         raise InputError("only Linux can pin a host to cores; leave out --cores")
-    free = sorted(os.sched_getaffinity(0))
+    free = usable_cores()
     if job.hosts * job.cores > len(free):
         raise InputError(
             f"{counted(job.hosts, 'host')} with {counted(job.cores, 'core')} each need more than "

@@ -85,7 +85,7 @@ def cpu_cluster(devices: int, slices: int = 1, cores: int | None = None) -> Clus
     count, memory = devices * slices, 2**34
     with suppress(AttributeError, ValueError):  # not on Windows
         memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    share = (cores or hardware.cpu_cores()) / count
+    share = (cores or len(hardware.usable_cores())) / count
     chip = Accelerator(
         name="cpu",
         device_kinds=("cpu",),

@@ -1,5 +1,6 @@
 """What a run tells its user: before the first step, at each one, and at the end."""
 
+import os
 import shlex
 from collections.abc import Mapping
 from typing import Any
@@ -119,7 +120,8 @@ def show_result(result: Mapping[str, Any], config: Config, terminal: Terminal) -
         terminal.paragraph(on_goodput(result))
 
 
-def show_next_steps(folder: str, config: Config, terminal: Terminal) -> None:
+def show_next_steps(result: Mapping[str, Any], config: Config, terminal: Terminal) -> None:
+    folder = config.run.dir or os.path.relpath(result["dir"])
     run = shlex.quote(folder)
     longer = f"{shlex.quote(folder.rstrip('/') + '/config.yaml')} run.steps={2 * config.steps}"
     commands = {

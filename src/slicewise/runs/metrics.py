@@ -67,14 +67,6 @@ class MetricsWriter:
         self._board.flush()
 
 
-class NoMetrics:
-    """For the hosts that don't log."""
-
-    def write(self, row: Row) -> None: ...
-    def sync(self) -> None: ...
-    def close(self) -> None: ...
-
-
 def recent_rows(path: Path, step: int) -> list[Row]:
     """The last thousand or so rows up to `step`, in a time that doesn't grow with the run."""
     end = _end_of(path, step)

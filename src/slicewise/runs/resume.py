@@ -33,7 +33,7 @@ def settings(config: Config) -> dict[str, Any]:
     return {k: v for k, v in flatten(config.model_dump()).items() if k not in _LOCATIONS}
 
 
-def check_config(folder: RunFolder, config: Config) -> list[str]:
+def check_config(folder: RunFolder, config: Config, slices: int) -> list[str]:
     """Refuse another model or data order. Returns the changes that are allowed."""
     if not folder.has_steps:
         return []
@@ -44,6 +44,8 @@ def check_config(folder: RunFolder, config: Config) -> list[str]:
         refused.append(changed["optim.momentum"])
     if bool(old["diloco.sync_every"]) != bool(new["diloco.sync_every"]):
         refused.append(changed["diloco.sync_every"])
+    elif config.diloco.sync_every and (was := folder.info()["hardware"]["slices"]) != slices:
+        refused.append(f"DiLoCo on {slices} slice(s) (was {was})")  # each has a state of its own
     _refuse(folder, refused)
     return list(changed.values())
 
@@ -58,13 +60,6 @@ def check_data(folder: RunFolder, config: Config, fingerprints: dict[str, Any]) 
                 old, new = getattr(before, cause), getattr(config.data, cause)
                 _refuse(folder, [f"data.{cause}={new} (was {old})"] * (old != new))
             _refuse(folder, [f"the contents of data.{key}={getattr(before, key)} have changed"])
-
-
-def check_slices(folder: RunFolder, config: Config, slices: int) -> None:
-    """DiLoCo keeps a model and an optimizer for each slice."""
-    if config.diloco.sync_every and folder.has_steps:
-        before = folder.info()["hardware"]["slices"]
-        _refuse(folder, [f"DiLoCo on {slices} slice(s) (was {before})"] * (before != slices))
 
 
 def check_base(folder: RunFolder, config: Config, fingerprint: str | None) -> None:

@@ -319,6 +319,9 @@ class EvalConfig(Section):
     target_loss: Positive | None = None
     """Stop at this evaluation loss."""
 
+    def reached(self, loss: float | None) -> bool:
+        return self.target_loss is not None and loss is not None and loss <= self.target_loss
+
 
 class CheckpointConfig(Section):
     """A run saves when it ends or is stopped, and on the way. See [Checkpoints](storage.md)."""
@@ -382,6 +385,9 @@ class Config(Section):
             most = self.data.ramp_steps + self.run.tokens // self.tokens_per_step + 1
             return bisect.bisect_left(range(most), self.run.tokens, key=self.tokens_by)
         return self.run.steps or 240
+
+    def tokens_at(self, step: int) -> int:
+        return self.data.batch_size_at(step) * self.data.seq_len
 
     def tokens_by(self, step: int) -> int:
         return self.data.examples_by(step) * self.data.seq_len

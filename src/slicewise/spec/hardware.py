@@ -96,10 +96,10 @@ def recognize(description: str) -> Accelerator | None:
     return find_device_kind(description) or listed
 
 
-def cpu_cores() -> int:
-    """Those that this process may use."""
+def usable_cores() -> list[int]:
+    """Those that this process may run on."""
     pinned = hasattr(os, "sched_getaffinity")
-    return len(os.sched_getaffinity(0)) if pinned else os.cpu_count() or 1
+    return sorted(os.sched_getaffinity(0) if pinned else range(os.cpu_count() or 1))
 
 
 def precision_name(text: str) -> str:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from functools import cache
 
 from slicewise.spec.axes import MESH_AXES, REPLICA_AXES, RULES
 from slicewise.spec.config import Config, Degrees, ModelConfig
@@ -11,9 +12,9 @@ from slicewise.spec.errors import InputError
 def mesh_shape(config: Config, devices: int, slices: int) -> dict[str, int]:
     """Every axis's degree. A mesh that doesn't fit is refused, with one that would."""
     if devices % slices:
+        nearest = min(divisors(devices), key=lambda count: abs(count - slices))
         raise InputError(
-            f"mesh.slices={slices} does not divide the {devices} devices; "
-            f"use {_nearest(_divisors(devices), slices)}"
+            f"mesh.slices={slices} does not divide the {devices} devices; use {nearest}"
         )
     ici = _fill(config.mesh.ici, "ici", devices // slices, config.model)
     dcn = _fill(config.mesh.dcn, "dcn", slices, config.model)
@@ -41,7 +42,7 @@ def with_batch(config: Config, shape: Mapping[str, int], size: int) -> Config:
     """For a stage of the batch ramp: the fewest microbatches that are no larger than the last's."""
     rows, parts = size // batch_shards(shape), config.optim.accumulate
     fewest = max(-(-parts * size // config.data.batch_size), 2 * config.optim.noise_scale)
-    parts = next((n for n in _divisors(rows) if n >= min(fewest, parts)), rows)
+    parts = next((n for n in divisors(rows) if n >= min(fewest, parts)), rows)
     ramped = config.replace("data", batch_size=size, start_batch_size=None, ramp_steps=0)
     return ramped.replace("optim", accumulate=parts)
 
@@ -62,7 +63,7 @@ def microbatches(config: Config, shape: Mapping[str, int]) -> int:
     if count == 1:
         return 1
     unit = batch_shards(shape) * config.optim.accumulate
-    possible = [n for n in _divisors(config.data.batch_size // unit) if laps == 1 or n % count == 0]
+    possible = [n for n in divisors(config.data.batch_size // unit) if laps == 1 or n % count == 0]
     if wanted in possible or (possible and not wanted):
         return wanted or max(n for n in possible if n <= 4 * count)
     if laps > 1 and wanted and wanted % count:
@@ -158,7 +159,7 @@ def _check_splits(config: Config, shape: Mapping[str, int]) -> None:
         raise InputError(
             f"model.layers={model.layers} does not divide over {count} pipeline stages"
             + f" x compute.interleave={laps}" * (laps > 1)
-            + f"; their product must be one of {', '.join(map(str, _divisors(model.layers)))}"
+            + f"; their product must be one of {', '.join(map(str, divisors(model.layers)))}"
         )
     if count > 1 and 0 < len(model.sparse_layers) < model.layers:
         raise InputError(
@@ -191,9 +192,7 @@ def _check_batch(batch: int, accumulate: int, shards: int) -> None:
         )
 
 
-def _divisors(number: int) -> list[int]:
-    return [divisor for divisor in range(1, number + 1) if number % divisor == 0]
-
-
-def _nearest(options: list[int], wanted: int) -> int:
-    return min(options, key=lambda option: abs(option - wanted))
+@cache
+def divisors(number: int) -> list[int]:
+    small = [n for n in range(1, math.isqrt(number) + 1) if number % n == 0]
+    return sorted({*small, *(number // n for n in small)})

@@ -9,13 +9,13 @@ from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from typing import Any
 
+from slicewise.health.signals import StopRequest
 from slicewise.report.sweep import ending
 from slicewise.report.terminal import Terminal
 from slicewise.runs.metrics import recent_rows
 from slicewise.runs.trials import Outcome, Trial
 from slicewise.studies.devices import Share
 from slicewise.studies.trials import flops_by
-from slicewise.training.signals import StopRequest
 
 # The compiled step is the same whatever these are.
 _AT_RUN_TIME: Any = {

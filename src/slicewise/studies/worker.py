@@ -13,13 +13,14 @@ from collections.abc import Iterator
 
 import jax
 
+from slicewise.families.resolve import resolve
+from slicewise.health.signals import StopRequest
 from slicewise.report.terminal import Terminal
 from slicewise.runs.folder import RunFolder
 from slicewise.runs.history import History, read_history
 from slicewise.runs.trials import Outcome, Trial, read_trials
 from slicewise.spec.errors import Diverged, InputError, Interrupted, RunError
 from slicewise.training.run import train
-from slicewise.training.signals import StopRequest
 
 _MARGIN = 1.02  # for the noise in a loss that has stopped falling
 
@@ -56,7 +57,8 @@ def _recent_loss(history: History, step: int) -> float:
 def run_trial(trial: Trial, rivals: list[Trial], devices: int | None) -> Outcome:
     stop = StopIfLosing(trial, [one for one in rivals if one is not trial])
     try:
-        result = train(trial.config, devices, Terminal(), time.time(), stop)
+        base = resolve(trial.config.model_dump())[1]
+        result = train(trial.config, base, devices, Terminal(), time.time(), stop)
     except Diverged as error:
         return Outcome("diverged", str(error).removeprefix("the run diverged: ").split(", and")[0])
     except (InputError, RunError) as error:

@@ -5,19 +5,20 @@ from typing import Any
 
 import jax
 
+from slicewise.runs.folder import RunFolder
 from slicewise.spec.config import ProfileConfig
 
 
 @dataclass
 class Profiler:
     config: ProfileConfig
-    folder: str | None  # none, on the hosts that record nothing
+    folder: RunFolder
     _tracing: bool = False
 
     def before(self, step: int, state: Any) -> None:
         """The devices finish at both ends, so that the profile has these steps and no others."""
         first = self.config.start
-        wanted = bool(self.folder and first and first <= step < first + self.config.steps)
+        wanted = bool(self.folder.leads and first and first <= step < first + self.config.steps)
         if wanted != self._tracing:
             jax.block_until_ready(state)
             self.close()
@@ -25,7 +26,9 @@ class Profiler:
                 options = jax.profiler.ProfileOptions()
                 options.python_tracer_level = 0  # which would slow the steps that it times
                 jax.profiler.start_trace(
-                    str(self.folder), create_perfetto_trace=True, profiler_options=options
+                    self.folder.tensorboard,
+                    create_perfetto_trace=True,
+                    profiler_options=options,
                 )
                 self._tracing = True
 

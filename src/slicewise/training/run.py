@@ -1,6 +1,5 @@
 """A run from its config to its result."""
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -11,45 +10,47 @@ from slicewise.analysis.goodput import measure_goodput
 from slicewise.analysis.study import study
 from slicewise.data.packing import Span
 from slicewise.data.tokenizer import Bytes
+from slicewise.families.source import Source
+from slicewise.health.signals import StopRequest
 from slicewise.inference.trained import Model
 from slicewise.model.layer import Weights
 from slicewise.parallel.hosts import gather, lost_touch
-from slicewise.parallel.pulse import pulse
 from slicewise.report import training as report
 from slicewise.report.page import as_page
 from slicewise.report.terminal import Terminal
 from slicewise.runs.history import read_history
-from slicewise.runs.metrics import recent_rows
 from slicewise.runs.mllog import write_mllog
 from slicewise.spec.config import Config
 from slicewise.spec.errors import Diverged, HostLost, Interrupted, RunError
 from slicewise.spec.mesh import stages
 from slicewise.spec.parameters import parameter_count
-from slicewise.training.log import summarize
-from slicewise.training.loop import Trainer
-from slicewise.training.setup import Setup, set_up
-from slicewise.training.signals import StopRequest
-from slicewise.training.startup import Phases
+from slicewise.training.loop import train_to_end
+from slicewise.training.setup import set_up
+from slicewise.training.trainer import Trainer
 
 _LARGEST_SAMPLED = 10**9  # parameters; a larger run has chips waiting to be given back
 
 
 def train(
     config: Config,
+    base: Source | None,
     devices: int | None,
     terminal: Terminal,
     began: float,
     trial: StopRequest | None = None,
 ) -> dict[str, Any]:
-    """`began` is the time before JAX was imported. A sweep's `trial` has its own reasons to stop,
-    and gets neither a page nor a sample, which can take longer than its steps."""
-    with _explained(), set_up(config, devices, terminal, Phases(began)) as setup:
-        trainer, stop, weights = setup.trainer, trial or StopRequest(), None
-        folder, result = trainer.folder, _result(trainer)
+    """`base` is `model.load`, opened, and `began` the time before JAX was imported.
+
+    A sweep's `trial` has its own reasons to stop, and gets neither a page nor a sample, which can
+    take longer than its steps.
+    """
+    stop, weights = trial or StopRequest(), None
+    with _explained(), set_up(config, base, devices, terminal, began) as trainer:
+        folder, result = trainer.folder, trainer.result()
         if result["status"] == "interrupted":
             try:
-                weights = _go_on(setup, stop)
-                result = _result(trainer)
+                weights = _recording_failure(trainer, stop)
+                result = trainer.result()
                 folder.record("stop", step=result["steps"], status=result["status"])
             finally:
                 _write_reports(trainer, page=not trial)
@@ -62,30 +63,14 @@ def train(
         raise Interrupted(stop.signal, result)
     report.show_result(result, config, terminal)
     if weights is not None and not trial:
-        _show_sample(weights, setup)
-    report.show_next_steps(folder.name, config, terminal)
+        _show_sample(weights, trainer)
     return result
 
 
-def _go_on(setup: Setup, stop: StopRequest) -> Weights:
-    trainer, folder, step = setup.trainer, setup.trainer.folder, setup.trainer.checkpoints.latest
-    if folder.leads and folder.has_steps:  # a new run was described when it was set up
-        folder.describe(setup.saved_config, setup.info, setup.tokenizer.files)
-    heading = {"Run": folder.name + (f", resumed after step {step:,}" if step else "")}
-    if setup.changes:
-        heading["Changed"] = "\n".join(setup.changes)
-    trainer.terminal.facts(heading | setup.facts)
-    hardware = f"{trainer.program.chips} x {trainer.program.device.device_kind}"
-    start: dict[str, Any] = {"time": setup.phases.began, "step": step, "changes": setup.changes}
-    for host, pid in enumerate(gather(os.getpid())):
-        folder.record("start", host, pid=pid, hardware=hardware, **start)
-    if folder.leads:
-        pulse.tell(dir=str(folder.path))
-    for phase in setup.phases.events:
-        folder.record(**phase, step=step)
+def _recording_failure(trainer: Trainer, stop: StopRequest) -> Weights:
     try:
-        with _explained(), jax.set_mesh(trainer.program.mesh):
-            return trainer.run(stop)
+        with _explained():
+            return train_to_end(trainer, stop)
     except Exception as error:
         trainer.timeline.failed(error)
         if not isinstance(error, Diverged):
@@ -126,42 +111,25 @@ def _write_reports(trainer: Trainer, page: bool) -> None:
         try:
             if page:
                 folder.replace("report.html", as_page(study([str(folder.path)])).encode())
-            if trainer.program.config.run.mllog:
+            if trainer.config.run.mllog:
                 write_mllog(folder)
         except Exception as error:
             trainer.terminal.say(f"The report was not written: {error}")
 
 
-def _result(trainer: Trainer) -> dict[str, Any]:
-    """The run as of its newest checkpoint. Host 0 has the log, and tells the others."""
-    step, folder, result = trainer.checkpoints.latest, trainer.folder, None
-    if folder.leads:
-        result = summarize(trainer.program, step, recent_rows(folder.metrics, step))
-        status = "finished" if step >= trainer.program.config.steps else "interrupted"
-        result["status"] = "reached_target" if trainer.reached_target(result) else status
-    return gather(result)[0] | {"dir": str(folder.path)}
-
-
-def _show_sample(weights: Weights, setup: Setup) -> None:
+def _show_sample(weights: Weights, trainer: Trainer) -> None:
     """Continue the first few tokens of the evaluation data."""
-    trainer, tokenizer, program = setup.trainer, setup.tokenizer, setup.trainer.program
-    small = parameter_count(program.config.model) <= _LARGEST_SAMPLED
+    tokenizer, program, config = trainer.tokenizer, trainer.program, trainer.config
+    small = parameter_count(config.model) <= _LARGEST_SAMPLED
     if program.mesh.shape["context"] > 1 or stages(program.mesh.shape) > 1:
         return  # these layouts are for whole sequences, and many of them
-    if program.config.data.train == "synthetic" or not small or jax.process_count() > 1:
+    if config.data.train == "synthetic" or not small or jax.process_count() > 1:
         return
     if not isinstance(span := trainer.eval_set.spans[0], Span):
         return  # the start of a chat is its template's
     start = span.window(0, 12)[0][:-1].tolist()
     prompt = tokenizer.decode([token for token in start if token < tokenizer.size])
-    model = Model(
-        weights,
-        program.config.model,
-        program.config.context,
-        program.compute,
-        tokenizer,
-        program.mesh,
-    )
+    model = Model(weights, config.model, config.context, program.compute, tokenizer, program.mesh)
     trainer.terminal.say("\nSample", style="bold")
     length = 240 if isinstance(tokenizer, Bytes) else 64
     trainer.terminal.say(prompt + model.generate(prompt, max_tokens=length)["text"])

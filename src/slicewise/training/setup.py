@@ -2,10 +2,10 @@
 
 import os
 import platform
+import time
 import uuid
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from contextlib import ExitStack, contextmanager
 from importlib.metadata import version
 from typing import Any
 
@@ -19,8 +19,10 @@ from slicewise.data.corpus import (
     with_vocabulary,
 )
 from slicewise.data.sources import absolute
-from slicewise.data.tokenizer import Tokenizer, load_tokenizer
-from slicewise.families.source import Source, Trained, open_source
+from slicewise.data.tokenizer import Tokenizer
+from slicewise.families.resolve import outgrown
+from slicewise.families.source import Source
+from slicewise.health.timeline import Timeline
 from slicewise.parallel.devices import start_devices
 from slicewise.parallel.hosts import require_agreement, together
 from slicewise.report import training as report
@@ -30,37 +32,24 @@ from slicewise.runs.folder import RunFolder
 from slicewise.runs.tracker import import_wandb
 from slicewise.spec.config import Config
 from slicewise.spec.errors import InputError
-from slicewise.spec.hardware import cpu_cores
+from slicewise.spec.hardware import usable_cores
 from slicewise.spec.parameters import parameter_count
 from slicewise.storage.checkpoints import Checkpoints
 from slicewise.training.executables import start_compiling
-from slicewise.training.loop import Trainer
 from slicewise.training.program import Program
-from slicewise.training.startup import Phases
-from slicewise.training.timeline import Timeline
+from slicewise.training.trainer import Trainer
 
 _PACKAGES = ("slicewise", "jax", "jaxlib", "optax", "orbax-checkpoint", "numpy", "tokenizers")
 
 
-@dataclass(frozen=True)
-class Setup:
-    trainer: Trainer
-    tokenizer: Tokenizer
-    saved_config: Config
-    info: dict[str, Any]  # for run.json
-    changes: list[str]  # since the run's last start
-    facts: dict[str, str]  # what was derived, for the user
-    phases: Phases
-
-
 @contextmanager
 def set_up(
-    config: Config, devices: int | None, terminal: Terminal, phases: Phases
-) -> Iterator[Setup]:
-    """Cheap checks come first, and a run with steps in it is not changed here."""
-    phases.end("imports")
+    config: Config, base: Source | None, devices: int | None, terminal: Terminal, began: float
+) -> Iterator[Trainer]:
+    """Cheap checks come first. A run with steps in it is changed only once all have passed."""
+    phases = {"began": began, "imports": time.time()}
     found = start_devices(devices, join=True)
-    phases.end("devices")
+    phases["devices"] = time.time()
     leads = jax.process_index() == 0
     if not leads:
         terminal.mute()
@@ -77,36 +66,21 @@ def set_up(
     require_agreement(resume.settings(config) | packages | {"run.dir": saved.run.dir})
 
     with together():
+        program, changes = Program.on(config, found), []
         if leads:
             folder.check_usable()
-        changes = resume.check_config(folder, saved) if leads else []
-        program = Program.on(config, found)
-        if leads:
-            resume.check_slices(folder, config, program.slices)
-        remedy = "use more devices, or a smaller model"
-        program.check_fits(
-            program.memory.bytes_on_device, "the weights and the optimizer need", remedy
-        )
-
-    with together():
-        base, origin = _open_base(config, folder)
-        if base:
-            saved = saved.replace("model", load=base.address)
-            if leads:
-                resume.check_base(folder, config, origin["fingerprint"])
-        elif origin["fingerprint"]:
-            before = folder.config()
-            saved = saved.replace("model", load=before.model.load)
-            saved = saved.replace("data", tokenizer=before.data.tokenizer)
+            changes = resume.check_config(folder, saved, program.slices)
+        needed, remedy = program.memory.bytes_on_device, "use more devices, or a smaller model"
+        program.check_fits(needed, "the weights and the optimizer need", remedy)
+        base, origin, saved = _starting_point(base, folder, saved)
     require_agreement({"the fingerprint of model.load": origin["fingerprint"]})
 
     with together():
         compiling = start_compiling(program) if folder.latest_step < config.steps else None
-        phases.end("checks")
-        data, vocab_size = config.data, config.model.vocab_size
-        corpora = open_corpora(data, tokenizer, vocab_size, terminal.progress)
-        train_set, eval_set = make_datasets(corpora, data.seq_len, config.run.seed)
-    phases.end("data")
+        phases["checks"] = time.time()
+        corpora = open_corpora(config.data, tokenizer, config.model.vocab_size, terminal.progress)
+        train_set, eval_set = make_datasets(corpora, config.data.seq_len, config.run.seed)
+    phases["data"] = time.time()
     info = _info(program, tokenizer, corpora) | {"base": origin, "packages": packages}
     # A run that starts from this one can tell by the id if it is replaced.
     info["id"] = folder.info()["id"] if folder.has_steps else uuid.uuid4().hex[:12]
@@ -120,57 +94,53 @@ def set_up(
                 resume.check_data(folder, saved, fingerprints)
                 if not folder.has_steps:
                     folder.describe(saved, info, tokenizer.files)
-        with together():
-            if not folder.exists:
-                raise InputError(
-                    f"{folder.path} is not host 0's; put run.dir on a shared disk or in a bucket"
-                )
-        checkpoints = Checkpoints(folder, config.checkpoint)
-        for step, damage in checkpoints.damaged.items():
-            terminal.say(
-                f"The checkpoint of step {step} is damaged ({damage}). It is set aside as "
-                f"checkpoints/{step}.damaged, and the run goes back to step {checkpoints.latest}",
-                "yellow",
-            )
-        facts = report.model_facts(config) | _device_facts(program)
-        for remark in _remarks(base, config, tokenizer) if base else ():
-            facts["From"] += f"; {remark}"
-        facts |= report.data_facts(config, corpora, train_set, eval_set)
-        timeline = Timeline(folder, config.faults.hang_seconds)
-        trainer = Trainer(
-            program, compiling, base, train_set, eval_set, folder, checkpoints, timeline, terminal
-        )
-        phases.end("folder")
-        yield Setup(trainer, tokenizer, saved, info, changes, facts, phases)
+        checkpoints = _open_checkpoints(folder, config, terminal)
+        timeline = Timeline(folder, checkpoints.latest, config.faults.hang_seconds)
+        data = (tokenizer, train_set, eval_set)
+        trainer = Trainer(program, compiling, base, *data, folder, checkpoints, timeline, terminal)
+        phases["folder"] = time.time()
+        if trainer.result()["status"] == "interrupted":
+            if leads and folder.has_steps:
+                folder.describe(saved, info, tokenizer.files)
+            terminal.facts(_facts(trainer, changes, corpora))
+            hardware = f"{program.chips} x {program.device.device_kind}"
+            timeline.start(phases, hardware=hardware, changes=changes)
+        yield trainer
 
 
-def _open_base(config: Config, folder: RunFolder) -> tuple[Source | None, dict[str, Any]]:
-    """What the run starts from, with every tensor checked, and what run.json keeps of it."""
-    if config.lora.rank and not config.model.load:
+def _starting_point(
+    base: Source | None, folder: RunFolder, saved: Config
+) -> tuple[Source | None, dict[str, Any], Config]:
+    """The base if it is still needed, with every tensor checked; what run.json keeps of it; and
+    the config with the address that it is known by."""
+    if saved.lora.rank and not base:
         raise InputError("lora.rank adapts a trained model; set model.load")
     before = folder.info()["base"] if folder.has_steps else None
-    if before and bool(before["fingerprint"]) != bool(config.model.load):
-        resume.check_base(folder, config, "another")
-    if not config.model.load:
-        return None, {"fingerprint": None, "origin": {}}
-    try:
-        base = open_source(config.model.load)
-        own = {"fingerprint": base.fingerprint, "origin": base.origin}
-    except InputError:
-        if config.lora.rank or not (before and folder.latest_step):
-            raise
-        return None, before
-    moved_on = isinstance(base, Trained) and folder.latest_step and not config.lora.rank
-    return (None, before) if before and moved_on else (base, own)
+    if base and before and before["fingerprint"] and outgrown(base, folder):
+        first = folder.config()
+        saved = saved.replace("model", load=first.model.load)
+        return None, before, saved.replace("data", tokenizer=first.data.tokenizer)
+    resume.check_base(folder, saved, base.fingerprint if base else None)
+    if not base:
+        return None, {"fingerprint": None, "origin": {}}, saved
+    origin = {"fingerprint": base.fingerprint, "origin": base.origin}
+    return base, origin, saved.replace("model", load=base.address)
 
 
-def _remarks(base: Source, config: Config, tokenizer: Tokenizer) -> Iterator[str]:
-    yield from base.remarks
-    # A config written for another model can bring its tokenizer along unnoticed.
-    own, given = base.tokenizer, config.data.tokenizer
-    with suppress(InputError):  # its own may be damaged, and replaced for that reason
-        if own and own != given and load_tokenizer(own).size != tokenizer.size:
-            yield f"data.tokenizer={given} is not this model's own"
+def _open_checkpoints(folder: RunFolder, config: Config, terminal: Terminal) -> Checkpoints:
+    with together():
+        if not folder.exists:
+            raise InputError(
+                f"{folder.path} is not host 0's; put run.dir on a shared disk or in a bucket"
+            )
+    checkpoints = Checkpoints(folder, config.checkpoint)
+    for step, damage in checkpoints.damaged.items():
+        terminal.say(
+            f"The checkpoint of step {step} is damaged ({damage}). It is set aside as "
+            f"checkpoints/{step}.damaged, and the run goes back to step {checkpoints.latest}",
+            "yellow",
+        )
+    return checkpoints
 
 
 def _with_absolute_paths(config: Config) -> Config:
@@ -201,7 +171,7 @@ def _info(program: Program, tokenizer: Tokenizer, corpora: list[Corpus]) -> dict
             "devices": program.mesh.size,
             "chips": program.chips,
             "hosts": jax.process_count(),
-            "cores": cpu_cores(),
+            "cores": len(usable_cores()),
             "slices": program.slices,
             "mesh": dict(program.mesh.shape),
         },
@@ -210,9 +180,21 @@ def _info(program: Program, tokenizer: Tokenizer, corpora: list[Corpus]) -> dict
     }
 
 
-def _device_facts(program: Program) -> dict[str, str]:
+def _facts(trainer: Trainer, changes: list[str], corpora: list[Corpus]) -> dict[str, str]:
+    """What was derived, for the user."""
+    program, config, step = trainer.program, trainer.config, trainer.checkpoints.latest
+    facts = {"Run": trainer.folder.name + (f", resumed after step {step:,}" if step else "")}
+    if changes:
+        facts["Changed"] = "\n".join(changes)
+    facts |= report.model_facts(config)
+    if base := trainer.base:
+        facts["From"] = "; ".join([facts["From"], *base.remarks])
+        # A config written for another model can bring its tokenizer along unnoticed.
+        if base.tokenizer not in (None, config.data.tokenizer):
+            facts["From"] += f"; data.tokenizer={config.data.tokenizer} replaces its own"
     where = counted(program.mesh.size, f"{program.device.device_kind} device")
     if jax.process_count() > 1 or program.slices > 1:
         where += f" on {counted(jax.process_count(), 'host')} in {counted(program.slices, 'slice')}"
-    devices = {"Devices": f"{where}, {program.describe_compute()}"}
-    return devices | report.mesh_facts(program.config, program.mesh.shape)
+    facts["Devices"] = f"{where}, {program.describe_compute()}"
+    facts |= report.mesh_facts(config, program.mesh.shape)
+    return facts | report.data_facts(config, corpora, trainer.train_set, trainer.eval_set)

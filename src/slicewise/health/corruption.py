@@ -1,5 +1,6 @@
 """Finding a chip that computes wrongly and says nothing, by checksums of what it holds."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -9,10 +10,10 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import Mesh, PartitionSpec
 
+from slicewise.health.timeline import Timeline
 from slicewise.parallel.hosts import gather
 from slicewise.parallel.sharding import names
 from slicewise.spec.errors import Corrupted
-from slicewise.training.timeline import Timeline
 
 
 def compare_replicas(state: Any, step: int, timeline: Timeline) -> None:
@@ -25,11 +26,7 @@ def compare_replicas(state: Any, step: int, timeline: Timeline) -> None:
 
 
 def replayed(
-    take_step: jax.stages.Compiled,
-    state: Any,
-    inputs: tuple[Any, ...],
-    step: int,
-    timeline: Timeline,
+    take_step: Callable[..., Any], step: int, timeline: Timeline, state: Any, *inputs: Any
 ) -> tuple[Any, Any]:
     """Take a step twice, first on a copy of the state, and raise unless the results are equal."""
     with timeline.timed("verify"):

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Self
 
-from slicewise.parallel.pulse import pulse
+from slicewise.health.pulse import pulse
 from slicewise.spec.errors import Hung
 
 _TICK_SECONDS = 0.1

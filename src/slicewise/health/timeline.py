@@ -1,16 +1,19 @@
 """What a run spends its time on, as events that goodput is worked out from."""
 
+import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from itertools import pairwise
 from typing import Any
 
 import jax
 
-from slicewise.parallel.pulse import pulse
+from slicewise.health.pulse import pulse
+from slicewise.health.watchdog import Watchdog
+from slicewise.parallel.hosts import gather
 from slicewise.runs.folder import RunFolder
 from slicewise.spec.errors import RunError
-from slicewise.training.watchdog import Watchdog
 
 _HANG_SECONDS = 900
 
@@ -18,11 +21,11 @@ _HANG_SECONDS = 900
 class Timeline:
     """The time between two timed events is that of steps. Each event also feeds the watchdog."""
 
-    def __init__(self, folder: RunFolder, hang_seconds: float | None) -> None:
+    def __init__(self, folder: RunFolder, step: int, hang_seconds: float | None) -> None:
         if hang_seconds is None:  # one host has no peer to wait for, and may be a slow laptop
             hang_seconds = _HANG_SECONDS * (jax.process_count() > 1)
         self.watchdog = Watchdog(hang_seconds, self.failed)
-        self.step = 0  # the last one queued
+        self.step = step  # the last one queued
         self.data_seconds = 0.0  # for which this host's devices had no batch, in all
         self._folder, self._began = folder, time.monotonic()
         self._since = self._began
@@ -31,6 +34,15 @@ class Timeline:
 
     def record(self, event: str, host: int = 0, **details: Any) -> None:
         self._folder.record(event, host, step=self.step, **details)
+
+    def start(self, phases: dict[str, float], **details: Any) -> None:
+        """`phases` has the times at which the command began, and then each of its phases ended."""
+        for host, pid in enumerate(gather(os.getpid())):
+            self.record("start", host, time=min(phases.values()), pid=pid, **details)
+        for (_, since), (phase, until) in pairwise(phases.items()):
+            self.record(phase, time=until, seconds=until - since)
+        if self._folder.leads:
+            pulse.tell(dir=str(self._folder.path))
 
     def begin_steps(self) -> None:
         self._since = time.monotonic()

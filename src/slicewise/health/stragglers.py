@@ -7,10 +7,10 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 
+from slicewise.health.timeline import Timeline
 from slicewise.parallel.devices import Device
 from slicewise.parallel.hosts import gather
 from slicewise.report.terminal import Terminal
-from slicewise.training.timeline import Timeline
 
 _STREAK = 3
 _SLOWER = 1.5

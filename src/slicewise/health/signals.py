@@ -7,7 +7,7 @@ import threading
 from contextlib import ExitStack
 from typing import Self
 
-from slicewise.parallel.pulse import pulse
+from slicewise.health.pulse import pulse
 
 SIGNALS = (signal.SIGINT, signal.SIGTERM)
 

@@ -5,8 +5,10 @@ from collections import deque
 
 import numpy as np
 
+from slicewise.parallel.hosts import gather
 from slicewise.report.terminal import Terminal
-from slicewise.runs.metrics import Row
+from slicewise.runs.folder import RunFolder
+from slicewise.runs.metrics import Row, recent_rows
 from slicewise.spec.config import FaultsConfig
 from slicewise.spec.errors import Diverged
 
@@ -23,10 +25,14 @@ class Spike(Exception):
 class Guard:
     """The step itself leaves the state as it was. This sets its limits, and counts."""
 
-    def __init__(self, faults: FaultsConfig, before: list[list[float]], terminal: Terminal) -> None:
-        """`before` is the `history` up to the checkpoint, so that a resume skips the same steps."""
+    def __init__(
+        self, faults: FaultsConfig, folder: RunFolder, done: int, terminal: Terminal
+    ) -> None:
         self.bad_steps = 0  # in a row, up to now
         self._faults, self._terminal = faults, terminal
+        # From the log, so that a resume skips the same steps.
+        rows = recent_rows(folder.metrics, done) if folder.leads else []
+        before = [] if faults.spikes == "ignore" else gather(_finite(rows))[0]
         self._history = deque(before, maxlen=_WINDOW + 1)
 
     def limits(self, step: int) -> list[float]:
@@ -40,7 +46,7 @@ class Guard:
     def see(self, row: Row) -> None:
         step, bad = row["step"], [key for key in _KEYS if not math.isfinite(row[key])]
         self.bad_steps = self.bad_steps + 1 if bad else 0
-        self._history.extend(history([row]))
+        self._history.extend(_finite([row]))
         if self.bad_steps >= self._faults.bad_steps:
             first = step - self.bad_steps + 1
             steps = f"step {step}" if first == step else f"steps {first} to {step}"
@@ -54,6 +60,6 @@ class Guard:
             self._terminal.say(f"Step {step:,} changed no weights, since it had {figures}")
 
 
-def history(rows: list[Row]) -> list[list[float]]:
+def _finite(rows: list[Row]) -> list[list[float]]:
     figures = [[row[key] for key in ("step", *_KEYS)] for row in rows]
     return [one for one in figures if None not in one and np.isfinite(one).all()][-_WINDOW - 1 :]
