@@ -75,16 +75,22 @@ def test_a_damaged_record_is_an_error_that_names_the_file(write, damage):
     content = bytearray(file.read_bytes())
     content[1000] ^= damage == "flipped"
     file.write_bytes(content[:1200] if damage == "cut" else content)
-    with pytest.raises(InputError, match=rf"{file} is truncated or damaged \(record \d"):
+    with pytest.raises(InputError, match=rf"{file}, record \d: truncated or damaged"):
         corpus_of(str(file))
 
 
 def test_a_missing_feature_and_one_of_numbers_are_named():
     tfrecord("a.tfrecord", [example("a", "body")])
-    with pytest.raises(InputError, match="record 1 has no field 'text', only 'id', 'body'"):
+    with pytest.raises(InputError, match="record 1: there is no field 'text', only 'id', 'body'"):
         corpus_of("a.tfrecord")
     with pytest.raises(InputError, match=r"record 1: 'id' holds .* not text"):
         corpus_of("a.tfrecord", field="id")
+
+
+def test_a_prompt_and_its_completion_can_be_features():
+    record = example("2+2=", "prompt") + example("4", "completion")  # protobuf merges the two
+    tfrecord("a.tfrecord", [record])
+    assert documents_of("a.tfrecord", prompt_field="prompt") == [[*b"2+2=4", 256]]
 
 
 def test_a_missing_extra_is_named(monkeypatch):

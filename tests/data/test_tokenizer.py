@@ -8,7 +8,7 @@ from support import documents_of, prose, train
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
 from slicewise import InputError, load
-from slicewise.data import portable, readers
+from slicewise.data import documents, portable
 from slicewise.data.chat import turn_end, with_template
 from slicewise.data.corpus import with_vocabulary
 from slicewise.data.tokenizer import load_tokenizer
@@ -19,7 +19,7 @@ TEXT = prose(2000)
 
 @pytest.fixture(autouse=True)
 def long_document(monkeypatch):
-    monkeypatch.setattr(readers, "PIECE_CHARACTERS", 50)
+    monkeypatch.setattr(documents, "PIECE_CHARACTERS", 50)
     Path("a.txt").write_text(TEXT)
 
 

@@ -7,7 +7,7 @@ from slicewise.data.datasets import EvalSet, TrainSet
 from slicewise.data.examples import Examples
 from slicewise.data.order import Mixture
 from slicewise.data.packing import Span
-from slicewise.data.prepare import Progress, build_store, check_files, find_store
+from slicewise.data.prepare import Preparation, Progress
 from slicewise.data.sources import Part, find_parts
 from slicewise.data.store import Manifest, TokenStore
 from slicewise.data.synthetic import Synthetic
@@ -79,16 +79,12 @@ def open_corpora(
     """
     evaluated = find_parts(data.eval) if data.eval else []
     trained = find_parts(data.train, [file for part in evaluated for file in part.files])
-    found = [trained, evaluated] if evaluated else [trained]
-    stores = {part: find_store(part, data, tokenizer) for parts in found for part in parts}
-    for part, store in stores.items():
-        if part.files and store is None:
-            check_files(part, data, tokenizer)
+    stored = {one: Preparation(one, data, tokenizer) for one in trained + evaluated if one.files}
 
     def span(part: Part) -> Span | Examples:
         if not part.files:
             return Span(Synthetic(vocab_size), 0, Synthetic.tokens)
-        store = stores[part] or build_store(part, data, tokenizer, progress)
+        store = stored[part].store(progress)
         if store.tokens <= store.manifest.documents:
             raise InputError(f"{part.name} has no token to predict; give data with more text")
         if store.manifest.largest_token >= vocab_size:
@@ -100,7 +96,7 @@ def open_corpora(
             return Examples(store, store.edges(), data.seq_len)
         return Span(store, 0, store.tokens)
 
-    return [Corpus(parts, [span(part) for part in parts]) for parts in found]
+    return [Corpus(parts, list(map(span, parts))) for parts in (trained, evaluated) if parts]
 
 
 def make_datasets(corpora: list[Corpus], seq_len: int, seed: int) -> tuple[TrainSet, EvalSet]:

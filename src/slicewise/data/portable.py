@@ -3,8 +3,17 @@
 from base64 import b64decode
 from typing import Any
 
-GENERIC = {"tokenizer_class": "PreTrainedTokenizerFast", "clean_up_tokenization_spaces": False}
-_END = "<|endoftext|>"
+from tokenizers import (
+    AddedToken,
+    Regex,
+    Tokenizer,
+    decoders,
+    models,
+    normalizers,
+    pre_tokenizers,
+    processors,
+)
+
 _SPACE = "\u2581"
 # A tiktoken file has neither its way of splitting text nor its special tokens. These are Llama 3's.
 _WORDS = (
@@ -20,57 +29,45 @@ _NAMED = {
 }
 
 
-def from_bytes() -> tuple[str, dict[str, Any]]:
-    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-
-    tokenizer = Tokenizer(models.BPE({letter: n for n, letter in enumerate(_byte_letters())}, []))
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    tokenizer.decoder = decoders.ByteLevel()
-    tokenizer.add_special_tokens([_END])
-    return tokenizer.to_str(), GENERIC | {"eos_token": _END}
+def from_bytes() -> Tokenizer:
+    tokenizer = _byte_level({letter: n for n, letter in enumerate(_byte_letters())}, [])
+    tokenizer.add_special_tokens(["<|endoftext|>"])
+    return tokenizer
 
 
-def from_tiktoken(content: bytes) -> str:
+def from_tiktoken(content: bytes) -> Tokenizer:
     """Each line is a token in base64, and its rank. The pair that makes the lowest is joined."""
-    from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors
-
     letters, words = _byte_letters(), content.split()
     tokens = (b64decode(word).decode("latin-1").translate(letters) for word in words[::2])
     ranks = dict(zip(tokens, map(int, words[1::2]), strict=True))
     if sorted(ranks.values()) != list(range(len(ranks))) or not ranks.keys() >= set(letters):
         raise ValueError("a rank or a byte is missing")
-    merges = [
-        (token[:cut], token[cut:])
-        for token in sorted(ranks, key=ranks.__getitem__)
-        for cut in range(1, len(token))
-        if token[:cut] in ranks and token[cut:] in ranks
-    ]
-    tokenizer = Tokenizer(models.BPE(ranks, merges, ignore_merges=True))
-    as_letters = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer = _byte_level(ranks, _merges(sorted(ranks, key=ranks.__getitem__), ranks))
+    tokenizer.model.ignore_merges = True
     split = pre_tokenizers.Split(Regex(_WORDS), "isolated")
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([split, as_letters])
-    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([split, tokenizer.pre_tokenizer])
     reserved = (f"reserved_special_token_{n}" for n in range(256))
-    special = [f"<|{_NAMED.get(n) or next(reserved)}|>" for n in range(256)]
-    tokenizer.add_special_tokens(special)
-    tokenizer.post_processor = processors.TemplateProcessing(
-        single=[special[0], "$A"], special_tokens=[(special[0], len(ranks))]
-    )
-    return str(tokenizer.to_str())
+    tokenizer.add_special_tokens([f"<|{_NAMED.get(n) or next(reserved)}|>" for n in range(256)])
+    _start_with(tokenizer, len(ranks))
+    return tokenizer
+
+
+def _byte_level(ids: dict[str, int], merges: list[tuple[str, str]]) -> Tokenizer:
+    tokenizer = Tokenizer(models.BPE(ids, merges))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    return tokenizer
 
 
 def _byte_letters() -> list[str]:
     """In the byte-level alphabet a printable byte stands for itself, and the others follow 255."""
-    from tokenizers import pre_tokenizers
-
     letters = sorted(pre_tokenizers.ByteLevel.alphabet())
     others = (letter for letter in letters if ord(letter) > 255)
     return [chr(n) if chr(n) in letters else next(others) for n in range(256)]
 
 
-def from_sentencepiece(content: bytes, start: list[int], end: list[int]) -> tuple[str, Any]:
+def from_sentencepiece(content: bytes, start: list[int]) -> Tokenizer:
     from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
-    from tokenizers import AddedToken, Regex, Tokenizer, decoders, normalizers, processors
 
     proto = ModelProto.FromString(content)
     pieces, rules = proto.pieces, proto.normalizer_spec
@@ -80,42 +77,44 @@ def from_sentencepiece(content: bytes, start: list[int], end: list[int]) -> tupl
         steps.append(normalizers.Precompiled(rules.precompiled_charsmap))
     if rules.remove_extra_whitespaces:
         steps.append(normalizers.Replace(Regex(r"\A +| +\z|(?<= ) +"), ""))
-    steps += [normalizers.Prepend(" ")] * rules.add_dummy_prefix
-    tokenizer.normalizer = normalizers.Sequence([*steps, normalizers.Replace(" ", _SPACE)])
     undone = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
-    tokenizer.decoder = decoders.Sequence(
-        undone + [decoders.Strip(" ", 1)] * rules.add_dummy_prefix
-    )
+    if rules.add_dummy_prefix:
+        steps.append(normalizers.Prepend(" "))
+        undone.append(decoders.Strip(" ", 1))
+    tokenizer.normalizer = normalizers.Sequence([*steps, normalizers.Replace(" ", _SPACE)])
+    tokenizer.decoder = decoders.Sequence(undone)
     kinds = ModelProto.SentencePiece
     tokenizer.add_special_tokens([p.piece for p in pieces if p.type == kinds.CONTROL])
     own = [p.piece for p in pieces if p.type == kinds.USER_DEFINED]
     tokenizer.add_tokens([AddedToken(piece, normalized=False) for piece in own])
-    ends = {"bos_token": start, "eos_token": end}
-    names = {name: pieces[ids[0]].piece for name, ids in ends.items() if ids}
     if start:
-        first = names["bos_token"]
-        tokenizer.post_processor = processors.TemplateProcessing(
-            single=[first, "$A"], special_tokens=[(first, start[0])]
-        )
-    return tokenizer.to_str(), GENERIC | names
+        _start_with(tokenizer, start[0])
+    return tokenizer
 
 
 def _model(proto: Any) -> Any:
-    from tokenizers import models
-
     trainer, pieces = proto.trainer_spec, proto.pieces
     if trainer.model_type == trainer.UNIGRAM:
         scored = [(piece.piece, piece.score) for piece in pieces]
         return models.Unigram(scored, trainer.unk_id, trainer.byte_fallback)
     ids = {piece.piece: index for index, piece in enumerate(pieces)}
     # SentencePiece joins the neighbours that make the piece with the best score.
-    merges = [
-        (one.piece[:cut], one.piece[cut:])
-        for one in sorted(pieces, key=lambda piece: -piece.score)
-        for cut in range(1, len(one.piece))
-        if one.type == one.NORMAL and one.piece[:cut] in ids and one.piece[cut:] in ids
-    ]
+    best_first = sorted(pieces, key=lambda piece: -piece.score)
+    merges = _merges([one.piece for one in best_first if one.type == one.NORMAL], ids)
     unknown = pieces[trainer.unk_id].piece
     return models.BPE(
         ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=trainer.byte_fallback
+    )
+
+
+def _merges(tokens: list[str], ids: dict[str, int]) -> list[tuple[str, str]]:
+    """Every way to make each of the tokens from two others."""
+    cuts = ((token[:cut], token[cut:]) for token in tokens for cut in range(1, len(token)))
+    return [(left, right) for left, right in cuts if left in ids and right in ids]
+
+
+def _start_with(tokenizer: Tokenizer, token: int) -> None:
+    name = tokenizer.id_to_token(token)
+    tokenizer.post_processor = processors.TemplateProcessing(
+        single=[name, "$A"], special_tokens=[(name, token)]
     )

@@ -8,10 +8,9 @@ from contextlib import closing
 from functools import cache
 from typing import IO, Any
 
+from slicewise.data.formats import check_expansion
 from slicewise.spec import limits
 from slicewise.spec.errors import import_extra
-
-RIEGELI = bytes.fromhex("83af70d10d884a3f")  # how an ArrayRecord file starts
 
 # The fields of tensorflow/core/example/{example,feature}.proto that can hold text.
 _SCHEMA = """
@@ -42,10 +41,13 @@ def array_records(file: IO[bytes]) -> Iterator[bytes]:
             copy.flush()
         try:
             with closing(library.ArrayRecordReader(path if local else copy.name)) as reader:
-                size, count = file.seek(0, 2), reader.num_records()
+                size, count, unpacked = file.seek(0, 2), reader.num_records(), 0
                 for index in range(count):
-                    file.seek(size * (index + 1) // count)  # which tells how far along this is
-                    yield reader.read()
+                    record = reader.read()
+                    unpacked += len(record)
+                    # The file's position tells the caller how far along this is.
+                    check_expansion(unpacked, file.seek(size * (index + 1) // count))
+                    yield record
         except (RuntimeError, IndexError) as error:
             raise OSError(str(error).partition(";")[0]) from None
 

@@ -9,8 +9,8 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
+from slicewise.data.formats import named_format
 from slicewise.data.hub_data import data_set_files, is_data_set
-from slicewise.data.readers import named_format
 from slicewise.files.bucket import BucketPath
 from slicewise.files.places import Place, files_in, in_bucket, is_file, locate
 from slicewise.spec.errors import InputError
@@ -123,9 +123,9 @@ def _data_among(files: list[Place]) -> list[Place]:
     return [
         file
         for file in files
-        if named_format(file)
+        if named_format(file.name)
         and not _PAPERWORK.match(file.name)
-        and not (named_format(file.with_suffix("")) and file.with_suffix("") in present)
+        and not (named_format(file.with_suffix("").name) and file.with_suffix("") in present)
         and own.isdisjoint(file.parents)
     ]
 

@@ -5,25 +5,26 @@ import json
 import os
 import re
 from abc import ABC, abstractmethod
+from codecs import BOM_UTF8
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import tokenizers
 
 from slicewise.data import portable
 from slicewise.data.hub import download, is_hub_id
-from slicewise.files.places import fetched, is_file, locate
+from slicewise.files.places import fetched, is_file, is_folder, locate
 from slicewise.spec.errors import InputError
 
 MODELS = ("tokenizer.json", "tokenizer.model", "spiece.model")
-SETTINGS, TEMPLATE, _SPECIAL = (
-    "tokenizer_config.json",
-    "chat_template.jinja",
-    "special_tokens_map.json",
-)
-FILES = (*MODELS, SETTINGS, TEMPLATE, _SPECIAL)
+TEMPLATE = "chat_template.jinja"
+_SETTINGS = "tokenizer_config.json"
+_SPECIAL = "special_tokens_map.json"
+FILES = (*MODELS, _SETTINGS, TEMPLATE, _SPECIAL)
+_GENERIC = {"tokenizer_class": "PreTrainedTokenizerFast", "clean_up_tokenization_spaces": False}
 _USUAL_ENDS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
 
 
@@ -37,7 +38,7 @@ class Tokenizer(ABC):
     def __init__(self, files: dict[str, bytes]) -> None:
         self.files = files  # a folder with these opens as the same tokenizer
         # Older tokenizers name their special tokens in a file of their own.
-        found = (json.loads(files.get(name, b"{}")) for name in (_SPECIAL, SETTINGS))
+        found = (json.loads(files.get(name, b"{}")) for name in (_SPECIAL, _SETTINGS))
         self.settings = {k: v for one in found for k, v in one.items() if v is not None}
 
     @abstractmethod
@@ -48,19 +49,24 @@ class Tokenizer(ABC):
     def decode(self, ids: list[int]) -> str: ...
 
     @abstractmethod
-    def _as_json(self) -> tuple[str, dict[str, Any]]:
-        """An equal tokenizer.json, and the settings that go with it."""
+    def _converted(self) -> tuple[tokenizers.Tokenizer, dict[str, Any]]:
+        """An equal tokenizer of that library's, and the settings that go with it."""
 
     @cached_property
     def portable(self) -> "HuggingFace":
         """The same tokens in the form that transformers loads, and that chats need."""
-        model, settings = self._as_json()
-        files = {name: self.files[name] for name in (TEMPLATE,) if name in self.files}
-        # Some servers read only the settings, where a replaced template must not live on.
-        dropped = {"auto_map", *["chat_template"] * (TEMPLATE in files)}
-        kept = {k: v for k, v in (self.settings | settings).items() if k not in dropped}
-        files[SETTINGS] = json.dumps(kept, indent=2).encode()
-        return HuggingFace(files | {MODELS[0]: model.encode()})
+        model, own = self._converted()
+        ids = {"bos_token": self.start, "eos_token": self.end}
+        ends = {name: model.id_to_token(token[0]) for name, token in ids.items() if token}
+        settings = _GENERIC | ends | self.settings | own
+        settings.pop("auto_map", None)
+        text = self.files.get(MODELS[0], b"").removeprefix(BOM_UTF8) or model.to_str().encode()
+        files = {MODELS[0]: text}
+        if TEMPLATE in self.files:
+            files[TEMPLATE] = self.files[TEMPLATE]
+            # Some servers read only the settings, where a replaced template must not live on.
+            settings.pop("chat_template", None)
+        return HuggingFace(files | {_SETTINGS: json.dumps(settings, indent=2).encode()}, model)
 
     @property
     def chat_template(self) -> str | None:
@@ -98,16 +104,15 @@ class Bytes(Tokenizer):
     def decode(self, ids: list[int]) -> str:
         return bytes(token for token in ids if token < 256).decode(errors="replace")
 
-    def _as_json(self) -> tuple[str, dict[str, Any]]:
-        return portable.from_bytes()
+    def _converted(self) -> tuple[tokenizers.Tokenizer, dict[str, Any]]:
+        return portable.from_bytes(), {}
 
 
 class HuggingFace(Tokenizer):
-    def __init__(self, files: dict[str, bytes]) -> None:
-        import tokenizers
-
+    def __init__(self, files: dict[str, bytes], model: tokenizers.Tokenizer) -> None:
+        """`model` is the files' tokenizer.json, parsed."""
         super().__init__(files)
-        self.model = model = tokenizers.Tokenizer.from_str(files[MODELS[0]].decode("utf-8-sig"))
+        self.model = model
         # A saved tokenizer can carry both, and would then drop text or add tokens in silence.
         model.no_truncation()
         model.no_padding()
@@ -128,10 +133,8 @@ class HuggingFace(Tokenizer):
     def decode(self, ids: list[int]) -> str:
         return str(self.model.decode(ids))
 
-    def _as_json(self) -> tuple[str, dict[str, Any]]:
-        ids = {"bos_token": self.start, "eos_token": self.end}
-        ends = {name: self.model.id_to_token(own[0]) for name, own in ids.items() if own}
-        return self.files[MODELS[0]].decode("utf-8-sig"), portable.GENERIC | ends | self.settings
+    def _converted(self) -> tuple[tokenizers.Tokenizer, dict[str, Any]]:
+        return self.model, {}
 
 
 class SentencePiece(Tokenizer):
@@ -152,52 +155,63 @@ class SentencePiece(Tokenizer):
     def decode(self, ids: list[int]) -> str:
         return str(self._model.decode(ids))
 
-    def _as_json(self) -> tuple[str, dict[str, Any]]:
-        model, settings = portable.from_sentencepiece(self.files[MODELS[1]], self.start, self.end)
-        return model, settings | self.special_tokens
+    def _converted(self) -> tuple[tokenizers.Tokenizer, dict[str, Any]]:
+        """The class that its settings name would add its own rules to the converted ones."""
+        return portable.from_sentencepiece(self.files[MODELS[1]], self.start), _GENERIC
 
 
 def load_tokenizer(name: str) -> Tokenizer:
     """`bytes`, a file, a folder that holds one, a run folder or a hub id."""
     if name.lower() == "bytes":
         return Bytes()
-    place = locate(name)
-    in_run = is_file(place / "run.json")
-    if isinstance(place, Path):
-        path = place
-    elif place.is_dir():
-        path = fetched(place / "tokenizer" if in_run else place, FILES)
-    else:
-        path = fetched(place.parent, [place.name, *FILES]) / place.name
-    if not os.path.exists(path):
-        if name.lower().endswith((".json", ".model", ".tiktoken")) or not is_hub_id(name):
-            raise InputError(
-                f"data.tokenizer={name} does not exist; "
-                "use bytes, a tokenizer.json, a SentencePiece or tiktoken file, or a hub id"
-            )
-        path = download(name, FILES)
-    folder = path if path.is_dir() else path.parent
-    folder = folder / "tokenizer" if in_run and path == place else folder
-    model = next((folder / n for n in MODELS if (folder / n).is_file()), None)
-    model = model if path.is_dir() else path
-    if model is None and not in_run:
-        raise InputError(f"data.tokenizer={name} holds none of {', '.join(MODELS)}")
+    folder, model = _find(name)
     try:
-        beside = (folder / name for name in (SETTINGS, TEMPLATE, _SPECIAL))
+        beside = (folder / one for one in (_SETTINGS, TEMPLATE, _SPECIAL))
         files = {file.name: file.read_bytes() for file in beside if file.is_file()}
-        if model is None:
-            return Bytes(files)
-        content = model.read_bytes()
-        if model.suffix.lower() == ".json":
-            return HuggingFace(files | {MODELS[0]: content})
-        if ranks := re.match(rb"(?:\xef\xbb\xbf)?([\w+/]+=* \d+\s.*)", content, re.S):
-            return HuggingFace(files | {MODELS[0]: portable.from_tiktoken(ranks[1]).encode()})
-        pieces = SentencePiece(files | {MODELS[1]: content})
-        # Only the portable form can hold tokens that the settings add, as a chat model's do.
-        added = map(int, pieces.settings.get("added_tokens_decoder", ()))
-        return pieces.portable if max(added, default=0) >= pieces.size else pieces
+        return _parse(model, files) if model else Bytes(files)
     except Exception as error:  # `tokenizers` raises plain Exception
         raise InputError(
             f"data.tokenizer={name} is not a tokenizer.json or a SentencePiece or tiktoken file, "
             f"or has damaged settings beside it ({str(error).strip()[:100]})"
         ) from None
+
+
+def model_file(folder: Path) -> Path | None:
+    return next((folder / name for name in MODELS if (folder / name).is_file()), None)
+
+
+def _find(name: str) -> tuple[Path, Path | None]:
+    """A folder on this machine, and the tokenizer's file in it, which a run on bytes lacks."""
+    place = locate(name)
+    if is_file(place):
+        folder = fetched(place.parent, [place.name, *FILES])
+        return folder, folder / place.name
+    if is_file(place / "run.json"):
+        folder = fetched(place / "tokenizer", FILES)
+        return folder, model_file(folder)
+    if is_folder(place):
+        folder = fetched(place, FILES)
+    elif is_hub_id(name) and not name.lower().endswith((".json", ".model", ".tiktoken")):
+        folder = download(name, FILES)
+    else:
+        raise InputError(
+            f"data.tokenizer={name} does not exist; "
+            "use bytes, a tokenizer.json, a SentencePiece or tiktoken file, or a hub id"
+        )
+    if not (model := model_file(folder)):
+        raise InputError(f"data.tokenizer={name} holds none of {', '.join(MODELS)}")
+    return folder, model
+
+
+def _parse(file: Path, settings: dict[str, bytes]) -> Tokenizer:
+    content = file.read_bytes()
+    if file.suffix.lower() == ".json":
+        model = tokenizers.Tokenizer.from_str(content.decode("utf-8-sig"))
+        return HuggingFace(settings | {MODELS[0]: content}, model)
+    if ranks := re.match(rb"(?:\xef\xbb\xbf)?([\w+/]+=* \d+\s.*)", content, re.S):
+        model = portable.from_tiktoken(ranks[1])
+        return HuggingFace(settings | {MODELS[0]: model.to_str().encode()}, model)
+    pieces = SentencePiece(settings | {MODELS[1]: content})
+    # Only the portable form can hold tokens that the settings add, as a chat model's do.
+    added = map(int, pieces.settings.get("added_tokens_decoder", ()))
+    return pieces.portable if max(added, default=0) >= pieces.size else pieces

@@ -39,6 +39,10 @@ def is_file(place: Place) -> bool:
     return os.path.isfile(place) if isinstance(place, Path) else place.is_file()
 
 
+def is_folder(place: Place) -> bool:
+    return os.path.isdir(place) if isinstance(place, Path) else place.is_dir()
+
+
 def files_in(folder: Place) -> dict[str, Place]:
     """At any depth, by their names from the folder on."""
     if isinstance(folder, BucketPath):

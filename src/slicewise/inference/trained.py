@@ -15,7 +15,8 @@ import numpy as np
 from jax.sharding import Mesh
 from numpy.typing import ArrayLike
 
-from slicewise.data.chat import Message, Template, as_messages, turn_end
+from slicewise.data.chat import Message, as_messages, turn_end
+from slicewise.data.sandbox import Template
 from slicewise.data.tokenizer import Tokenizer, load_tokenizer
 from slicewise.families.source import Source, open_source, stop_tokens
 from slicewise.inference.bandwidth import bytes_per_step, peak_bandwidth
@@ -112,7 +113,7 @@ class Model:
             given, newline = tokenizer.encode([prompt.encode(errors="replace").decode(), "\n"])
             ids = [*tokenizer.start, *map(int, given)] or [*map(int, newline)] or [0]
         else:
-            text = Template(tokenizer, datetime.now()).prompt(as_messages(prompt))
+            text = Template(tokenizer, datetime.now()).ask("prompt", as_messages(prompt), None)
             ids = tokenizer.portable.encode([text.encode(errors="replace").decode()])[0]
             ends += turn_end(tokenizer)
         self._check_ids(np.array(ids))

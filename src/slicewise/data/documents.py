@@ -1,0 +1,83 @@
+"""Plain documents to tokens. A text file is one document, and so is a row of any other file."""
+
+import re
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from slicewise.data.readers import DataFile, Row
+from slicewise.data.store import Tokens
+from slicewise.data.tokenizer import Tokenizer
+from slicewise.spec.errors import InputError
+
+PIECE_CHARACTERS = 2**16
+_LAST_WORD_END = [re.compile(rf".*\S(?={space})", re.S) for space in (" ", r"\s")]
+
+
+class Piece(NamedTuple):
+    """A document, or a part of a long one."""
+
+    text: str
+    first: bool
+    last: bool
+
+
+class Documents:
+    def __init__(self, field: str, tokenizer: Tokenizer) -> None:
+        self._field, self._tokenizer = field, tokenizer
+
+    def read(self, file: DataFile) -> Iterator[Piece]:
+        if file.format == "text":
+            yield from _cut(file.text())
+        else:
+            for row in file.rows([self._field]):
+                yield from _cut([self._text(row)])
+
+    def encode(self, pieces: list[Piece]) -> Tokens:
+        # Many tokenizers treat the start of a text specially, by adding or stripping a space. So a
+        # piece that continues a document is tokenized after a stand-in word, which is then dropped.
+        joins = [not piece.first and piece.text[0].isspace() for piece in pieces]
+        texts = ["a" * join + piece.text for join, piece in zip(joins, pieces, strict=True)]
+        stand_in, *encoded = self._tokenizer.encode(["a", *texts])
+        start, end = (np.array(t, np.uint32) for t in (self._tokenizer.start, self._tokenizer.end))
+        runs, starts, count = [], [], 0
+        for piece, join, ids in zip(pieces, joins, encoded, strict=True):
+            text = np.asarray(ids, np.uint32)[len(stand_in) * join :]
+            run = [start] * piece.first + [text] + [end] * piece.last
+            length = sum(map(len, run))
+            if piece.first and length:
+                starts.append(count)
+            runs += run
+            count += length
+        text_bytes = sum(len(piece.text.encode()) for piece in pieces)
+        return Tokens(np.concatenate(runs), np.array(starts, np.int64), text_bytes)
+
+    def _text(self, row: Row) -> str:
+        value = row[self._field]
+        if isinstance(value, bytes):  # a tf.Example's strings, and those of older Parquet writers
+            return value.decode()
+        if not isinstance(value, str | None):
+            raise InputError(
+                f"{self._field!r} holds a value of type {type(value).__name__}, not text; "
+                "set data.field to a field of strings"
+            )
+        text = value or ""
+        text.encode()  # fails here, where its row is known, and not in the tokenizer
+        return text
+
+
+def _cut(chunks: Iterable[str]) -> Iterator[Piece]:
+    """Cut where a word ends, which is between tokens. A blank document gives no piece."""
+    held, first = "", True
+    for chunk in chunks:
+        held, start = held + chunk, 0
+        while len(held) - start > PIECE_CHARACTERS:
+            limit = start + PIECE_CHARACTERS
+            ends = (pattern.match(held, start, limit) for pattern in _LAST_WORD_END)
+            stop = next((end.end() for end in ends if end), limit)
+            yield Piece(held[start:stop], first, last=False)
+            start, first = stop, False
+        held = held[start:]
+    if not first or held.strip():
+        yield Piece(held, first, last=True)
