@@ -53,17 +53,10 @@ def plan(
     `mtbf`, `prices` (by accelerator), `hardware`, `calibrate` and `top`. `yaml` and `html` are
     files to write. A layout's `overrides` can be added to those given to `train`.
     """
-    from slicewise.planning.plan import Question, make_plan
-    from slicewise.report.analysis import check_outputs
-    from slicewise.report.plan import as_result, save_plan
+    from slicewise.planning.question import Question
+    from slicewise.report.plan import plan
 
-    inputs = [x for x in (config, options.get("hardware")) if isinstance(x, str | os.PathLike)]
-    files = check_outputs(inputs, html=html, yaml=yaml)
-    found = make_plan(config, overrides, Question(on, **options))
-    if verify:
-        found.verify()
-    save_plan(found, files)
-    return as_result(found)
+    return plan(config, overrides, Question(on, verify=verify, **options), yaml, html).result
 
 
 def load(
@@ -91,14 +84,6 @@ def analyze(
     `prices` (dollars a chip-hour) and `peaks` (bf16 TFLOP/s) are by accelerator, and so may
     `precision` be. `html` and `csv` are files to write.
     """
-    from slicewise.analysis.study import study
-    from slicewise.planning.measured import add_predictions
-    from slicewise.report.analysis import as_result, check_outputs, save_study
+    from slicewise.report.analysis import analyze
 
-    inputs = [paths] if isinstance(paths, str | os.PathLike) else list(paths)
-    files = check_outputs(inputs, html=html, csv=csv)
-    bases = [base] if isinstance(base, str) else base
-    precisions = {"": precision} if isinstance(precision, str) else precision
-    found = add_predictions(study(inputs, bases, prices, peaks, precisions, target_loss))
-    save_study(found, files)
-    return as_result(found)
+    return analyze(paths, base, prices, peaks, precision, target_loss, html, csv).result

@@ -1,6 +1,7 @@
 import json
 import shutil
 import statistics
+from itertools import accumulate
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,7 @@ from support import rows_of, train, write_corpus
 
 from slicewise import analyze
 from slicewise.analysis.run_folder import read_run
+from slicewise.spec.config_file import dump_config, load_config
 
 TARGET = 2.0
 RUNS = {"one": (1, 8), "strong": (2, 8), "weak": (2, 16)}  # devices and batch
@@ -124,7 +126,7 @@ def test_goodput_counts_lost_steps_and_downtime_and_not_a_pause_after_the_end(ru
     assert (row["goodput"], row["failures"]) == (pytest.approx(6 / 109), 1)
     assert row["suggested_checkpoint_seconds"] == pytest.approx((2 * 2 * 29) ** 0.5)
     assert "a straggler: host 1 is slow" in row["notes"]
-    columns = read_run(Path("run")).timeline
+    columns = read_run(Path("run")).wall_time.timeline()
     spent = {part: seconds for part, seconds in row["wall_seconds"].items() if seconds}
     assert {part: sum(seconds) for part, seconds in columns.items()} == pytest.approx(spent)
     assert "Timeline of run" in Path("page.html").read_text()
@@ -160,6 +162,16 @@ def test_a_run_with_wrong_values_in_run_json_stops_no_other(runs, damage):
     rows = by_name(analyze([runs / "one", "damaged"]))
     assert "run.json is damaged" in rows["damaged"]["unknown"]["minutes_to_train"]
     assert rows["one"]["minutes_to_train"]
+
+
+def test_a_ramped_runs_rate_counts_each_steps_own_batch(runs):
+    shutil.copytree(runs / "one", "run")
+    config = load_config("run/config.yaml", ["data.start_batch_size=2", "data.ramp_steps=2"])
+    Path("run/config.yaml").write_text(dump_config(config))
+    tokens = accumulate(16 * batch for batch in (2, 4, 8, 8))
+    rows = [{"step": n, "tokens": total, "step_seconds": 1} for n, total in enumerate(tokens, 1)]
+    rewrite("run", "metrics.jsonl", rows)
+    assert analyze("run")["systems"][0]["tokens_per_second"] == 16 * 22 / 4
 
 
 def test_steps_count_once_and_missing_ones_are_pointed_out(runs):

@@ -77,6 +77,13 @@ def test_findings_claim_no_more_than_is_known():
     assert "throughput is 1.20 times as high" in twins and "scaling" not in twins
 
 
+def test_a_target_loss_leaves_logs_their_own_and_says_so():
+    write_result("a", [60])
+    result = analyze("v9.0", target_loss=2)
+    assert result["systems"] == analyze("v9.0")["systems"]
+    assert "applies to run folders" in result["problems"][0]
+
+
 def test_an_impossible_mfu_is_pointed_out():
     write_result("a", [1])
     assert "MFU over 100%" in analyze("v9.0", precision="bf16")["systems"][0]["notes"][-1]
@@ -98,7 +105,7 @@ def test_mfu_needs_the_precision_and_emfu_does_not(results):
         ({"prices": {"v6e": "2,70"}}, "as in v6e=2.70"),
         ({"prices": {"v6e": -1}}, "positive number"),
         ({"peaks": {"v6e": 1e300}}, "positive number"),
-        ({"target_loss": 2}, "applies to run folders"),
+        ({"target_loss": -2}, "positive number"),
         ({"precision": "int7"}, "should be one of"),
         ({"html": "absent/page.html"}, "in a folder that exists"),
         ({"html": "out", "csv": "out"}, "would overwrite"),

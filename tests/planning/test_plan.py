@@ -13,10 +13,10 @@ from typer.testing import CliRunner
 
 import slicewise
 from slicewise.cli.app import app
-from slicewise.planning.clusters import Market
 from slicewise.planning.job import job_for
+from slicewise.planning.market import Market
 from slicewise.planning.memory import count_memory, host_bytes
-from slicewise.planning.search import USABLE, host_capacity
+from slicewise.planning.search import USABLE
 from slicewise.planning.step import predict
 from slicewise.spec.config_file import load_config
 from slicewise.spec.errors import InputError
@@ -75,7 +75,7 @@ def test_the_search_finds_what_trying_everything_finds():
     for values in every:
         job = job_for(cluster, load_config(None, [*BATCH, *map(str.format, options, values)]))
         needed = sum(count_memory(job).values())
-        if needed <= USABLE * cluster.chip.memory and host_bytes(job) <= host_capacity(cluster):
+        if needed <= USABLE * cluster.chip.memory and host_bytes(job) <= cluster.host_memory:
             times.append(sum(predict(job).values()))
     assert 0 < len(times) < len(every)
     assert layouts(on="v5e-32", slices=2)[0]["step_seconds"] <= min(times) * (1 + 1e-9)
@@ -166,6 +166,15 @@ def test_a_users_file_changes_and_adds_hardware():
     assert new["cost_usd"] == pytest.approx(new["hours"] * 256 * 9)
 
 
+def test_a_card_that_shares_a_listed_ones_name_is_planned_beside_it():
+    Path("ours.csv").write_text(
+        "name,bf16_tflops,hbm_size,hbm_GBps,link_GBps_one_way_all_links,max_slice_or_domain_chips\n"
+        "H100-PCIe,756,80,2000,64,8\n"
+    )
+    listed, ours = layouts(on="h100-8,h100-pcie-8", slices=2, hardware="ours.csv")
+    assert (listed["cluster"], ours["cluster"]) == ("h100-8", "h100_pcie-8")
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -186,6 +195,7 @@ def test_a_users_file_changes_and_adds_hardware():
         ("--on v6e-8 --deadline 1e-9 --yaml best.yaml", "No layout finishes"),
         ("--check absent.csv", "absent.csv"),
         ("--check absent.csv --on v6e-8", "takes its runs from the table"),
+        ("--check absent.csv --deadline 5", "takes its runs from the table"),
     ],
 )
 def test_bad_input_is_refused_with_the_remedy(arguments, message):

@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 
 from slicewise.cli.app import app
 from slicewise.planning.check import check
-from slicewise.planning.clusters import Market
+from slicewise.planning.market import Market
 from slicewise.planning.published import read_runs
 from slicewise.planning.step import fitted
 
@@ -98,6 +98,18 @@ def test_a_bad_row_gives_its_reason_and_spares_the_others():
     for run, reason in zip(bad, ("--hardware", "'many' (layers, line 3)", "no chips"), strict=True):
         assert run.job is None
         assert reason in run.notes[0]
+
+
+def test_a_run_whose_time_cannot_be_read_is_still_predicted():
+    row = ROWS["llmq-01"]
+    (run,) = check(runs_of(row | {"step_seconds": "slow"}))["runs"]
+    assert ([run["predicted_step_seconds"]], run["error"]) == (predictions(row), None)
+    assert "'slow' (step_seconds, line 2)" in run["notes"][0]
+
+
+def test_zero_stage_0_is_not_an_empty_cell():
+    runs = runs_of(*(ROWS["megatron-a100-03"] | {"zero_stage": text} for text in ("", "0")))
+    assert [run.job.zero_stage for run in runs] == [1, 0]
 
 
 def test_semicolons_and_decimal_commas_change_nothing():

@@ -2,7 +2,7 @@
 
 from functools import cache
 
-from slicewise.analysis.system import Maybe, Unknown
+from slicewise.analysis.unknown import Maybe, Unknown
 from slicewise.spec.config import ModelConfig
 from slicewise.spec.flops import flops_per_token
 

@@ -2,22 +2,21 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-from slicewise.analysis.numbers import positive
-from slicewise.analysis.system import Maybe, System, Unknown
+from slicewise.analysis.numbers import by_accelerator
+from slicewise.analysis.system import System
+from slicewise.analysis.unknown import Maybe, Unknown, either
 from slicewise.spec.errors import InputError
 from slicewise.spec.hardware import Price, precision_name, recognize
 
 _PRECISIONS = ("bfloat16", "float16", "float32", "int8", "fp8")
 
 
-@dataclass(frozen=True)
-class Chip:
+class Chip(NamedTuple):
     name: Maybe[str]
-    peak: Maybe[float]  # bf16 FLOP/s
     precision: Maybe[str]
+    peak: Maybe[float]  # bf16 FLOP/s
     peak_in_use: Maybe[float]
     price: Maybe[Price]
 
@@ -26,10 +25,14 @@ class Overrides:
     """Each is by accelerator. A precision may be for all, under the name ''."""
 
     def __init__(
-        self, prices: Mapping[str, Any], peaks: Mapping[str, Any], precisions: Mapping[str, str]
+        self,
+        prices: Mapping[str, Any] | None = None,
+        peaks: Mapping[str, Any] | None = None,
+        precision: str | Mapping[str, str] | None = None,
     ) -> None:
-        self._prices = {name: _number("--price", name, usd) for name, usd in prices.items()}
-        self._peaks = {name: _number("--peak", name, peak) * 1e12 for name, peak in peaks.items()}
+        self._prices = by_accelerator("--price", prices)
+        self._peaks = by_accelerator("--peak", peaks)
+        precisions = {"": precision} if isinstance(precision, str) else precision or {}
         self._precisions = {name: precision_name(kind) for name, kind in precisions.items()}
         for kind in self._precisions.values():
             if kind not in _PRECISIONS:
@@ -37,7 +40,7 @@ class Overrides:
 
     def check_used(self, systems: Sequence[System]) -> None:
         """A misspelt name would otherwise leave the list price in place, unnoticed."""
-        present = sorted({s.accelerator for s in systems if isinstance(s.accelerator, str)})
+        present = sorted({system.accelerator for system in systems if system.accelerator})
         for name in filter(None, [*self._prices, *self._peaks, *self._precisions]):
             if not recognize(name) and not any(_means(name, full) for full in present):
                 raise InputError(
@@ -46,47 +49,48 @@ class Overrides:
                 )
 
     def chip(self, system: System) -> Chip:
-        full = system.accelerator
-        precision = system.precision
-        if isinstance(precision, Unknown):
-            precision = _find(self._precisions, full) or self._precisions.get("") or precision
+        full, stated_price = system.accelerator, _stated_price(system)
+        given = _find(self._precisions, full or "") or self._precisions.get("")
+        precision = either(system.precision, given)
         if isinstance(full, Unknown):
-            return Chip(full, full, precision, full, _stated_price(system) or full)
+            return Chip(full, precision, full, full, stated_price or full)
         listed = recognize(full)
-        hint = _shortest_name(full)
-        absent = f"{full} is not in the catalogue; give"
+
+        def unlisted(what: str, option: str) -> Unknown:
+            remedy = f"give its {what} as {option} {_shortest_name(full)}=N"
+            return Unknown(f"{full} is not in the catalogue; {remedy}")
+
         peaks = dict(listed.peak_flops) if listed else {}
-        if peak := _find(self._peaks, full):
-            peaks["bfloat16"] = peak
-        bf16 = peaks.get("bfloat16") or Unknown(f"{absent} its bf16 TFLOP/s as --peak {hint}=N")
-        in_use: Maybe[float] = precision if peaks and isinstance(precision, Unknown) else bf16
-        if peaks and isinstance(precision, str) and precision not in ("bfloat16", "float16"):
-            in_use = peaks.get(precision) or Unknown(f"{full} has no known peak in {precision}")
+        if tflops := _find(self._peaks, full):
+            peaks["bfloat16"] = tflops * 1e12
+        peak = peaks.get("bfloat16") or unlisted("bf16 TFLOP/s", "--peak")
+        in_use = peak
+        if peak and isinstance(precision, Unknown):
+            in_use = precision
+        elif peak and precision not in ("bfloat16", "float16"):
+            no_peak = Unknown(f"{full} has no known peak in {precision}")
+            in_use = peaks.get(str(precision)) or no_peak
+
         usd = _find(self._prices, full)
-        price = Price(usd, "given by --price") if usd else _stated_price(system)
-        unpriced = Unknown(f"{absent} its dollars a chip-hour as --price {hint}=N")
-        price = price or (listed.price if listed else None)
+        price = Price(usd, "given by --price") if usd else stated_price or (listed and listed.price)
+        name = listed.short_name if listed else full
         return Chip(
-            listed.short_name if listed else full, bf16, precision, in_use, price or unpriced
+            name, precision, peak, in_use, price or unlisted("dollars a chip-hour", "--price")
         )
 
 
 def _stated_price(system: System) -> Price | None:
-    cost, chips, minutes = system.stated.get("cost_usd"), system.chips, system.minutes_to_train
-    if cost is None or isinstance(chips, Unknown) or isinstance(minutes, Unknown):
-        return None
-    return Price(float(f"{cost / chips / minutes * 60:.12g}"), "from the table's cost_usd")
+    usd = system.stated.get("cost_usd", 0) / system.chips / system.minutes_to_train * 60
+    return Price(float(f"{usd:.12g}"), "from the table's cost_usd") if usd else None
 
 
-def _find(values: Mapping[str, Any], full: Maybe[str]) -> Any:
-    named = [value for name, value in values.items() if name and _means(name, full)]
+def _find(values: Mapping[str, Any], full: str) -> Any:
+    named = [value for name, value in values.items() if _means(name, full)]
     return named[-1] if named else None
 
 
-def _means(name: str, full: Maybe[str]) -> bool:
+def _means(name: str, full: str) -> bool:
     """`trillium` means "TPU v6e", `gaudi2` "Intel Gaudi2", and `h100` not "H100-PCIe"."""
-    if isinstance(full, Unknown):
-        return False
     if chip := recognize(name):
         return chip is recognize(full)
     return bool(_words(name)) and set(_words(name)) <= set(_words(full))
@@ -94,14 +98,6 @@ def _means(name: str, full: Maybe[str]) -> bool:
 
 def _words(name: str) -> list[str]:
     return re.findall(r"[^\W_]+", name.lower())
-
-
-def _number(option: str, name: str, value: Any) -> float:
-    if name and (number := positive(str(value).lstrip("$"))):
-        return number
-    example = "v6e=2.70" if option == "--price" else "gb200=2500"
-    given = f"{name}={value}" if name else value
-    raise InputError(f"{option} {given} should be a name and a positive number, as in {example}")
 
 
 def _shortest_name(full: str) -> str:

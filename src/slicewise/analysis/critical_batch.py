@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from slicewise.analysis.system import Maybe, Unknown
+from slicewise.analysis.unknown import Maybe, Unknown
 
 CONFIDENCE = 0.9
 _REACH = 30  # the fit looks this many times below the smallest batch, and above the largest

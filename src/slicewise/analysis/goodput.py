@@ -4,6 +4,7 @@ import math
 import statistics
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import accumulate
 from typing import Any
 
@@ -37,17 +38,26 @@ class Goodput:
     save_seconds: float | None
     stragglers: list[str]
 
-    @property
-    def figures(self) -> dict[str, Any]:
+    @cached_property
+    def parts(self) -> dict[str, float]:
         parts = dict.fromkeys(PARTS, 0.0)
         for part, seconds in self.stretches:
             parts[part] += seconds
-        wall, interval = sum(parts.values()), None
+        return parts
+
+    @property
+    def seconds(self) -> float:
+        return sum(self.parts.values())
+
+    @property
+    def figures(self) -> dict[str, Any]:
+        interval = None
         if self.failures and self.save_seconds:
-            interval = best_interval(self.save_seconds, (wall - parts["downtime"]) / self.failures)
+            between_failures = (self.seconds - self.parts["downtime"]) / self.failures
+            interval = best_interval(self.save_seconds, between_failures)
         return {
-            "goodput": parts["steps"] / wall,
-            "wall_seconds": parts,
+            "goodput": self.parts["steps"] / self.seconds,
+            "wall_seconds": self.parts,
             "failures": self.failures,
             "suggested_checkpoint_seconds": interval,
         }

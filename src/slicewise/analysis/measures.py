@@ -3,34 +3,23 @@
 from typing import Any
 
 from slicewise.analysis.chips import Chip
-from slicewise.analysis.system import Maybe, System, Unknown, derive, either, known
+from slicewise.analysis.system import System
+from slicewise.analysis.unknown import Maybe, T, Unknown, either
 
 Row = dict[str, Any]  # each value may be an `Unknown`
 
 
 def measure(system: System, chip: Chip) -> Row:
-    s = system
+    s, wall, price = system, system.wall_time, chip.price
     uncounted = Unknown(f"the logs count {s.unit}, whose tokens are not known")
-
-    def in_tokens(value: Maybe[Any]) -> Maybe[Any]:
-        return value if s.unit == "tokens" else uncounted
-
-    def stated(key: str, measured: Maybe[float]) -> Maybe[float]:
-        return measured if known(measured) else s.stated.get(key, measured)
-
-    def utilization(key: str, peak: Maybe[float]) -> Maybe[float]:
-        speed = in_tokens(either(s.steady_rate, s.rate))
-        values = (speed, s.flops_per_token, s.chips, peak)
-        measured = derive(lambda speed, flops, chips, peak: speed * flops / chips / peak, *values)
-        return stated(key, measured)
-
-    hourly = derive(lambda chips, price: chips * price.usd, s.chips, chip.price)
-    wall = derive(lambda parts: sum(parts.values()) / 60, s.wall_seconds)
-    mfu, notes = utilization("mfu", chip.peak_in_use), list(s.notes)
-    if isinstance(mfu, float) and mfu > 1:
-        notes.append("an MFU over 100% can't be; check the precision, the chips and the tokens")
-    return {
-        "name": s.name,
+    tokens: Maybe[int] = 1 if s.unit == "tokens" else uncounted  # in a unit of progress
+    flops_a_chip = tokens * either(s.steady_rate, s.rate) * s.flops_per_token / s.chips
+    usd = price if isinstance(price, Unknown) else price.usd
+    hourly = s.chips * usd
+    wall_hours = wall if isinstance(wall, Unknown) else wall.seconds / 3600
+    interval = wall and wall.figures["suggested_checkpoint_seconds"]
+    no_interval = Unknown("the run has had no failure, or no save")
+    row: Row = {
         "benchmark": s.benchmark,
         "accelerator": chip.name,
         "submitter": s.submitter,
@@ -38,78 +27,76 @@ def measure(system: System, chip: Chip) -> Row:
         "chips": s.chips,
         "slices": s.slices,
         "global_batch": s.global_batch,
-        "batch_per_chip": derive(_ratio, s.global_batch, s.chips),
+        "batch_per_chip": s.global_batch / s.chips,
         "precision": chip.precision,
         "target_loss": s.target_loss,
         "minutes_to_train": s.minutes_to_train,
         "minutes_range": s.minutes_range,
-        "tokens_to_train": in_tokens(s.progress_to_train),
-        "tokens_per_second": in_tokens(s.rate),
-        "steady_tokens_per_second": in_tokens(s.steady_rate),
-        "steady_range": in_tokens(s.steady_range),
+        "tokens_to_train": tokens * s.progress_to_train,
+        "tokens_per_second": tokens * s.rate,
+        "steady_tokens_per_second": tokens * s.steady_rate,
+        "steady_range": tokens and s.steady_range,
         "flops_per_token": s.flops_per_token,
-        "peak_flops": derive(lambda chips, peak: chips * peak, s.chips, chip.peak),
-        "mfu": mfu,
-        "emfu": utilization("emfu", chip.peak),
-        "usd_per_chip_hour": derive(lambda price: price.usd, chip.price),
-        "price_basis": derive(str, chip.price),
-        "cost_usd": stated("cost_usd", derive(_cost, s.minutes_to_train, hourly)),
-        "tokens_per_dollar": derive(lambda rate, usd: rate * 3600 / usd, in_tokens(s.rate), hourly),
-        "goodput": s.goodput,
-        "wall_seconds": s.wall_seconds,
-        "failures": s.failures,
-        "suggested_checkpoint_seconds": s.suggested_checkpoint_seconds,
-        "spent_usd": derive(_cost, wall, hourly),
+        "peak_flops": s.chips * chip.peak,
+        "mfu": flops_a_chip / chip.peak_in_use,
+        "emfu": flops_a_chip / chip.peak,
+        "usd_per_chip_hour": usd,
+        "price_basis": price and str(price),
+        "cost_usd": s.minutes_to_train / 60 * hourly,
+        "tokens_per_dollar": tokens * s.rate * 3600 / hourly,
+        "goodput": wall and wall.figures["goodput"],
+        "wall_seconds": wall and wall.parts,
+        "failures": wall and wall.failures,
+        "suggested_checkpoint_seconds": wall and (interval or no_interval),
+        "spent_usd": wall_hours * hourly,
         "runs": s.runs,
         "failed_runs": s.failed_runs,
         "skipped_lines": s.skipped_lines,
         "source": s.source,
         "path": s.path,
-        "notes": notes,
+        "notes": list(s.notes),
     }
+    row |= {key: either(row[key], value) for key, value in s.stated.items()}
+    if row["mfu"] and row["mfu"] > 1:
+        row["notes"].append(
+            "an MFU over 100% can't be; check the precision, the chips and the tokens"
+        )
+    return row
 
 
 def scale(system: System, base: System) -> Row:
     """Each is a speed-up over the base, divided by the growth in chips: 1 is ideal."""
-    growth = derive(_ratio, system.chips, _of_base(base.chips))
-
-    def efficiency(faster: Maybe[float], slower: Maybe[float]) -> Maybe[float]:
-        return derive(lambda a, b, growth: a / b / growth, faster, slower, growth)
-
-    same_unit = system.unit == base.unit
+    growth = system.chips / _of_base(base.chips)
     other_unit = Unknown("the base counts its progress in another unit")
-    steady = efficiency(system.steady_rate, _of_base(base.steady_rate) if same_unit else other_unit)
-    overall = efficiency(system.rate, _of_base(base.rate) if same_unit else other_unit)
+    units: Maybe[int] = 1 if system.unit == base.unit else other_unit
+    steady = system.steady_rate / (units * _of_base(base.steady_rate)) / growth
+    overall = system.rate / (units * _of_base(base.rate)) / growth
     throughput = either(steady, overall)
-    times = (system.minutes_to_train, _of_base(base.minutes_to_train))
-    convergence = efficiency(*(derive(_ratio, 1, t) for t in times))
-    if known(convergence) and system.goal != base.goal:
+    convergence = 1 / (system.minutes_to_train / _of_base(base.minutes_to_train)) / growth
+    if convergence and system.goal != base.goal:
         convergence = Unknown("the base has another target loss, or other data")
-    kind = derive(_kind, growth, derive(_ratio, system.global_batch, _of_base(base.global_batch)))
+    batch_growth = system.global_batch / _of_base(base.global_batch)
+    kind = growth and batch_growth and _kind(growth, batch_growth)
 
-    def named(wanted: str) -> Maybe[float]:
+    def if_it_is(wanted: str) -> object:
         if system is base or kind == wanted:
             return throughput
-        return derive(lambda kind: Unknown(f"against the base, this is {kind} scaling"), kind)
+        return kind and Unknown(f"against the base, this is {kind} scaling")
 
-    def extremes(own: list[float], bases: list[float], growth: float) -> list[float]:
-        return [own[0] / bases[1] / growth, own[1] / bases[0] / growth]
-
-    ranges = (system.steady_range, _of_base(base.steady_range), growth)
+    own, bases = system.steady_range, _of_base(base.steady_range)
+    extremes = own and bases and growth and [own[0] / bases[1] / growth, own[1] / bases[0] / growth]
     return {
         "base": base.name,
         "is_base": system is base,
-        "weak_scaling": named("weak"),
-        "strong_scaling": named("strong"),
+        "weak_scaling": if_it_is("weak"),
+        "strong_scaling": if_it_is("strong"),
         "throughput_scaling": throughput,
-        "scaling_basis": derive(lambda _: "steady" if known(steady) else "end_to_end", throughput),
-        "scaling_range": Unknown("this is the base")
-        if system is base
-        else derive(extremes, *ranges),
+        "scaling_basis": throughput and ("steady" if steady else "end_to_end"),
+        "scaling_range": Unknown("this is the base") if system is base else extremes,
         "convergence_scaling": convergence,
-        "throughput_part": derive(lambda _, part: part, convergence, overall),
+        "throughput_part": convergence and overall,
         # What is left is the base's tokens over this system's, with any MLPerf scaling factor.
-        "sample_efficiency_part": derive(_ratio, convergence, overall),
+        "sample_efficiency_part": convergence / overall,
     }
 
 
@@ -119,13 +106,5 @@ def _kind(chips: float, batch: float) -> str:
     return "weak" if (chips - 1) * (batch - 1) >= 0 else "neither weak nor strong"
 
 
-def _of_base(value: Maybe[Any]) -> Maybe[Any]:
+def _of_base(value: Maybe[T]) -> Maybe[T]:
     return Unknown(f"for the base, {value.reason}") if isinstance(value, Unknown) else value
-
-
-def _ratio(a: float, b: float) -> float:
-    return a / b
-
-
-def _cost(minutes: float, hourly: float) -> float:
-    return minutes / 60 * hourly

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from slicewise.analysis.benchmarks import PADDED
 from slicewise.analysis.numbers import positive
-from slicewise.analysis.system import Maybe, Unknown
+from slicewise.analysis.unknown import Maybe, Unknown
 from slicewise.runs.mllog import MARK
 
 _LONGEST_LINE = 2**22

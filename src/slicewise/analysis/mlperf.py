@@ -12,7 +12,8 @@ from typing import Any
 from slicewise.analysis.benchmarks import DROPPED, RUNS, benchmark_flops, benchmark_target
 from slicewise.analysis.mllog import Evaluation, Log, read_log, steady_rate
 from slicewise.analysis.numbers import positive
-from slicewise.analysis.system import Maybe, Point, System, Unknown, derive, known
+from slicewise.analysis.system import Point, System
+from slicewise.analysis.unknown import Maybe, Unknown
 from slicewise.spec.hardware import precision_name, recognize
 
 _OFFICIAL = re.compile(r"result_.*\.txt(\.gz)?")
@@ -107,7 +108,7 @@ def _describe(system: System, home: Path, facts: dict[str, Any]) -> None:
     system.chips = max(round(counts[0] * counts[1]), 1) if counts[0] and counts[1] else lacking
     if str(about.get("accelerators_per_node")) == "0":
         system.chips = system.accelerator = Unknown("the system has no accelerators, only CPUs")
-    system.slices = derive(_slices, system.chips, system.accelerator, about)
+    system.slices = _slices(system.chips, about)
     batch = positive(facts.get("global_batch_size"))
     system.global_batch = math.ceil(batch) if batch else Unknown("the logs give no batch size")
     if precision := facts.get("lowest_numerical_precision_in_linear"):
@@ -115,15 +116,18 @@ def _describe(system: System, home: Path, facts: dict[str, Any]) -> None:
     benchmark = str(system.benchmark)
     system.flops_per_token = flops or benchmark_flops(benchmark)
     target = positive(facts.get("target_loss")) or benchmark_target(benchmark)
-    system.target_loss, system.goal = target, target if known(target) else None
+    system.target_loss, system.goal = target, target or None
     if division == "open":  # which may change the model
         system.goal = (system.goal, system.variant)
 
 
-def _slices(chips: int, accelerator: str, about: dict[str, Any]) -> Maybe[int]:
+def _slices(chips: Maybe[int], about: dict[str, Any]) -> Maybe[int]:
+    if isinstance(chips, Unknown):
+        return chips
     if stated := positive(about.get("slices")):
         return round(stated)
-    chip, shape = recognize(accelerator), str(about.get("accelerator_interconnect_topology"))
+    chip = recognize(str(about.get("accelerator_model_name")))
+    shape = str(about.get("accelerator_interconnect_topology"))
     if chip and chip.torus_axes and re.fullmatch(r"[1-9]\d*(x[1-9]\d*)+", shape):
         slices, left = divmod(chips, math.prod(map(int, shape.split("x"))))
         if not left:
@@ -155,14 +159,15 @@ def _score(system: System, benchmark: str, logs: list[Log], factor: Maybe[float]
         system.minutes_to_train = system.minutes_range = Unknown(reason)
         return
     kept = times[dropped : len(logs) - dropped] if len(logs) > 2 * dropped else times
-    system.minutes_to_train = derive(lambda factor: statistics.fmean(kept) * factor, factor)
+    if isinstance(factor, Unknown):
+        system.minutes_to_train = system.minutes_range = factor
+        return
+    system.minutes_to_train = statistics.fmean(kept) * factor
     if len(times) > 1:
-        system.minutes_range = derive(
-            lambda factor: [times[0] * factor, times[-1] * factor], factor
-        )
+        system.minutes_range = [times[0] * factor, times[-1] * factor]
     if failed:
         system.notes.append("a run that failed counts as the slowest")
-    if known(factor) and factor != 1:
+    if factor != 1:
         system.notes.append(f"the time includes scaling.json's factor of {factor:.4f}")
     if len(logs) < RUNS.get(benchmark, 0):
         system.notes.append(f"not an official score, which takes {RUNS[benchmark]} runs")
@@ -189,7 +194,7 @@ def _throughput(system: System, benchmark: str, logs: list[Log]) -> None:
     progress = statistics.median(points[-1].progress for _, points, _ in runs)
     system.progress_to_train = progress if succeeded else system.minutes_to_train
     rates = [_logged_rate(log) or steady_rate(points) for _, points, log in runs]
-    steady = [rate for rate in rates if isinstance(rate, float)]
+    steady = [rate for rate in rates if rate]
     system.steady_rate = statistics.median(steady) if steady else rates[0]
     if len(steady) > 1:
         system.steady_range = [min(steady), max(steady)]

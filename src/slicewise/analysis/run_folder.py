@@ -4,7 +4,8 @@ import numpy as np
 
 from slicewise.analysis.goodput import measure_goodput
 from slicewise.analysis.numbers import positive
-from slicewise.analysis.system import Point, System, Unknown
+from slicewise.analysis.system import Point, System
+from slicewise.analysis.unknown import Unknown
 from slicewise.files.places import Place
 from slicewise.runs.folder import RunFolder
 from slicewise.runs.history import History, read_history
@@ -31,10 +32,8 @@ def _system(folder: RunFolder, target: float | None) -> System:
     counts = (hardware["chips"], hardware["slices"], info["flops_per_token"])
     if not all(isinstance(count, int | float) and positive(count) for count in counts):
         raise TypeError(counts)
-    precision, data = (
-        ComputeConfig(**info["compute"]).precision,
-        str([*info["data_fingerprint"].values()]),
-    )
+    precision = ComputeConfig(**info["compute"]).precision
+    data = str([*info["data_fingerprint"].values()])
     model = (config.model.model_dump_json(exclude={"preset", "load"}), config.data.seq_len)
     system = System(
         folder.path.name,
@@ -58,9 +57,9 @@ def _system(folder: RunFolder, target: float | None) -> System:
     if len(history.steps):
         _measure(system, history, target, config.data)
     else:
-        system.minutes_to_train = system.progress_to_train = Unknown("the run has taken no step")
-        system.rate = system.steady_rate = system.goodput = system.minutes_to_train
-        system.wall_seconds = Unknown("the run has taken no step")
+        idle = Unknown("the run has taken no step")
+        system.minutes_to_train = system.progress_to_train = system.wall_time = idle
+        system.rate = system.steady_rate = idle
     return system
 
 
@@ -86,29 +85,34 @@ def _measure(system: System, history: History, target: float | None, data: DataC
         system.minutes_to_train = missed if target else system.target_loss
         system.progress_to_train = system.minutes_to_train
     counted = history.steps <= last
-    befores, sizes = map(np.array, zip(*data.ramp, strict=True))
-    tokens = sizes[np.searchsorted(befores, history.steps[counted]) - 1] * data.seq_len
+    steps = history.steps[counted]
+    tokens = np.full(len(steps), data.batch_size * data.seq_len)
+    ramped = steps <= data.ramp_steps
+    tokens[ramped] = [data.batch_size_at(int(step)) * data.seq_len for step in steps[ramped]]
     system.rate = float(tokens.sum() / history.step_seconds[counted].sum())
     system.steady_rate = 1 / float(np.median(history.step_seconds[counted] / tokens))
 
-    if missing := last - int((history.steps <= last).sum()):
+    if missing := last - len(steps):
         system.notes.append(f"the times leave out {missing:,} of the steps, not in metrics.jsonl")
 
     if history.attempts and (found := measure_goodput(history.events)):
-        system.goodput, system.wall_seconds, system.failures, interval = found.figures.values()
-        no_rate = Unknown("the run has had no failure, or no save")
-        system.suggested_checkpoint_seconds, system.timeline = interval or no_rate, found.timeline()
+        system.wall_time = found
         system.notes += [f"a straggler: {finding}" for finding in found.stragglers]
         if not any(event["event"] == "stop" for event in history.attempts[-1]):
             system.notes.append(
                 "the run is still going, or has failed; these are its figures so far"
             )
     else:
-        system.goodput = system.wall_seconds = Unknown("the run's events.jsonl has no steps")
+        system.wall_time = Unknown("the run's events.jsonl has no steps")
 
     evaluated = [Point(one.tokens, one.seconds / 60, one.loss) for one in history.evaluations]
-    rows = np.stack([history.tokens, history.clock / 60, history.losses], axis=1)
-    rows = rows[np.isfinite(history.losses)]
-    stretches = np.array_split(rows, min(len(rows), _CURVE_POINTS)) if len(rows) else []
-    trained = [Point(*stretch.mean(0).tolist()) for stretch in stretches]
-    system.curves = {"evaluation": evaluated, "training": trained}
+    trained = smoothed([history.tokens, history.clock / 60, history.losses], _CURVE_POINTS)
+    system.curves = {"evaluation": evaluated, "training": [Point(*point) for point in trained]}
+
+
+def smoothed(columns: list[np.ndarray], most: int) -> list[list[float]]:
+    """At most so many rows, each the mean of a stretch of those that are finite."""
+    rows = np.stack(columns, axis=1)
+    rows = rows[np.isfinite(rows).all(axis=1)]
+    stretches = np.array_split(rows, min(len(rows), most)) if len(rows) else []
+    return [stretch.mean(axis=0).tolist() for stretch in stretches]

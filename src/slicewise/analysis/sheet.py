@@ -1,20 +1,22 @@
-"""A CSV file as people save it: any separator, titles above the header, notes below the rows."""
+"""A CSV file as people save it: any separator and decimal mark, titles above, notes below."""
 
 import csv
 import io
+import os
 import re
+import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from slicewise.analysis.numbers import Cell, decimal_mark
+from slicewise.analysis.numbers import positive
+from slicewise.analysis.unknown import Unknown
 from slicewise.spec.errors import InputError
 
 _BLANK = re.compile(r"|-+|[\u2013\u2014?]|#?n/?a|nan|null|none", re.I)
 _SUMMARY = re.compile(r"(grand |sub-?)?totals?:?|sum|average|mean", re.I)
 
-Lines = list[tuple[int, list[str]]]
-Record = tuple[int, dict[str, str]]  # a line's number, and its cells by column
+_Lines = list[tuple[int, list[str]]]
 
 
 class Form(NamedTuple):
@@ -26,7 +28,7 @@ class Form(NamedTuple):
     needed: Sequence[Sequence[str]]  # one column of each
     remedy: str  # for a file that lacks them
     aliases: Mapping[str, str] = {}
-    settings: Sequence[str] = ()  # texts in which "none" is a value
+    may_be_none: Sequence[str] = ()  # where "none", or 0, is a value
 
     @property
     def columns(self) -> tuple[str, ...]:
@@ -35,46 +37,57 @@ class Form(NamedTuple):
 
 class Sheet(NamedTuple):
     header: list[str]
-    records: list[Record]  # without their blank cells
-    mark: str  # the decimal one
+    # By line, the cells that are not blank. A number that can't be read is an `Unknown`.
+    rows: dict[int, dict[str, Any]]
 
 
-def read_sheet(path: Path, form: Form) -> Sheet:
+class _Cell(NamedTuple):
+    line: int
+    column: str
+    text: str
+
+    def __str__(self) -> str:
+        return f"{self.text!r} ({self.column}, line {self.line})"
+
+
+def read_sheet(path: str | os.PathLike[str], form: Form) -> Sheet:
+    from charset_normalizer import from_bytes
+
     try:
-        delimiter, header, lines = _find_header(_text(path), form)
-        records = list(_records(header, lines, form))
-        if not records:
-            raise InputError("there is no row under the header; give one for each system")
-        cells = [
-            Cell(line, column, text, column in form.whole)
-            for line, record in records
-            for column, text in record.items()
-            if column not in form.texts
-        ]
-        return Sheet(header, records, decimal_mark(cells, delimiter))
+        content = Path(os.path.expanduser(path)).read_bytes()
+        encodings = ["utf_8", "utf_16", "cp1252"]  # the three that spreadsheets save
+        text = str(from_bytes(content, cp_isolation=encodings, threshold=1).best() or "")
+        delimiter, header, lines = _find_header(text, form)
+        rows: dict[int, dict[str, Any]] = dict(_rows(header, lines, form))
+        if not rows:
+            raise InputError("there is no row under the header; add one")
+        cells = [_Cell(line, *pair) for line, row in rows.items() for pair in row.items()]
+        numbers = [cell for cell in cells if cell.column not in form.texts]
+        mark = _decimal_mark(numbers, delimiter, form)
     except (InputError, csv.Error) as error:
         raise InputError(f"{path}: {error}") from None
     except OSError as error:
         raise InputError(f"can't read {path}: {error.strerror}; give a CSV file") from None
-
-
-def _text(path: Path) -> str:
-    from charset_normalizer import from_bytes
-
-    encodings = ["utf_8", "utf_16", "cp1252"]  # the three that spreadsheets save
-    return str(from_bytes(path.read_bytes(), cp_isolation=encodings, threshold=1).best() or "")
+    for cell in numbers:
+        rows[cell.line][cell.column] = _number(cell, mark, form)
+    return Sheet(header, rows)
 
 
 def _columns(titles: list[str], form: Form) -> list[str]:
-    spaced = (re.sub(r"(?<=[a-z])(?=[A-Z][a-z])", " ", title) for title in titles)
-    names = ["_".join(re.findall(r"[a-z\d]+", title.lower())) for title in spaced]
-    aliases = {alias: name for alias, name in form.aliases.items() if name not in names}
-    return [aliases.get(name, name) for name in names]
+    """The form's names for them, whatever their case and whatever stands between their words."""
+
+    def letters(title: str) -> str:
+        return re.sub(r"[\W_]", "", title).lower()
+
+    given = [letters(title) for title in titles]
+    names = {letters(a): name for a, name in form.aliases.items() if letters(name) not in given}
+    names |= {letters(name): name for name in form.columns}
+    return [names.get(letters(title), title) for title in titles]
 
 
-def _find_header(text: str, form: Form) -> tuple[str, list[str], Lines]:
+def _find_header(text: str, form: Form) -> tuple[str, list[str], _Lines]:
     """The line that names the most columns, under whichever delimiter makes it do so."""
-    best: tuple[int, str, list[str], Lines] = (0, ",", [], [])
+    best: tuple[int, str, list[str], _Lines] = (0, ",", [], [])
     for delimiter in ",;\t|":
         file = io.StringIO(text, newline=None)
         reader = csv.reader(file, delimiter=delimiter, skipinitialspace=True)
@@ -92,7 +105,11 @@ def _find_header(text: str, form: Form) -> tuple[str, list[str], Lines]:
     return delimiter, header, lines
 
 
-def _records(header: list[str], lines: Lines, form: Form) -> Iterator[Record]:
+def _rows(header: list[str], lines: _Lines, form: Form) -> Iterator[tuple[int, dict[str, str]]]:
+    def says(column: str, text: str) -> bool:
+        none = column in form.may_be_none and column in form.texts and text.lower() == "none"
+        return column in form.columns and (none or not _BLANK.fullmatch(text))
+
     for line, cells in lines:
         if any(cells[len(header) :]):
             raise InputError(
@@ -102,14 +119,49 @@ def _records(header: list[str], lines: Lines, form: Form) -> Iterator[Record]:
         if len(cells) < len(header) and any("\n" in cell for cell in cells):
             start = cells[-1].partition("\n")[0]
             raise InputError(f"the quote before {start!r} takes in the rows below it; close it")
-        pairs = zip(header, cells, strict=False)
-        record = {k: text for k, text in pairs if k in form.columns and _says(text, k, form)}
-        name = record.get(form.texts[0], "")
-        # Empty rows, footnotes, a repeated header and a row of totals are not systems.
+        row = {key: text for key, text in zip(header, cells, strict=False) if says(key, text)}
+        # Empty rows, footnotes, a repeated header and a row of totals are not data.
         repeated = _columns(cells, form) == header
-        if len(record) > 1 and not repeated and not _SUMMARY.fullmatch(name):
-            yield line, record
+        if len(row) > 1 and not repeated and not _SUMMARY.fullmatch(row.get(form.texts[0], "")):
+            yield line, row
 
 
-def _says(text: str, column: str, form: Form) -> bool:
-    return not _BLANK.fullmatch(text) or (column in form.settings and text.lower() == "none")
+def _number(cell: _Cell, mark: str, form: Form) -> float | Unknown:
+    """As it reads under this decimal mark."""
+    text = unicodedata.normalize("NFKC", cell.text)
+    text = re.sub(r"^(US)?\$|^USD|\$$|USD$|[\s'\u2019_]", "", text)
+    point, group, whole = re.escape(mark), re.escape(",."[mark == ","]), cell.column in form.whole
+    digits = rf"\d*|[1-9]\d{{0,2}}({group}\d{{2,3}})*{group}\d{{3}}"
+    if re.fullmatch(rf"\+?(?=.?\d)({digits})({point}\d*)?([eE][+-]?\d{{1,2}})?%?", text):
+        value = float(re.sub(f"{group}|%", "", text).replace(mark, "."))
+        value /= 100 if "%" in text else 1
+        allowed = positive(value) or (value == 0 and cell.column in form.may_be_none)
+        if allowed and (value.is_integer() or not whole):
+            return int(value) if whole else value
+    return Unknown(f"{cell} should be a positive {'whole number' if whole else 'number'}")
+
+
+def _decimal_mark(cells: Sequence[_Cell], delimiter: str, form: Form) -> str:
+    """The mark under which all the numbers can be read. 27.330 alone could be read either way."""
+    readings = [(cell, _number(cell, ".", form), _number(cell, ",", form)) for cell in cells]
+    points = [cell for cell, point, comma in readings if _only(point, comma)]
+    commas = [cell for cell, point, comma in readings if _only(comma, point)]
+    if points and commas:
+        raise InputError(
+            f"{points[0]} needs a decimal point and {commas[0]} a decimal comma; "
+            "write all numbers one way, with no thousands separators"
+        )
+    if points or commas:
+        return "," if commas else "."
+    for cell, point, comma in readings:
+        # A file that commas separate has decimal points, unless a number itself has a comma.
+        if point and comma and point != comma and (delimiter != "," or "," in cell.text):
+            raise InputError(
+                f"{cell} may be {min(point, comma):g} or {max(point, comma):.0f}; write it with no "
+                "thousands separator, or with other than three decimals"
+            )
+    return "."
+
+
+def _only(reading: float | Unknown, other: float | Unknown) -> bool:
+    return isinstance(other, Unknown) and not isinstance(reading, Unknown)

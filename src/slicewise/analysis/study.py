@@ -3,7 +3,7 @@
 import difflib
 import math
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import combinations
 from typing import Any, NamedTuple
@@ -12,7 +12,8 @@ from slicewise.analysis.chips import Overrides
 from slicewise.analysis.critical_batch import crossing, fit_trade_off
 from slicewise.analysis.inputs import read_systems
 from slicewise.analysis.measures import Row, measure, scale
-from slicewise.analysis.system import System, Unknown, derive, known
+from slicewise.analysis.system import System
+from slicewise.analysis.unknown import Unknown
 from slicewise.spec.errors import InputError
 
 EQUAL_PEAKS = 1.1  # clusters come in steps, so peaks within this ratio count as equal
@@ -37,18 +38,16 @@ class Study:
 def study(
     paths: Sequence[str | os.PathLike[str]],
     bases: Sequence[str] = (),
-    prices: Mapping[str, Any] | None = None,
-    peaks: Mapping[str, Any] | None = None,
-    precisions: Mapping[str, str] | None = None,
+    overrides: Overrides | None = None,
     target_loss: float | None = None,
 ) -> Study:
-    overrides = Overrides(prices or {}, peaks or {}, precisions or {})
+    overrides = overrides or Overrides()
     if target_loss is not None and not 0 < target_loss < math.inf:
         raise InputError(f"--target-loss {target_loss} should be a positive number")
     systems, problems = read_systems(paths, target_loss)
     overrides.check_used(systems)
-    if target_loss and not any(system.source == "run" for system in systems):
-        raise InputError("--target-loss applies to run folders, and none is given; leave it out")
+    if target_loss and any(system.source != "run" for system in systems):
+        problems.append("--target-loss applies to run folders; logs and tables keep their own.")
     chosen = [system for name in bases for system in _named(name, systems)]
 
     groups: dict[tuple[Any, ...], list[Member]] = {}
@@ -62,10 +61,10 @@ def study(
         if twins := sum(_title(others[0]) == title for others in series.values()):
             title += f" ({twins + 1})"
         fit = _critical_batch([member.system for member in members], base)
-        series[title] = [
-            Member(system, _plain({"name": "", "series": title} | row | scale(system, base) | fit))
-            for system, row in members
-        ]
+        series[title] = []
+        for system, row in members:
+            row = {"name": system.name, "series": title} | row | scale(system, base) | fit
+            series[title].append(Member(system, _plain(row)))
     comparisons = [one for pair in combinations(series.values(), 2) for one in _compare(*pair)]
     return Study(series, comparisons, problems)
 
@@ -73,24 +72,20 @@ def study(
 def _series_key(system: System, row: Row) -> tuple[Any, ...]:
     names = (row["benchmark"], row["accelerator"], system.submitter, system.round)
     # Outside a table, a system that doesn't say what it is can't be shown to be like any other.
-    alone = system.source != "csv" and not all(map(known, names))
+    alone = system.source != "csv" and not all(names[:2])
     folded = (name.casefold() if isinstance(name, str) else None for name in names)
     return (*folded, system.variant, system.path if alone else None)
 
 
 def _title(member: Member) -> str:
-    benchmark, chip = (member.row[key] for key in ("benchmark", "accelerator"))
-    title = f"{benchmark if isinstance(benchmark, str) else 'an unknown model'} on "
-    title += chip if isinstance(chip, str) else "an unknown accelerator"
+    benchmark = member.row["benchmark"] or "an unknown model"
+    title = f"{benchmark} on {member.row['accelerator'] or 'an unknown accelerator'}"
     origin = f"{member.system.submitter} {member.system.round}".strip()
     return f"{title}, {origin}" if origin else title
 
 
 def _size(system: System) -> tuple[float, float, str]:
-    chips, batch = (
-        n if isinstance(n, int) else math.inf for n in (system.chips, system.global_batch)
-    )
-    return chips, batch, system.name
+    return system.chips or math.inf, system.global_batch or math.inf, system.name
 
 
 def _named(name: str, systems: list[System]) -> list[System]:
@@ -114,10 +109,7 @@ def _base(systems: list[System], chosen: list[System]) -> System:
     if len(named) > 1:
         both = " and ".join(f"{system.name} in {system.path}" for system in named[:2])
         raise InputError(f"--base means two systems of one series, {both}; give one, or its path")
-    return min(
-        named or systems,
-        key=lambda s: (not known(s.chips), not known(s.minutes_to_train), not known(s.rate)),
-    )
+    return min(named or systems, key=lambda s: (not s.chips, not s.minutes_to_train, not s.rate))
 
 
 def _critical_batch(systems: list[System], base: System) -> Row:
@@ -125,16 +117,16 @@ def _critical_batch(systems: list[System], base: System) -> Row:
     steps: dict[int, float] = {}
     for system in systems:
         batch, progress = system.global_batch, system.progress_to_train
-        if system.source == "run" and isinstance(system.target_loss, float) and known(progress):
+        if system.source == "run" and system.target_loss and progress:
             curve = [(point.tokens, point.loss) for point in system.curves["evaluation"]]
             progress = crossing(curve, system.target_loss)
         alike = (system.goal, system.unit) == (base.goal, base.unit)
-        if alike and isinstance(batch, int) and not isinstance(progress, Unknown):
+        if alike and batch and progress:
             steps[batch] = min(steps.get(batch, math.inf), progress / batch)
     fit = fit_trade_off(steps)
     return {
-        "critical_batch_size": derive(lambda fit: fit.critical, fit),
-        "critical_batch_range": derive(lambda fit: [fit.low, fit.high], fit),
+        "critical_batch_size": fit and fit.critical,
+        "critical_batch_range": fit and [fit.low, fit.high],
     }
 
 

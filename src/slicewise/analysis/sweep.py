@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from slicewise.analysis.critical_batch import TradeOff, crossing, fit_trade_off
-from slicewise.analysis.system import Maybe, Unknown, known
+from slicewise.analysis.unknown import Maybe, Unknown
 from slicewise.runs.folder import RunFolder
 from slicewise.runs.history import History, read_history
 from slicewise.runs.metrics import recent_rows
@@ -26,6 +26,7 @@ class Result(NamedTuple):
     history: History
     eval_loss: float | None = None
     tokens_to_target: float | None = None
+    is_timed: bool = False  # whether an evaluation came before the target, to interpolate from
     noise_scale: float | None = None  # as the run ended
 
 
@@ -36,6 +37,23 @@ class Setting(NamedTuple):
     results: list[Result]  # the best first
     score: float | None  # their mean, if each of them has one
     spread: float | None  # and their standard deviation
+
+    @property
+    def name(self) -> str:
+        return " ".join(f"{axis}={value}" for axis, value in self.values.items())
+
+    @property
+    def config(self) -> Config:
+        return self.results[0].trial.config
+
+    @property
+    def is_timed(self) -> bool:
+        return all(result.is_timed for result in self.results)
+
+    @property
+    def steps(self) -> float:
+        """To the target, of the full batch."""
+        return (self.score or 0) / self.config.tokens_per_step
 
     def within_spread_of(self, other: "Setting") -> bool:
         if self.score is None or other.score is None or self.spread is None:
@@ -92,6 +110,17 @@ class Sweep:
         first = self.settings[0].results[0]
         return None if first.eval_loss is None else first
 
+    def fate(self, setting: Setting) -> str:
+        """Why it has no score, if it has none."""
+        fates = [
+            one.outcome.status if one.eval_loss is None else "missed the target"
+            for one in setting.results
+            if self.score(one) is None
+        ]
+        if fates and len(setting.results) > 1:
+            return f"{fates.count(fates[0])} of {len(setting.results)} {fates[0]}"
+        return fates[0] if fates else ""
+
     def edges(self, setting: Setting, but: Iterable[str] = ()) -> list[str]:
         """The axes along which a better value may lie outside the grid. None lies below zero."""
         return [
@@ -105,15 +134,7 @@ class Sweep:
     def by_batch(self) -> dict[int, Setting]:
         """The best setting of each batch size, if it reached the target."""
         ranked = [one for one in reversed(self.settings) if self.target and one.score]
-        return dict(sorted({s.results[0].trial.config.data.batch_size: s for s in ranked}.items()))
-
-    def steps(self, setting: Setting) -> float:
-        """Of the full batch."""
-        return (setting.score or 0) / setting.results[0].trial.config.tokens_per_step
-
-    def is_timed(self, setting: Setting) -> bool:
-        """A target that the first evaluation finds passed was reached at any time before it."""
-        return all(known(_crossing(one.trial, one.history)) for one in setting.results)
+        return dict(sorted({one.config.data.batch_size: one for one in ranked}.items()))
 
     @cached_property
     def trade_off(self) -> Maybe[TradeOff]:
@@ -126,8 +147,7 @@ class Sweep:
             return Unknown("the batch is ramped; leave data.start_batch_size out")
         if any(_task(config) != _task(configs[0]) for config in configs):
             return Unknown("the trials differ in their model, data or target; sweep each alone")
-        timed = {b: self.steps(one) for b, one in self.by_batch.items() if self.is_timed(one)}
-        return fit_trade_off(timed)
+        return fit_trade_off({b: one.steps for b, one in self.by_batch.items() if one.is_timed})
 
 
 def read_sweep(trials: list[Trial]) -> Sweep:
@@ -163,14 +183,9 @@ def read_result(trial: Trial) -> Result:
     outcome, history = trial.outcome(), read_history(trial.folder)
     if outcome.status not in FINISHED or not history.evaluations:
         return Result(trial, outcome, history)
-    last, tokens = history.evaluations[-1], None
-    if reached := history.reached(trial.config.eval.target_loss):
-        between = _crossing(trial, history)
-        tokens = reached.tokens if isinstance(between, Unknown) else between
-    rows = recent_rows(trial.folder.metrics, last.step)
-    return Result(trial, outcome, history, last.loss, tokens, rows[-1].get("noise_scale"))
-
-
-def _crossing(trial: Trial, history: History) -> Maybe[float]:
-    curve = [(one.tokens, one.loss) for one in history.evaluations]
-    return crossing(curve, trial.config.eval.target_loss or 0)
+    last, target = history.evaluations[-1], trial.config.eval.target_loss
+    reached = history.reached(target)
+    between = crossing([(one.tokens, one.loss) for one in history.evaluations], target or 0)
+    tokens = (between or reached.tokens) if reached else None
+    noise_scale = recent_rows(trial.folder.metrics, last.step)[-1].get("noise_scale")
+    return Result(trial, outcome, history, last.loss, tokens, bool(between), noise_scale)

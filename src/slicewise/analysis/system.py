@@ -1,43 +1,22 @@
 """What an input says of one system, with the reason for all that it doesn't say."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
+from typing import Any, Literal, NamedTuple
 
+from slicewise.analysis.goodput import Goodput
+from slicewise.analysis.unknown import Maybe, Unknown
 
-@dataclass(frozen=True)
-class Unknown:
-    """Stands for a value. Whatever is computed from it is unknown for the same reason."""
-
-    reason: str
-
-
-T = TypeVar("T")
-Maybe: TypeAlias = T | Unknown
-
-
-def known(value: object) -> bool:
-    return not isinstance(value, Unknown)
-
-
-def derive(formula: Callable[..., Maybe[T]], *values: Any) -> Maybe[T]:
-    missing = [value for value in values if isinstance(value, Unknown)]
-    return missing[0] if missing else formula(*values)
-
-
-def either(first: Maybe[T], second: Maybe[T]) -> Maybe[T]:
-    """The first that is known, or else the first's reason."""
-    return second if known(second) and not known(first) else first
+_UNSAID = Unknown("the input does not say")
+_NO_PRECISION = Unknown("the input does not say the precision; give --precision")
+_ONE_RUN = Unknown("there is one run")
+_UNRECORDED = Unknown("only a run folder records where the time went")
 
 
 class Point(NamedTuple):
     tokens: float
     minutes: float
     loss: float
-
-
-_UNSAID = Unknown("the input does not say")
-_UNRECORDED = Unknown("only a run folder records where the time went")
 
 
 @dataclass
@@ -59,7 +38,7 @@ class System:
     chips: Maybe[int] = _UNSAID
     slices: Maybe[int] = _UNSAID
     global_batch: Maybe[int] = _UNSAID
-    precision: Maybe[str] = Unknown("the input does not say the precision; give --precision")
+    precision: Maybe[str] = _NO_PRECISION
     flops_per_token: Maybe[float] = _UNSAID
 
     target_loss: Maybe[float] = _UNSAID
@@ -73,15 +52,11 @@ class System:
     runs: int = 1
     failed_runs: int = 0
     skipped_lines: int = 0
-    minutes_range: Maybe[list[float]] = Unknown("there is one run")
-    steady_range: Maybe[list[float]] = Unknown("there is one run")
+    minutes_range: Maybe[list[float]] = _ONE_RUN
+    steady_range: Maybe[list[float]] = _ONE_RUN
 
-    goodput: Maybe[float] = _UNRECORDED
-    wall_seconds: Maybe[dict[str, float]] = _UNRECORDED
-    failures: Maybe[int] = _UNRECORDED
-    suggested_checkpoint_seconds: Maybe[float] = _UNRECORDED
-    timeline: dict[str, list[float]] = field(default_factory=dict)  # see Goodput.timeline
-    stated: dict[str, float] = field(default_factory=dict)  # measures that a table gives itself
+    wall_time: Maybe[Goodput] = _UNRECORDED
+    stated: dict[str, Maybe[float]] = field(default_factory=dict)  # measures that a table gives
     curves: dict[str, list[Point]] = field(default_factory=dict)  # evaluation, training
     notes: list[str] = field(default_factory=list)
 

@@ -37,14 +37,9 @@ def analyze(
       slicewise analyze runs/ training_results_v4.1/Google --price v6e=1.22 --html report.html
     """
     with command(as_json) as output:
-        from slicewise.analysis.study import study
-        from slicewise.planning.measured import add_predictions
-        from slicewise.report.analysis import as_result, check_outputs, save_study, show_study
+        from slicewise.report.analysis import analyze
 
-        files = check_outputs(paths, html=html, csv=csv)
         prices, peaks, precisions = map(by_name, (price, peak, precision))
-        found = add_predictions(study(paths, base or (), prices, peaks, precisions, target_loss))
-        save_study(found, files)
-        if not as_json:
-            show_study(found, output)
-        output.result(as_result(found))
+        document = analyze(paths, base or (), prices, peaks, precisions, target_loss, html, csv)
+        document.show(output)
+        output.result(document.result)

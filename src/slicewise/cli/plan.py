@@ -74,37 +74,24 @@ def plan(
       slicewise plan gpt3-175b --on v6e-256,v5p-1024 --slices 1,2,4 --yaml best.yaml
     """
     with command(as_json) as output:
-        from slicewise.planning.check import check as check_runs
-        from slicewise.planning.clusters import Market
-        from slicewise.planning.plan import Question, make_plan
-        from slicewise.planning.published import read_runs
-        from slicewise.report import plan as report
-        from slicewise.report.analysis import check_outputs
+        from slicewise.planning.question import Question
+        from slicewise.report.check import check_table
+        from slicewise.report.plan import plan
 
         if maxtext:
             settings, on = for_planning(settings or [], output, on, slices)
-        source, overrides = split_settings(settings)
-        inputs = [path for path in (source, check, hardware) if path]
-        files = check_outputs(inputs, html=html, yaml=yaml)
         if check:
-            if settings or on or slices or yaml or verify or calibrate:
+            limits = (deadline, budget, critical_batch, mtbf, price, precision, calibrate)
+            if any((settings, on, slices, yaml, verify, *limits)):
                 raise InputError(
                     "--check takes its runs from the table; give only --hardware, --html or --json"
                 )
-            result = check_runs(read_runs(check, Market(hardware)))
-            report.save_check(result, files)
-            if not as_json:
-                report.show_check(result, output)
-            output.result(result)
-            return
-        question = Question(
-            on, slices, precision, deadline=deadline, budget=budget, critical_batch=critical_batch,
-            mtbf=mtbf, prices=by_name(price), hardware=hardware, calibrate=calibrate, top=top,
-        )  # fmt: skip
-        found = make_plan(source, overrides, question)
-        if verify:
-            found.verify(output.waiting)
-        report.save_plan(found, files)
-        if not as_json:
-            report.show_plan(found, output)
-        output.result(report.as_result(found))
+            document = check_table(check, hardware, html)
+        else:
+            question = Question(
+                on, slices, precision, deadline, budget, critical_batch, mtbf,
+                by_name(price), hardware, calibrate, top, verify,
+            )  # fmt: skip
+            document = plan(*split_settings(settings), question, yaml, html, output.waiting)
+        document.show(output)
+        output.result(document.result)

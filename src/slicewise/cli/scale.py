@@ -29,7 +29,18 @@ def scale(
       slicewise scale --hosts 1,2 data.batch_size=8
     """
     with command(as_json) as output:
-        from slicewise.studies.scale import Options, host_counts, scale
+        from slicewise.studies.scale import host_counts, scale
 
-        options = Options(host_counts(hosts), strong, devices, slurm)
-        output.result(scale(*split_settings(settings), options, output))
+        source, overrides = split_settings(settings)
+        counts = host_counts(hosts)
+        output.result(
+            scale(
+                source,
+                overrides,
+                output,
+                counts=counts,
+                strong=strong,
+                devices=devices,
+                slurm=slurm,
+            )
+        )

@@ -4,14 +4,17 @@ from typing import Annotated
 
 import typer
 
-from slicewise.cli.shared import Devices, Json, Settings, command, split_settings
+from slicewise.cli.shared import Json, Settings, command, split_settings
 from slicewise.spec.errors import RunError
 
 
 def sweep(
     settings: Settings = None,
     parallel: Annotated[
-        int | None, typer.Option(help="Trials at a time. By default, as many as the devices fit.")
+        int | None,
+        typer.Option(
+            min=1, metavar="N", help="Trials at a time. By default, as many as the devices fit."
+        ),
     ] = None,
     stop_early: Annotated[
         bool, typer.Option("--stop-early", help="Stop a trial that is far behind another.")
@@ -22,7 +25,9 @@ def sweep(
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Check the trials and show them, but run none.")
     ] = False,
-    devices: Devices = None,
+    devices: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Simulate this many, for all trials.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Train once for each combination of values, and rank the results.
@@ -35,10 +40,17 @@ def sweep(
       slicewise sweep run.dir=runs/rates optim.lr=1e-3,3e-3,1e-2 run.seed=0,1
     """
     with command(as_json) as output:
-        from slicewise.studies.sweep import Options, sweep
+        from slicewise.studies.sweep import sweep
 
-        options = Options(devices, parallel, stop_early, slurm, dry_run)
-        result, signal = sweep(*split_settings(settings), options, output)
+        result, signal = sweep(
+            *split_settings(settings),
+            output,
+            devices=devices,
+            parallel=parallel,
+            stop_early=stop_early,
+            slurm=slurm,
+            dry_run=dry_run,
+        )
         output.result(result)
         if signal:
             output.say("\nStopped; the same command resumes")

@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 
 from slicewise.planning.published import Run
-from slicewise.planning.step import predict
+from slicewise.planning.step import step_seconds
 
 
 def check(runs: Sequence[Run], fit: Mapping[str, Any] | None = None) -> dict[str, Any]:
     rows = []
     for run in runs:
-        seconds = sum(predict(run.job, fit).values()) if run.job else None
+        seconds = step_seconds(run.job, fit) if run.job else None
         rows.append(
             {
                 "id": run.id,

@@ -1,21 +1,15 @@
-"""The clusters that a user names, with their own hardware and prices, and each one's links."""
+"""Slices of one accelerator: what each device has, and the links that each mesh axis gets."""
 
 import math
-import os
 from collections.abc import Mapping
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
-from typing import Any
 
-from slicewise.analysis.numbers import Cell, positive, read_number
-from slicewise.analysis.sheet import Form, read_sheet
-from slicewise.spec import hardware
+import psutil
+
 from slicewise.spec.axes import MESH_AXES
-from slicewise.spec.cluster import parse_slice, tori
-from slicewise.spec.errors import InputError
-from slicewise.spec.hardware import Accelerator, Price
+from slicewise.spec.cluster import tori
+from slicewise.spec.hardware import Accelerator, usable_cores
 
 # One core of an AMD Zen 3 in float32, until a run on the user's own CPU says better.
 _CORE_FLOPS, _CORE_BANDWIDTH, _COPY_BANDWIDTH = 100e9, 8e9, 2e9
@@ -50,6 +44,16 @@ class Cluster:
         return peaks.get(precision, peaks["bfloat16"] / slower) / self.chip.devices_per_chip
 
     @property
+    def memory(self) -> float:
+        """Of a device."""
+        return self.chip.memory / self.chip.devices_per_chip
+
+    @property
+    def host_memory(self) -> float:
+        """A device's share of it, taken low: the catalogue doesn't have it."""
+        return min(3 * self.chip.memory, 100e9) / self.chip.devices_per_chip
+
+    @property
     def host_bandwidth(self) -> float:
         """Of a device. Assumed: half the rate of PCIe 4.0, or of 5.0 for the faster chips."""
         fast = self.chip.peak_flops["bfloat16"] > 900e12
@@ -82,16 +86,14 @@ class Cluster:
 
 def cpu_cluster(devices: int, slices: int = 1, cores: int | None = None) -> Cluster:
     """Simulated devices, which share one machine."""
-    count, memory = devices * slices, 2**34
-    with suppress(AttributeError, ValueError):  # not on Windows
-        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    share = (cores or len(hardware.usable_cores())) / count
+    count = devices * slices
+    share = (cores or len(usable_cores())) / count
     chip = Accelerator(
         name="cpu",
         device_kinds=("cpu",),
         devices_per_chip=1,
         peak_flops=dict.fromkeys(("bfloat16", "float32"), _CORE_FLOPS * share),
-        memory=memory // count,
+        memory=psutil.virtual_memory().total // count,
         memory_bandwidth=_CORE_BANDWIDTH * share,
         tile=8,
         torus_axes=0,
@@ -102,85 +104,3 @@ def cpu_cluster(devices: int, slices: int = 1, cores: int | None = None) -> Clus
         price=None,
     )
     return Cluster(chip, devices, slices)
-
-
-_NEEDED = ("bf16_tflops", "hbm_size", "hbm_GBps", "max_slice_or_domain_chips")
-_WHOLE = ("torus_dims", "max_slice_or_domain_chips", "mxu_size")
-_REAL = (
-    *("bf16_tflops", "int8_tops", "fp8_tflops", "hbm_size", "hbm_GBps", "dcn_Gbps_per_chip"),
-    *("link_GBps_one_way_per_link", "link_GBps_one_way_all_links", "usd_per_chip_hour"),
-)
-_FORM = Form(
-    ("name", "hbm_unit"),
-    _WHOLE,
-    [column.lower() for column in _REAL],
-    [["name"], [column.lower() for column in (*_REAL, *_WHOLE)]],
-    f"a table of hardware needs the column name, and any of {', '.join(_REAL + _WHOLE)}",
-)
-_NEW = {"hbm_unit": "GB", "torus_dims": "0", "jax_devices_per_chip": "1"}
-
-
-class Market:
-    """The catalogue, under a user's file of hardware and then their prices."""
-
-    def __init__(self, file: Any = None, prices: Mapping[str, Any] | None = None) -> None:
-        self.chips = hardware.catalogue() | {"cpu": cpu_cluster(1).chip}
-        if file:
-            path = Path(os.path.expanduser(file))
-            sheet = read_sheet(path, _FORM)
-            for line, record in sheet.records:
-                chip = self._changed(path, line, record, sheet.mark)
-                self.chips[chip.name] = chip
-        for name, usd in (prices or {}).items():
-            if not (name and (number := positive(str(usd).lstrip("$")))):
-                raise InputError(f"--price {name}={usd} should be a name and dollars: v6e=2.70")
-            chip = self.find(name) or hardware.find_accelerator(name)
-            self.chips[chip.name] = replace(chip, price=Price(number, "given by --price"))
-
-    def find(self, name: str) -> Accelerator | None:
-        listed = hardware.recognize(name)
-        return self.chips.get(name.strip().lower()) or (listed and self.chips[listed.name])
-
-    def cluster(self, name: str, slices: int) -> Cluster:
-        family, _, number = name.strip().lower().rpartition("-")
-        if family == "cpu" and number.isdecimal() and int(number):
-            simulated = cpu_cluster(int(number), slices)
-            return replace(simulated, chip=replace(simulated.chip, price=self.chips["cpu"].price))
-        target = parse_slice(name, self.chips.get(family))
-        chip = self.chips[target.accelerator.name]
-        if target.chips > (most := chip.largest_slice):
-            hosts = -(-target.chips // most) * slices
-            raise InputError(
-                f"a slice of {family} has {most} chips; use --on {family}-{most} --slices {hosts}"
-            )
-        return Cluster(chip, target.chips, slices)
-
-    def _changed(self, path: Path, line: int, record: dict[str, str], mark: str) -> Accelerator:
-        """A listed accelerator keeps what the row leaves empty."""
-        if not (name := record.get("name", "").lower()):
-            raise InputError(f"{path}: line {line} has no name; give the accelerator's")
-        rows, listed = hardware.catalogue_rows(), hardware.recognize(name)
-        blank = dict.fromkeys(next(iter(rows.values())), "")
-        row = dict(rows[listed.name]) if listed else blank | _NEW | {"name": name}
-        for column in (*_REAL, *_WHOLE):
-            if text := record.get(column.lower()):
-                cell = Cell(line, column, text, column in _WHOLE)
-                value = 0 if (column, text) == ("torus_dims", "0") else read_number(cell, mark)
-                if value is None or (column == "torus_dims" and value not in (0, 2, 3)):
-                    wanted = "0, 2 or 3" if column == "torus_dims" else "a positive number"
-                    raise InputError(f"{path}: {cell} should be {wanted}")
-                row[column] = str(int(value) if cell.whole else value)
-        unit = record.get("hbm_unit", row["hbm_unit"])
-        row["hbm_unit"] = {"gb": "GB", "gib": "GiB"}.get(unit.lower(), "")
-        if not row["hbm_unit"]:
-            raise InputError(f"{path}: hbm_unit is {unit!r} in line {line}; use GB or GiB")
-        link = "link_GBps_one_way_" + ("all_links" if row["torus_dims"] == "0" else "per_link")
-        row["max_slice_or_domain_chips"] = row["max_slice_or_domain_chips"] or row["pod_chips"]
-        if missing := [column for column in (*_NEEDED, link) if not row[column]]:
-            raise InputError(
-                f"{path}: the catalogue lacks {name}'s {', '.join(missing)}; give them"
-            )
-        chip = hardware.accelerator_from(row)
-        if chip.price and "usd_per_chip_hour" in record:
-            return replace(chip, price=Price(chip.price.usd, f"from {path.name}"))
-        return chip

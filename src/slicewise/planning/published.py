@@ -4,19 +4,19 @@ import math
 import os
 import re
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, NamedTuple
 
-from slicewise.analysis.numbers import Cell, read_number
 from slicewise.analysis.sheet import Form, read_sheet
-from slicewise.planning.clusters import Cluster, Market
+from slicewise.analysis.unknown import Unknown
+from slicewise.planning.clusters import Cluster
 from slicewise.planning.job import Job, Placement, Workload
+from slicewise.planning.market import Market
 from slicewise.planning.memory import saved_bytes
 from slicewise.spec.config import Config
 from slicewise.spec.config_file import make_config
 from slicewise.spec.errors import InputError
 from slicewise.spec.hardware import precision_name
-from slicewise.spec.parameters import Parameter, Table, parameter_table
+from slicewise.spec.parameters import Table, parameter_table
 from slicewise.spec.remat import KEPT
 
 _KEYS = {
@@ -44,16 +44,17 @@ _AXES = {
     "pp": "pipeline",
 }
 _NEEDED = ("layers", "d_model", "seq_len", "global_batch_seqs", "accelerator", "chips")
+_WHOLE = (*_KEYS, *_AXES, "chips", "slices", "micro_batch_seqs", "pp_interleave", "zero_stage")
 _FORM = Form(
-    (
+    texts=(
         *("id", "group", "date", "framework", "model", "gated", "tied_embeddings", "arch_extra"),
         *("accelerator", "remat", "attention", "precision", "notes"),
     ),
-    (*_KEYS, *_AXES, "chips", "slices", "micro_batch_seqs", "pp_interleave", "zero_stage"),
-    ("step_seconds",),
-    [[column] for column in _NEEDED],
-    f"a table of runs needs the columns {', '.join(_NEEDED)}",
-    settings=("remat",),
+    whole=_WHOLE,
+    real=["step_seconds"],
+    needed=[[column] for column in _NEEDED],
+    remedy=f"a table of runs needs the columns {', '.join(_NEEDED)}",
+    may_be_none=("remat", *_WHOLE),
 )
 
 _QKV, _MLP_IN = KEPT["qkv"], ("gate", "up", "expert_gate", "expert_up", "shared_gate", "shared_up")
@@ -85,29 +86,28 @@ class Run(NamedTuple):
 
 
 def read_runs(file: str | os.PathLike[str], market: Market) -> list[Run]:
-    sheet, runs = read_sheet(Path(os.path.expanduser(file)), _FORM), []
-    for line, record in sheet.records:
-        row: dict[str, Any] = {key: record[key].lower() for key in _FORM.texts if key in record}
-        job = None
-        notes: list[str] = []
+    runs = []
+    for line, row in read_sheet(file, _FORM).rows.items():
+        seconds = row.pop("step_seconds", None)
+        job, notes = None, [seconds.reason] if isinstance(seconds, Unknown) else []
         try:
-            for column in record.keys() - row.keys():
-                cell = Cell(line, column, record[column], column in _FORM.whole)
-                if value := read_number(cell, sheet.mark):
-                    row[column] = int(value) if cell.whole else value
-                elif not re.fullmatch(r"0+([.,]0*)?", cell.text):
-                    raise InputError(f"{cell} should be a positive {'whole ' * cell.whole}number")
-            seconds = row.pop("step_seconds", None)
             job = _job(row, market, notes)
         except InputError as error:
-            seconds, notes = None, [str(error)]
-        runs.append(
-            Run(record.get("id", f"line {line}"), record.get("group", ""), seconds, job, notes)
-        )
+            notes.append(str(error))
+        name, group = row.get("id", f"line {line}"), row.get("group", "")
+        runs.append(Run(name, group, seconds or None, job, notes))
     return runs
 
 
-def _job(row: dict[str, Any], market: Market, notes: list[str]) -> Job:
+def _job(given: dict[str, Any], market: Market, notes: list[str]) -> Job:
+    if unread := [value for value in given.values() if isinstance(value, Unknown)]:
+        raise InputError(unread[0].reason)
+    # A count of 0 is how some tables write an empty cell, but ZeRO has a stage 0.
+    row: dict[str, Any] = {
+        column: value.lower() if column in _FORM.texts else value
+        for column, value in given.items()
+        if value or column == "zero_stage"
+    }
     if missing := [column for column in _NEEDED if column not in row]:
         raise InputError(f"the row has no {missing[0]}")
     if not (chip := market.find(row["accelerator"])):
@@ -147,7 +147,7 @@ def _job(row: dict[str, Any], market: Market, notes: list[str]) -> Job:
         return known
     # In a pipeline, the first stage holds as many microbatches as there are stages.
     saved = saved_bytes(job, None) * min(place.stages / job.microbatches, 1) / (1 + job.bubble)
-    full = saved > chip.memory / chip.devices_per_chip / 2
+    full = saved > cluster.memory / 2
     if remat:
         notes.append(f"remat {remat!r} is taken as {'full' if full else 'none'}, by its memory")
     return job.with_remat("full" if full else "none")
@@ -224,7 +224,7 @@ def _table(config: Config, extra: str) -> Table:
             "value": (rank, values),
             "attention_out": (values, width),
         }
-        like: Parameter = table["layers.query"]
+        like = table["layers.query"]
         for name, shape in shapes.items():
             table[f"layers.{name}"] = replace(
                 table.get(f"layers.{name}", like), shape=(layers, *shape)

@@ -38,7 +38,6 @@ class Search:
     ) -> None:
         self.constants = constants_for(cluster.chip.name, OWN, fit)
         self.work, self.cluster, self.fixed, self.config = work, cluster, fixed, work.config
-        self.capacity = cluster.chip.memory / cluster.chip.devices_per_chip
         self.least_bytes = math.inf  # of all layouts that were tried
         self.refusal = ""  # `train`'s, of the last mesh that it would not take
 
@@ -61,13 +60,13 @@ class Search:
 
     @property
     def lacks_memory(self) -> bool:
-        return USABLE * self.capacity < self.least_bytes < math.inf
+        return USABLE * self.cluster.memory < self.least_bytes < math.inf
 
     def why_none(self) -> str:
         if self.lacks_memory:
             return (
                 f"the leanest layout needs {self.least_bytes / 2**30:,.1f} GiB on each device, and "
-                f"a plan may use {USABLE:.0%} of its {self.capacity / 2**30:,.0f}"
+                f"a plan may use {USABLE:.0%} of its {self.cluster.memory / 2**30:,.0f}"
             )
         if not self.refusal:
             self._accepted({})
@@ -177,9 +176,9 @@ class Search:
 
     def _fits(self, job: Job) -> bool:
         needed = sum(count_memory(job).values())
-        if host_bytes(job) <= host_capacity(self.cluster):
+        if host_bytes(job) <= self.cluster.host_memory:
             self.least_bytes = min(self.least_bytes, needed)
-            return needed <= USABLE * self.capacity
+            return needed <= USABLE * self.cluster.memory
         return False
 
     def _keys(self, job: Job) -> Keys:
@@ -202,11 +201,6 @@ class Search:
             self.refusal = str(error)
             return False
         return True
-
-
-def host_capacity(cluster: Cluster) -> float:
-    """A device's share of its host's memory, taken low: the catalogue doesn't have it."""
-    return min(3 * cluster.chip.memory, 100e9) / cluster.chip.devices_per_chip
 
 
 def with_keys(config: Config, keys: Keys) -> Config:

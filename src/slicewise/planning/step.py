@@ -79,6 +79,10 @@ def predict(job: Job, fit: Mapping[str, Any] | None = None) -> dict[str, float]:
     return step_parts(count_work(job), constants_for(*names, fit))
 
 
+def step_seconds(job: Job, fit: Mapping[str, Any] | None = None) -> float:
+    return sum(predict(job, fit).values())
+
+
 @cache
 def fitted() -> dict[str, Any]:
     """As `benchmarks/fit_planner.py` wrote it."""

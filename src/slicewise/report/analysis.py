@@ -1,59 +1,137 @@
-"""An analysis for the terminal, for programs and for spreadsheets."""
+"""An analysis as a document, and as a table for spreadsheets."""
 
 import csv
 import io
 import os
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
-from slicewise.analysis.study import Study
-from slicewise.report.findings import caveats, findings, grids, prices
-from slicewise.report.page import as_page
-from slicewise.report.terminal import Terminal, printable
-from slicewise.spec.errors import InputError
+from slicewise.analysis.chips import Overrides
+from slicewise.analysis.measures import Row
+from slicewise.analysis.study import Study, study
+from slicewise.planning.measured import add_predictions
+from slicewise.report.analysis_charts import Series, charts
+from slicewise.report.document import Document, Section
+from slicewise.report.figures import (
+    Columns,
+    Table,
+    dollars,
+    figure,
+    percent,
+    ratio,
+    tabulate,
+    whole,
+)
+from slicewise.report.findings import caveats, findings, scaled
+from slicewise.report.outputs import AnyPath, Outputs
+from slicewise.report.terminal import amount, counted, printable
 
-AnyPath = str | os.PathLike[str]
+_GLOSSARY = (
+    "Minutes are to the target loss, without start-up and compiling. ± is half the range over "
+    "single runs. Cost is chips x that time x the price.",
+    "Tokens/s is end to end, and Steady is the median rate. MFU is model FLOP/s, with causal "
+    "attention, over the peak of the precision in use, and EMFU over the bf16 peak. Goodput is the "
+    "share of the wall time in steps that were kept.",
+    "Scaling is a speed-up divided by the growth in chips, so 1 is ideal. It is weak where the "
+    "batch grew, and strong where it did not. Convergence scaling is that of the time to train: "
+    "the product of a part from speed, and a part from the samples that the target took.",
+)
 
 
-def as_result(study: Study) -> dict[str, Any]:
-    return {
-        "systems": study.rows,
+def _spread(ends: list[float]) -> str:
+    return percent((ends[1] - ends[0]) / (ends[1] + ends[0]))
+
+
+_MEASURES: Columns = {
+    "name": ("System", str),
+    "chips": ("Chips", whole),
+    "global_batch": ("Batch", whole),
+    "minutes_to_train": ("Minutes", figure),
+    "minutes_range": ("±", _spread),
+    "tokens_per_second": ("Tokens/s", amount),
+    "steady_tokens_per_second": ("Steady", amount),
+    "predicted_tokens_per_second": ("Predicted", amount),
+    "mfu": ("MFU", percent),
+    "emfu": ("EMFU", percent),
+    "goodput": ("Goodput", percent),
+    "cost_usd": ("Cost", dollars),
+}
+_SCALING: Columns = {
+    "batch_per_chip": ("Batch/chip", "{:.3g}".format),
+    "weak_scaling": ("Weak", ratio),
+    "strong_scaling": ("Strong", ratio),
+    "scaling_range": ("±", _spread),
+    "convergence_scaling": ("Convergence", ratio),
+    "throughput_part": ("= Speed", ratio),
+    "sample_efficiency_part": ("x Samples", ratio),
+}
+
+
+def analyze(
+    paths: AnyPath | Sequence[AnyPath],
+    base: str | Sequence[str] = (),
+    prices: Mapping[str, Any] | None = None,
+    peaks: Mapping[str, Any] | None = None,
+    precision: str | Mapping[str, str] | None = None,
+    target_loss: float | None = None,
+    html: AnyPath | None = None,
+    csv: AnyPath | None = None,
+) -> Document:
+    inputs = [paths] if isinstance(paths, str | os.PathLike) else list(paths)
+    outputs, overrides = Outputs(inputs, html=html, csv=csv), Overrides(prices, peaks, precision)
+    found = study(inputs, [base] if isinstance(base, str) else base, overrides, target_loss)
+    add_predictions(found)
+    document = as_document(found)
+    outputs.write(html=document.page, csv=lambda: _as_csv(found.rows))
+    return document
+
+
+def as_document(study: Study) -> Document:
+    benchmarks: dict[str, Series] = {}
+    for title, members in study.series.items():
+        benchmark = members[0].row["benchmark"] or "an unknown model"
+        benchmarks.setdefault(benchmark, {})[title] = members
+    sections = []
+    for benchmark, series in benchmarks.items():
+        for title, members in series.items():
+            sections.append(Section(title, _tables([member.row for member in members])))
+        sections.append(Section(f"Charts of {benchmark}", charts=partial(charts, series)))
+    rows, sentences = study.rows, findings(study)
+    prices = (f"{row['accelerator']}: {row['price_basis']}." for row in rows if row["price_basis"])
+    sections.append(Section("Notes", lines=[*dict.fromkeys(prices), *caveats(study)]))
+    result = {
+        "systems": rows,
         "comparisons": study.comparisons,
-        "findings": findings(study),
+        "findings": sentences,
         "problems": study.problems,
     }
+    heading = rows[0]["name"] if len(rows) == 1 else "Scaling and cost to train"
+    return Document(heading, result, sections, sentences, _GLOSSARY)
 
 
-def show_study(study: Study, terminal: Terminal) -> None:
-    for title, members in study.series.items():
-        terminal.paragraph(title, style="bold")
-        for grid in grids([member.row for member in members]):
-            terminal.table(*grid)
-            terminal.say()
-    sections = {"Prices": prices(study), "Notes": caveats(study), "Findings": findings(study)}
-    for index, (title, lines) in enumerate(item for item in sections.items() if item[1]):
-        terminal.say("\n" * bool(index) + title, style="bold")
-        for line in lines:
-            terminal.paragraph(line, "- ")
+def _tables(rows: list[Row]) -> list[Table]:
+    tables = [tabulate(rows, _MEASURES)]
+    if scaled(rows):
+        chips = next(counted(row["chips"], "chip") for row in rows if row["is_base"])
+        tables.append(tabulate(rows, {"name": (f"Scaling from {chips}", str), **_SCALING}))
+    return tables
 
 
-def as_csv(study: Study) -> str:
+def _as_csv(rows: list[Row]) -> str:
     """A row for each system, which `analyze` reads again. A range becomes two columns."""
-    rows = []
-    for row in study.rows:
-        flat: dict[str, Any] = {}
+    flat: list[Row] = [{} for _ in rows]
+    for row, cells in zip(rows, flat, strict=True):
         for key, value in row.items():
             if key.endswith("_range"):
                 name = key.removesuffix("_range")
-                flat[f"{name}_min"], flat[f"{name}_max"] = value or (None, None)
+                cells[f"{name}_min"], cells[f"{name}_max"] = value or (None, None)
             elif key not in ("wall_seconds", "unknown"):
-                flat[key] = "; ".join(value) if key == "notes" else value
-        rows.append({key: _inert(value) for key, value in flat.items()})
+                cells[key] = _inert("; ".join(value) if key == "notes" else value)
     file = io.StringIO()
-    writer = csv.DictWriter(file, list(rows[0]), lineterminator="\n")
+    writer = csv.DictWriter(file, list(flat[0]), lineterminator="\n")
     writer.writeheader()
-    writer.writerows(rows)
+    writer.writerows(flat)
     return file.getvalue()
 
 
@@ -61,25 +139,4 @@ def _inert(value: Any) -> Any:
     """A spreadsheet would run text that starts like a formula."""
     if not isinstance(value, str):
         return value
-    return "'" * value.lstrip().startswith(tuple("=+-@")) + printable(value)
-
-
-def check_outputs(inputs: Sequence[AnyPath], **outputs: AnyPath | None) -> dict[str, Path]:
-    files, taken = {}, [Path(os.path.expanduser(path)).resolve() for path in inputs]
-    for kind, path in outputs.items():
-        if path is not None:
-            files[kind] = file = Path(os.path.expanduser(path))
-            if file.resolve() in taken:
-                raise InputError(f"--{kind} {path} would overwrite an input or output; rename it")
-            if file.is_dir() or not file.parent.is_dir():
-                raise InputError(f"--{kind} {path} should be a file in a folder that exists")
-            taken.append(file.resolve())
-    return files
-
-
-def save_study(study: Study, files: dict[str, Path]) -> None:
-    for kind, file in files.items():
-        try:
-            file.write_text(as_page(study) if kind == "html" else as_csv(study), "utf-8")
-        except OSError as error:
-            raise InputError(f"--{kind} {file} can't be written: {error.strerror}") from None
+    return printable(f"'{value}" if value.lstrip().startswith(tuple("=+-@")) else value)

@@ -1,112 +1,38 @@
-"""An analysis in words and in tables of text, for the terminal and the page alike."""
+"""An analysis in plain sentences."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any
 
 from slicewise.analysis.critical_batch import CONFIDENCE
 from slicewise.analysis.goodput import PARTS
 from slicewise.analysis.measures import Row
 from slicewise.analysis.study import EQUAL_PEAKS, Study, comparable
+from slicewise.report.figures import dollars, duration, figure
 from slicewise.report.terminal import amount, counted
 
 _MOST_SENTENCES = 8  # on comparisons; a whole round has hundreds
-
-
-class Grid(NamedTuple):
-    header: list[str]
-    rows: list[list[str]]
-
-
-def figure(value: float) -> str:
-    """Three significant digits, and every digit before the point."""
-    return f"{value:,.{max(2 - math.floor(math.log10(value)), 0) if value > 0 else 0}f}"
-
-
-def dollars(value: float) -> str:
-    return f"${value:,.2f}" if 0.1 <= value < 100 else f"${figure(value)}"
-
-
-def duration(minutes: float) -> str:
-    for unit, size in (("days", 1440), ("hours", 60), ("minutes", 1)):
-        if minutes >= 2 * size:
-            return f"{figure(minutes / size)} {unit}"
-    return f"{figure(minutes * 60)} seconds"
-
-
-def _spread(ends: list[float]) -> str:
-    return f"±{(ends[1] - ends[0]) / (ends[1] + ends[0]):.1%}"
-
-
-Columns = dict[str, tuple[str, Callable[[Any], str]]]
-_MEASURES: Columns = {
-    "chips": ("Chips", "{:,}".format),
-    "global_batch": ("Batch", "{:,}".format),
-    "minutes_to_train": ("Minutes", figure),
-    "minutes_range": ("Runs", _spread),
-    "tokens_per_second": ("Tokens/s", amount),
-    "steady_tokens_per_second": ("Steady", amount),
-    "predicted_tokens_per_second": ("Predicted", amount),
-    "mfu": ("MFU", "{:.1%}".format),
-    "emfu": ("EMFU", "{:.1%}".format),
-    "goodput": ("Goodput", "{:.1%}".format),
-    "cost_usd": ("Cost", dollars),
+_EXPLAINED = {  # where they are unknown
+    "chips": "chips",
+    "minutes_to_train": "time to train",
+    "tokens_per_second": "tokens/s",
+    "steady_tokens_per_second": "steady tokens/s",
+    "mfu": "MFU",
+    "emfu": "EMFU",
+    "usd_per_chip_hour": "cost",
+    "convergence_scaling": "convergence scaling",
 }
-_SCALING: Columns = {
-    "batch_per_chip": ("Batch/chip", "{:.3g}".format),
-    "weak_scaling": ("Weak", "{:.3f}".format),
-    "strong_scaling": ("Strong", "{:.3f}".format),
-    "scaling_range": ("Runs", _spread),
-    "convergence_scaling": ("Convergence", "{:.3f}".format),
-    "throughput_part": ("= Speed", "{:.3f}".format),
-    "sample_efficiency_part": ("x Samples", "{:.3f}".format),
-}
-
-
-def grids(rows: list[Row]) -> Iterator[Grid]:
-    """A series' measures, and its scaling. A column with nothing in it is left out."""
-    yield grid_of("System", rows, _MEASURES)
-    if any(row["throughput_scaling"] or row["convergence_scaling"] for row in _others(rows)):
-        base = next(row for row in rows if row["is_base"])
-        yield grid_of(f"Scaling from {counted(base['chips'], 'chip')}", rows, _SCALING)
-
-
-def grid_of(title: str, rows: list[Row], columns: Columns) -> Grid:
-    shown = {key: how for key, how in columns.items() if any(r.get(key) is not None for r in rows)}
-    cells = [
-        [row["name"]] + ["-" if row[k] is None else form(row[k]) for k, (_, form) in shown.items()]
-        for row in rows
-    ]
-    return Grid([title, *(label for label, _ in shown.values())], cells)
-
-
-def _others(rows: list[Row]) -> list[Row]:
-    return [row for row in rows if not row["is_base"]]
-
-
-def prices(study: Study) -> list[str]:
-    priced = [row for row in study.rows if row["price_basis"]]
-    return list(dict.fromkeys(f"{row['accelerator']}: {row['price_basis']}" for row in priced))
 
 
 def caveats(study: Study) -> list[str]:
     """What is unknown and why, and what a reader should know of the rest, each said once."""
-    labels = {
-        "chips": "chips",
-        "minutes_to_train": "time to train",
-        "tokens_per_second": "tokens/s",
-        "steady_tokens_per_second": "steady tokens/s",
-        "mfu": "MFU",
-        "emfu": "EMFU",
-        "usd_per_chip_hour": "cost",
-        "convergence_scaling": "convergence scaling",
-    }
     named: dict[str, list[str]] = {}
     for row in study.rows:
         reasons: dict[str, list[str]] = {}
-        for key in (key for key in labels if key in row["unknown"]):
-            reasons.setdefault(row["unknown"][key], []).append(labels[key])
-        remarks = [f"No {_listed(keys, 'or')}: {reason}" for reason, keys in reasons.items()]
+        for key, words in _EXPLAINED.items():
+            if key in row["unknown"]:
+                reasons.setdefault(row["unknown"][key], []).append(words)
+        remarks = [f"No {_any_of(keys)}: {reason}" for reason, keys in reasons.items()]
         remarks += [note[0].upper() + note[1:] for note in row["notes"] if note not in reasons]
         if row["skipped_lines"]:
             remarks.append(f"Skipped {counted(row['skipped_lines'], 'corrupt line')}")
@@ -123,15 +49,15 @@ def caveats(study: Study) -> list[str]:
     return study.problems + [f"{remark}{whose(names)}." for remark, names in named.items()]
 
 
-def _listed(words: list[str], last: str) -> str:
-    return f"{', '.join(words[:-1])} {last} {words[-1]}" if words[1:] else words[0]
+def _any_of(words: list[str]) -> str:
+    return f"{', '.join(words[:-1])} or {words[-1]}" if words[1:] else words[0]
 
 
 def findings(study: Study) -> list[str]:
     sentences = []
     for title, members in study.series.items():
         rows = [member.row for member in members]
-        sentences.append(_on_scaling(title, rows) or _on_system(rows))
+        sentences.append(_on_scaling(title, rows) if scaled(rows) else _on_system(rows))
         if critical := rows[0]["critical_batch_size"]:
             sentences.append(on_critical_batch(critical, *rows[0]["critical_batch_range"]))
     pairs: dict[tuple[str, str], list[Row]] = {}
@@ -156,44 +82,46 @@ def on_critical_batch(critical: float, low: float, high: float) -> str:
     )
 
 
-def _on_scaling(title: str, rows: list[Row]) -> str | None:
+def scaled(rows: list[Row]) -> list[Row]:
+    """Those of a series that could be measured against its base."""
+    others = (row for row in rows if not row["is_base"])
+    return [row for row in others if row["throughput_scaling"] or row["convergence_scaling"]]
+
+
+def _on_scaling(title: str, rows: list[Row]) -> str:
     """From the base to the system that is furthest from it."""
-    base = next(row for row in rows if row["is_base"])
-    scaled = [r for r in _others(rows) if r["throughput_scaling"] or r["convergence_scaling"]]
-    if not scaled:
-        return None
-    end = scaled[-1] if scaled[-1]["chips"] >= base["chips"] else scaled[0]
-    span = f"from {base['chips']:,} to {counted(end['chips'], 'chip')}"
+    base, others = next(row for row in rows if row["is_base"]), scaled(rows)
+    end = others[-1] if others[-1]["chips"] >= base["chips"] else others[0]
+    throughput, convergence = end["throughput_scaling"], end["convergence_scaling"]
+    span, claims = f"from {base['chips']:,} to {counted(end['chips'], 'chip')}", []
     if twins := end["chips"] == base["chips"]:
         span = f"from {base['name']} to {end['name']}, on the same number of chips"
-    claims = []
-    if end["throughput_scaling"] and twins:
-        claims.append(f"throughput is {end['throughput_scaling']:.2f} times as high")
-    elif end["throughput_scaling"]:
-        kind = (
-            "weak" if end["weak_scaling"] else "strong" if end["strong_scaling"] else "throughput"
-        )
-        claims.append(f"{kind} scaling is {end['throughput_scaling']:.1%}")
-    if convergence := end["convergence_scaling"]:
+    if throughput and twins:
+        claims.append(f"throughput is {throughput:.2f} times as high")
+    elif throughput:
+        kind = next(one for one in ("weak", "strong", "throughput") if end[f"{one}_scaling"])
+        claims.append(f"{kind} scaling is {throughput:.1%}")
+    if convergence:
         speed = base["minutes_to_train"] / end["minutes_to_train"]
         pace = f"{speed:.2f} times as fast" if speed >= 1 else f"{1 / speed:.2f} times as slowly"
         scaling = "" if twins else f"convergence scaling is {convergence:.1%}: "
         claims.append(f"{scaling}the target is reached {pace}")
     sentence = f"For {title}, {span}, {' and '.join(claims)}."
-    speed, samples = end["throughput_part"], end["sample_efficiency_part"]
-    if speed and convergence < 0.98:
-        tokens = f"{1 / samples - 1:.0%} more samples"
-        if samples >= speed:
-            return (
-                f"{sentence} The shortfall is mostly in speed: each chip does {1 - speed:.0%} less."
-            )
-        grew = (end["global_batch"] or 0) > (base["global_batch"] or math.inf)
-        cause = "from the larger batch, which needs" if grew else "in convergence, which takes"
-        rest = ", and not the network"
-        if speed < 0.97:
-            rest = f"; each chip also does {1 - speed:.0%} less"
-        return f"{sentence} The shortfall is mostly {cause} {tokens}{rest}."
+    if end["throughput_part"] and convergence < 0.98:
+        return f"{sentence} The shortfall is mostly {_shortfall(base, end)}."
     return sentence
+
+
+def _shortfall(base: Row, end: Row) -> str:
+    speed, samples = end["throughput_part"], end["sample_efficiency_part"]
+    if samples >= speed:
+        return f"in speed: each chip does {1 - speed:.0%} less"
+    grew = (end["global_batch"] or 0) > (base["global_batch"] or math.inf)
+    cause = "from the larger batch, which needs" if grew else "in convergence, which takes"
+    rest = (
+        f"; each chip also does {1 - speed:.0%} less" if speed < 0.97 else ", and not the network"
+    )
+    return f"{cause} {1 / samples - 1:.0%} more samples{rest}"
 
 
 def _on_system(rows: list[Row]) -> str:

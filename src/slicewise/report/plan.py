@@ -1,68 +1,25 @@
-"""A plan, and a check of the planner, for the terminal, for programs and as a page."""
+"""A plan as a document."""
 
 import shlex
-from collections.abc import Callable, Iterator, Mapping
-from pathlib import Path
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from typing import Any
 
-from slicewise.planning.cost import CHIP_HOURS_TO_FAILURE, RESTART_SECONDS
-from slicewise.planning.plan import DILOCO_ROUND, Plan, Row, pace, price
+from slicewise.planning.forecast import DILOCO_ROUND, RESTART_SECONDS, Row
+from slicewise.planning.plan import Plan, make_plan, pace, price
+from slicewise.planning.question import Question
 from slicewise.planning.step import fitted
-from slicewise.report.findings import Columns, Grid, dollars, duration, figure, grid_of
-from slicewise.report.page import render_page
-from slicewise.report.plan_charts import error_chart, plan_charts, shown, where
-from slicewise.report.terminal import Terminal, amount, counted
+from slicewise.report.chart import COLOURS, GREY, Chart, Dot, axis, colour, log_axis, stacked_bars
+from slicewise.report.document import Document, Section
+from slicewise.report.figures import Columns, dollars, duration, figure, percent, tabulate, whole
+from slicewise.report.outputs import AnyPath, Outputs
+from slicewise.report.terminal import amount, counted
 from slicewise.report.training import model_facts
+from slicewise.spec.config_file import ConfigSource, Overrides, given_keys
 from slicewise.spec.errors import InputError
 
-
-def as_result(plan: Plan) -> dict[str, Any]:
-    return {
-        "layouts": plan.layouts,
-        "best": plan.best,
-        "critical_batch_size": plan.critical,
-        "corrections": plan.corrections,
-        "findings": _findings(plan),
-        "problems": plan.problems,
-    }
-
-
-def show_plan(plan: Plan, terminal: Terminal) -> None:
-    terminal.facts({"Model": model_facts(plan.config)["Model"]})
-    for title, grid in _tables(plan).items():
-        terminal.say(f"\n{title}", style="bold")
-        terminal.table(*grid)
-    for title, lines in {"Notes": [*_notes(plan)], "Findings": _findings(plan)}.items():
-        terminal.say(f"\n{title}", style="bold")
-        for line in lines:
-            terminal.paragraph(line, "- ")
-    if plan.best:
-        terminal.say("\nTo train so, add these keys, or write the whole config with --yaml FILE:")
-        terminal.say(f"  {shlex.join(plan.best['overrides'])}")
-
-
-def save_plan(plan: Plan, files: Mapping[str, Path]) -> None:
-    if "html" in files:
-        tables = {title: [grid] for title, grid in _tables(plan).items()}
-        section = {"title": "Layouts", "tables": tables, "charts": plan_charts(plan)}
-        keys = [f"{n}: {shlex.join(row['overrides'])}" for n, row in enumerate(shown(plan), 1)]
-        notes = {"Keys for each layout": keys, "Notes": [*_notes(plan)]}
-        title = f"A plan for {plan.config.model.name}"
-        _write(files["html"], render_page(title, _findings(plan), [section], notes))
-    if "yaml" in files:
-        if not plan.best:
-            raise InputError(f"--yaml has no layout to write. {_findings(plan)[0]}")
-        _write(files["yaml"], plan.as_yaml(plan.best))
-
-
-def _write(file: Path, text: str) -> None:
-    try:
-        file.write_text(text, "utf-8")
-    except OSError as error:
-        raise InputError(f"{file} can't be written: {error.strerror}") from None
-
-
 _LAYOUTS: Columns = {
+    "numbered_mesh": ("Mesh", str),
     "remat": ("Remat", str),
     "accumulate": ("Accumulate", str),
     "step_seconds": ("Step s", figure),
@@ -71,32 +28,74 @@ _LAYOUTS: Columns = {
     "compiled": ("Compiled", lambda one: f"{one['hbm_gib']:.1f}" if one["fits"] else "too large"),
 }
 _COSTS: Columns = {
-    "chips": ("Chips", "{:,}".format),
-    "global_batch": ("Batch", "{:,}".format),
-    "mfu": ("MFU", "{:.1%}".format),
-    "goodput": ("Goodput", "{:.1%}".format),
+    "numbered_cluster": ("Cluster", str),
+    "chips": ("Chips", whole),
+    "global_batch": ("Batch", whole),
+    "mfu": ("MFU", percent),
+    "goodput": ("Goodput", percent),
     "extra_tokens": ("Tokens", "+{:.0%}".format),
     "hours": ("Hours", figure),
     "cost_usd": ("Cost", lambda usd: f"${amount(usd)}" if usd >= 1e4 else dollars(usd)),
 }
 _AMONG_CLUSTERS: Columns = {
     "convergence_scaling": ("Scaling", "{:.2f}".format),
-    "on_frontier": ("Frontier", lambda on: "*" * on),
+    "on_frontier": ("Frontier", lambda on: "*" if on else ""),
 }
 _PARTS = {"memory": "memory traffic", "ici": "ICI", "dcn": "DCN", "host": "offload"}
 
 
-def _tables(plan: Plan) -> dict[str, Grid]:
-    rows = shown(plan)
-    costs = _COSTS | (_AMONG_CLUSTERS if len(set(map(where, rows))) > 1 else {})
+def plan(
+    source: ConfigSource,
+    overrides: Overrides,
+    question: Question,
+    yaml: AnyPath | None = None,
+    html: AnyPath | None = None,
+    waiting: Callable[[str], Any] = nullcontext,
+) -> Document:
+    outputs = Outputs([source, question.hardware], html=html, yaml=yaml)
+    found = make_plan(given_keys(source, overrides), question, waiting)
+    document, best = _as_document(found), found.best
+    if yaml and not best:
+        raise InputError(f"--yaml has no layout to write. {document.findings[0]}")
+    outputs.write(html=document.page, yaml=lambda: found.as_yaml(best or {}))
+    return document
 
-    def named(name: Callable[[Row], str]) -> list[Row]:
-        return [row | {"name": f"{n}. {name(row)}"} for n, row in enumerate(rows, 1)]
 
-    return {
-        "Time and cost": grid_of("Cluster", named(where), costs),
-        "Layouts": grid_of("Mesh", named(lambda row: row["mesh"]), _LAYOUTS),
+def _as_document(plan: Plan) -> Document:
+    # Of several clusters, each one's best layout is shown, and any that was compiled.
+    firsts = {_where(row): row for row in reversed(plan.layouts)}
+    several = len(firsts) > 1
+    shown = [r for r in plan.layouts if not several or r["compiled"] or r is firsts[_where(r)]]
+    rows = [
+        row | {"numbered_cluster": f"{n}. {_where(row)}", "numbered_mesh": f"{n}. {row['mesh']}"}
+        for n, row in enumerate(shown, 1)
+    ]
+    costs = tabulate(rows, _COSTS | _AMONG_CLUSTERS if several else _COSTS)
+    keys = [f"{row['numbered_cluster']}: {shlex.join(row['overrides'])}" for row in rows]
+    sections = [
+        Section("Time and cost", [costs], charts=lambda: [_frontier(rows), _step_parts(rows)]),
+        Section("Layouts", [tabulate(rows, _LAYOUTS)]),
+        Section("Keys for each layout", lines=keys, page_only=True),
+        Section("Notes", lines=list(_notes(plan))),
+    ]
+    result = {
+        "layouts": plan.layouts,
+        "best": plan.best,
+        "critical_batch_size": plan.given.critical,
+        "corrections": plan.given.corrections,
+        "findings": (findings := _findings(plan)),
+        "problems": plan.problems,
     }
+    document = Document(f"A plan for {plan.config.model.name}", result, sections, findings)
+    if plan.best:
+        keys_to_add = shlex.join(plan.best["overrides"])
+        document.footer = {"Keys to add": keys_to_add, "Whole config": "add --yaml FILE"}
+    return document
+
+
+def _where(row: Row) -> str:
+    cluster = f"{row['slices']} x {row['cluster']}" if row["slices"] > 1 else row["cluster"]
+    return f"{cluster}, {row['precision']}" if row["precision"] in ("int8", "fp8") else cluster
 
 
 def _findings(plan: Plan) -> list[str]:
@@ -107,7 +106,7 @@ def _findings(plan: Plan) -> list[str]:
     cheapest = min(plan.layouts, key=price)
     other = [f"The cheapest of all is {_outcome(cheapest)}."] if cheapest["cost_usd"] else []
     if best is None:
-        fitting = " that the compiler accepts" * any(row["compiled"] for row in plan.layouts)
+        fitting = " that the compiler accepts" if any(r["compiled"] for r in plan.layouts) else ""
         fastest = f"The fastest of all is {_outcome(min(plan.layouts, key=pace))}."
         return [f"No layout{fitting} finishes{within}. {fastest}", *other, *plan.problems]
     ends = " to ".join(duration(hours * 60) for hours in best["hours_range"])
@@ -116,13 +115,13 @@ def _findings(plan: Plan) -> list[str]:
     aim = "cheapest" if asked.deadline and best["cost_usd"] else "fastest"
     tokens = amount(best["tokens"])
     found = [f"The {aim}{within} is {_outcome(best)}, for {tokens} tokens. The range is {ends}."]
-    found += [*_on_step(best), *other * (where(cheapest) != where(best))]
+    found += [*_on_step(best), *(other if _where(cheapest) != _where(best) else ())]
     return found + plan.problems
 
 
 def _outcome(row: Row) -> str:
     cost = f" and {dollars(row['cost_usd'])}" if row["cost_usd"] else ""
-    return f"{where(row)}, at {duration(row['hours'] * 60)}{cost}"
+    return f"{_where(row)}, at {duration(row['hours'] * 60)}{cost}"
 
 
 def _on_step(row: Row) -> Iterator[str]:
@@ -141,14 +140,15 @@ def _on_step(row: Row) -> Iterator[str]:
 
 
 def _notes(plan: Plan) -> Iterator[str]:
-    rows, (low, high) = plan.layouts, fitted()["range"]
+    rows, given, (low, high) = plan.layouts, plan.given, fitted()["range"]
+    yield f"The model has {model_facts(plan.config)['Model']}."
     prices = {row["accelerator"]: row["price_basis"] for row in rows}
     yield from (f"{name}: {basis}." for name, basis in prices.items() if basis)
-    for name, ratio in plan.corrections.items():
+    for name, ratio in given.corrections.items():
         yield f"On {name}, times are calibrated: your runs took {ratio:.2f} times the prediction."
-    if "cpu" in prices.keys() - plan.corrections.keys():
+    if "cpu" in prices.keys() - given.corrections.keys():
         yield "A CPU's speed is assumed, and may be several times off. --calibrate RUN corrects it."
-    if prices.keys() - plan.corrections.keys() - {"cpu"}:
+    if prices.keys() - given.corrections.keys() - {"cpu"}:
         yield (
             "Slicewise has not been measured on this hardware, so its efficiencies are borrowed "
             f"from MaxText. Nine in ten published runs lay within the range of {low - 1:+.0%} to "
@@ -156,62 +156,45 @@ def _notes(plan: Plan) -> Iterator[str]:
         )
     if rows[0]["checkpoint_seconds"]:
         yield (
-            f"Hours include a failure every {plan.question.mtbf or CHIP_HOURS_TO_FAILURE:,.0f} "
+            f"Hours include a failure every {given.chip_hours_to_failure:,.0f} "
             f"chip-hours, restarts of {RESTART_SECONDS // 60} minutes and checkpoints, and no "
             "evaluation or first start."
         )
-    if not plan.fixed.keys() & {"run.tokens", "run.steps"}:
+    if not given.fixed.keys() & {"run.tokens", "run.steps"}:
         yield f"run.tokens is not set, so all this is for {counted(plan.config.steps, 'step')}."
-    if plan.critical:
+    if given.critical:
         yield (
-            f"The critical batch is {figure(plan.critical)} sequences. The run's length is taken "
+            f"The critical batch is {figure(given.critical)} sequences. The run's length is taken "
             "to suit a far smaller one; raise it by the Tokens column when you train."
         )
     elif len({row["global_batch"] for row in rows}) > 1:
         yield "The batch grows with the cluster. --critical-batch counts the tokens that it costs."
 
 
-def show_check(result: Mapping[str, Any], terminal: Terminal) -> None:
-    terminal.table(*_errors(result))
-    for line in _check_notes(result):
-        terminal.paragraph(line, "- ")
+def _frontier(rows: list[Row]) -> Chart:
+    rows = sorted((row for row in rows if row["cost_usd"]), key=lambda row: row["hours"])
+    x = log_axis("Hours", dtick="D2", tickformat=",~r")
+    chart = Chart("Cost against time", x, axis("Cost to train", tickprefix="$", rangemode="tozero"))
+    edge = [row for row in rows if row["on_frontier"]]
+    chart.guide("frontier", [row["hours"] for row in edge], [row["cost_usd"] for row in edge])
+    clusters: dict[str, list[Dot]] = {}
+    for row in rows:
+        hours, usd = row["hours"], row["cost_usd"]
+        hover = f"{_where(row)}\n{row['mesh']}\n{figure(hours)} hours, {dollars(usd)}"
+        clusters.setdefault(row["cluster"], []).append(Dot(hours, usd, hover))
+    for index, (name, dots) in enumerate(clusters.items()):
+        chart.add(name, colour(index), dots, mode="markers")
+    return chart
 
 
-def save_check(result: Mapping[str, Any], files: Mapping[str, Path]) -> None:
-    if "html" in files:
-        tables, charts = {"": [_errors(result)]}, [error_chart(result["runs"])]
-        section = {"title": "By group", "tables": tables, "charts": charts}
-        _write(
-            files["html"],
-            render_page("Predicted against measured", _check_notes(result), [section], {}),
-        )
-
-
-def _errors(result: Mapping[str, Any]) -> Grid:
-    """Or, for a table with no measured time, the predictions."""
-    if not result["compared"]:
-        runs = [run for run in result["runs"] if run["predicted_step_seconds"]]
-        return Grid(
-            ["Run", "Predicted s"], [[r["id"], figure(r["predicted_step_seconds"])] for r in runs]
-        )
-    groups = [group for group in result["groups"] if group["compared"] and group["group"]]
-    rows = [
-        [
-            one.get("group", "All"),
-            str(one["compared"]),
-            *(f"{one[f'{name}_error']:.1%}" for name in ("median", "mean", "p90")),
-            f"{one['bias']:+.1%}",
+def _step_parts(rows: list[Row]) -> Chart:
+    parts = []
+    for part, own in zip(rows[0]["step_parts"], (*COLOURS, GREY), strict=True):
+        name, times = _PARTS.get(part, part), [row["step_parts"][part] for row in rows]
+        dots = [
+            Dot(seconds / rows[n]["step_seconds"], n, f"{name}: {figure(seconds)} s")
+            for n, seconds in enumerate(times)
         ]
-        for one in [*groups, result]
-    ]
-    return Grid(["Error in step time", "Runs", "Median", "Mean", "90th", "Bias"], rows)
-
-
-def _check_notes(result: Mapping[str, Any]) -> list[str]:
-    left_out = fitted()["left_out"]
-    return [
-        *(f"{run['id']}: {note}." for run in result["runs"] for note in run["notes"]),
-        "Runs that the planner was fitted to flatter it. With each model left out of the fit, its "
-        f"error on those was {left_out['median_error']:.1%} at the median and "
-        f"{left_out['p90_error']:.1%} at the 90th percentile.",
-    ]
+        parts.append((name, own, dots))
+    x, names = axis("Share of the step", tickformat=".0%"), [r["numbered_cluster"] for r in rows]
+    return stacked_bars("Where a step's time goes", x, names, parts)

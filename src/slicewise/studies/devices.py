@@ -37,8 +37,6 @@ class Share(NamedTuple):
 
 
 def find_machine(simulated: int | None, parallel: int | None) -> Machine:
-    if min(n for n in (simulated, parallel, 1) if n is not None) < 1:
-        raise InputError("--devices and --parallel should each be 1 or more")
     if not simulated and os.getenv("JAX_PLATFORMS") != "cpu":
         probe = subprocess.run([sys.executable, "-c", _PROBE], capture_output=True, text=True)
         if probe.returncode:

@@ -4,14 +4,13 @@ import os
 import select
 import signal
 import subprocess
-import sys
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from typing import Any
 
+from slicewise.analysis.sweep import read_result
+from slicewise.report.terminal import Terminal, amount
 from slicewise.health.signals import StopRequest
-from slicewise.report.sweep import ending
-from slicewise.report.terminal import Terminal
 from slicewise.runs.metrics import recent_rows
 from slicewise.runs.trials import Outcome, Trial
 from slicewise.studies.devices import Share
@@ -102,7 +101,7 @@ def run_trials(trials: list[Trial], workers: list[Worker], terminal: Terminal) -
                 advance(done + sum(flops_by(*one) for one in begun), f"{ended} of {len(trials)}")
             for trial in map(Worker.finish, finished):
                 done, ended = done + flops_by(trial), ended + 1
-                terminal.say(f"[{ended}/{len(trials)}] {trial.label}: {ending(trial)}")
+                terminal.say(f"[{ended}/{len(trials)}] {trial.label}: {_ending(trial)}")
         for worker in running():
             worker.interrupt()
         for worker in running():
@@ -110,8 +109,13 @@ def run_trials(trials: list[Trial], workers: list[Worker], terminal: Terminal) -
     return stop.signal
 
 
-def worker_command(*arguments: object) -> list[str]:
-    return [sys.executable, "-m", "slicewise.studies.worker", *map(str, arguments)]
+def _ending(trial: Trial) -> str:
+    result = read_result(trial)
+    if result.tokens_to_target:
+        return f"reached the target in {amount(result.tokens_to_target)} tokens"
+    if result.eval_loss is not None:
+        return f"evaluation loss {result.eval_loss:.4f}"
+    return ": ".join(filter(None, result.outcome))
 
 
 def _last_step(trial: Trial) -> int:

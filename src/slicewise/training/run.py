@@ -16,7 +16,7 @@ from slicewise.inference.trained import Model
 from slicewise.model.layer import Weights
 from slicewise.parallel.hosts import gather, lost_touch
 from slicewise.report import training as report
-from slicewise.report.page import as_page
+from slicewise.report.analysis import as_document
 from slicewise.report.terminal import Terminal
 from slicewise.runs.history import read_history
 from slicewise.runs.mllog import write_mllog
@@ -110,7 +110,8 @@ def _write_reports(trainer: Trainer, page: bool) -> None:
     if folder.leads:
         try:
             if page:
-                folder.replace("report.html", as_page(study([str(folder.path)])).encode())
+                document = as_document(study([str(folder.path)]))
+                folder.replace("report.html", document.page().encode())
             if trainer.config.run.mllog:
                 write_mllog(folder)
         except Exception as error:

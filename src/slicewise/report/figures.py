@@ -1,0 +1,40 @@
+"""Numbers as words, and rows of them as tables."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+Columns = dict[str, tuple[str, Callable[[Any], str]]]  # by key, the heading and how it is written
+
+whole, percent, ratio = "{:,}".format, "{:.1%}".format, "{:.3f}".format
+
+
+class Table(NamedTuple):
+    header: list[str]
+    rows: list[list[str]]
+
+
+def tabulate(rows: Sequence[Mapping[str, Any]], columns: Columns) -> Table:
+    """A column with nothing in it is left out."""
+    shown = {k: how for k, how in columns.items() if any(row.get(k) is not None for row in rows)}
+    cells = [
+        ["-" if row.get(key) is None else form(row[key]) for key, (_, form) in shown.items()]
+        for row in rows
+    ]
+    return Table([heading for heading, _ in shown.values()], cells)
+
+
+def figure(value: float) -> str:
+    """Three significant digits, and every digit before the point."""
+    return f"{value:,.{max(2 - math.floor(math.log10(value)), 0) if value > 0 else 0}f}"
+
+
+def dollars(value: float) -> str:
+    return f"${value:,.2f}" if 0.1 <= value < 100 else f"${figure(value)}"
+
+
+def duration(minutes: float) -> str:
+    for unit, size in (("days", 1440), ("hours", 60), ("minutes", 1)):
+        if minutes >= 2 * size:
+            return f"{figure(minutes / size)} {unit}"
+    return f"{figure(minutes * 60)} seconds"

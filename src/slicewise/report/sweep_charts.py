@@ -1,0 +1,144 @@
+"""The charts of a sweep."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from slicewise.analysis.run_folder import smoothed
+from slicewise.analysis.sweep import Setting, Sweep, numeric
+from slicewise.report.chart import (
+    COLOURS,
+    GREY,
+    Chart,
+    Dot,
+    axis,
+    colour,
+    label,
+    log_axis,
+    named_axis,
+)
+from slicewise.report.terminal import amount
+
+_CURVE_POINTS = 100
+_HEAT = [[0, "#4a97e6"], [1, "#eef4fb"]]  # all light enough for dark figures
+
+
+def score_name(sweep: Sweep) -> str:
+    return f"Tokens to a loss of {sweep.target:g}" if sweep.target else "Evaluation loss"
+
+
+def score_text(sweep: Sweep, value: float | None) -> str:
+    return "-" if value is None else amount(value) if sweep.target else f"{value:.4f}"
+
+
+def result_charts(sweep: Sweep) -> Iterator[Chart]:
+    if sweep.best:
+        yield from (_curves(sweep, kind) for kind in ("Evaluation", "Training"))
+        yield from (_against(sweep, name) for name in sweep.axes)
+        if len(sweep.axes) > 1:
+            yield _heat_map(sweep)
+
+
+def _hover(sweep: Sweep, setting: Setting) -> str:
+    spread = "" if setting.spread is None else f" ± {score_text(sweep, setting.spread)}"
+    return f"{setting.name}\n{sweep.fate(setting) or score_text(sweep, setting.score) + spread}"
+
+
+def _curves(sweep: Sweep, kind: str) -> Chart:
+    """The best few settings have a colour each, and the rest are grey behind them."""
+    y = axis("Loss")
+    title = f"{kind} loss, by {' and '.join(sweep.axes)}"
+    chart = Chart(title, axis("Tokens", rangemode="tozero"), y)
+    for rank, setting in reversed(list(enumerate(sweep.settings))):
+        leads = rank < len(COLOURS)
+        for result in reversed(setting.results):
+            history = result.history
+            losses = history.losses if kind == "Training" else history.eval_losses
+            points = smoothed([history.tokens, losses], _CURVE_POINTS)
+            chart.add(
+                ", ".join(setting.values.values()),
+                COLOURS[rank] if leads else GREY,
+                [Dot(x, loss, result.trial.label) for x, loss in points if len(points) > 1],
+                mode="lines",
+                hoverinfo="text+y",
+                line={"width": 1.6 if leads else 1},
+                opacity=1 if leads else 0.5,
+                showlegend=leads and result is setting.results[0],
+                legendrank=rank,
+            )
+    if chart.traces:
+        # The first steps, and trials that blew up, would leave no room for the rest.
+        low, best = min(min(trace["y"]) for trace in chart.traces), chart.traces[-1]["y"]
+        span = 1.5 * (max(best[len(best) // 20 :]) - low) or 1
+        y["range"] = [low - span / 20, low + span]
+    return chart
+
+
+def _against(sweep: Sweep, name: str) -> Chart:
+    """A line for each value of a second axis. A point is the best over any further ones."""
+    values, other = sweep.axes[name], next((one for one in sweep.axes if one != name), None)
+    on_log_scale = numeric(values) and float(values[0]) > 0
+    places = {one: math.log(float(one)) if on_log_scale else n for n, one in enumerate(values)}
+    x = named_axis(name, values, list(places.values()))
+    y = log_axis("Tokens") if sweep.target else axis("Loss")
+    chart = Chart(f"{score_name(sweep)} against {name}", x, y)
+    for index, value in enumerate(sweep.axes[other] if other else [""]):
+        dots: dict[float, Dot] = {}
+        for one in sweep.settings:
+            if one.score and (not other or one.values[other] == value):
+                ends = (one.score - one.spread, one.score + one.spread) if one.spread else None
+                place = places[one.values[name]]
+                dots.setdefault(place, Dot(place, one.score, _hover(sweep, one), y_ends=ends))
+        style = {
+            "mode": "lines+markers" if numeric(values) else "markers",
+            "showlegend": bool(other),
+        }
+        chart.add(f"{other}={value}", colour(index), sorted(dots.values()), **style)
+    return chart
+
+
+def _heat_map(sweep: Sweep) -> Chart:
+    """Of the two longest axes. Colour goes by rank, which one bad trial can't wash out."""
+    across, up, *_ = sorted(sweep.axes, key=lambda name: -len(sweep.axes[name]))
+    best = {(s.values[across], s.values[up]): s for s in reversed(sweep.settings)}
+    cells = [[best[x, y] for x in sweep.axes[across]] for y in sweep.axes[up]]
+    scores = sorted(setting.score for setting in best.values() if setting.score)
+    x, y = (named_axis(name, sweep.axes[name]) | {"showgrid": False} for name in (across, up))
+    chart = Chart(f"{score_name(sweep)}: darker is better", x, y)
+    heat = {
+        "type": "heatmap",
+        "z": [[scores.index(s.score) if s.score else None for s in row] for row in cells],
+        "text": [[score_text(sweep, s.score) if s.score else "" for s in row] for row in cells],
+        "texttemplate": "%{text}",
+        "textfont": {"color": "#10151c"},
+        "hovertext": [[label(_hover(sweep, setting)) for setting in row] for row in cells],
+        "hoverinfo": "text",
+        "colorscale": _HEAT,
+        "showscale": False,
+        "xgap": 2,
+        "ygap": 2,
+    }
+    chart.traces.append(heat)
+    return chart
+
+
+def batch_charts(sweep: Sweep) -> Iterator[Chart]:
+    """The trade of steps against tokens, as measured and as fitted."""
+    batches, fit = list(sweep.by_batch), sweep.trade_off
+    length = sweep.results[0].trial.config.data.seq_len
+    for unit, per_step in (("steps", lambda _: 1), ("tokens", lambda batch: batch * length)):
+        x = log_axis("Sequences in a batch", tickvals=batches, tickformat=",d")
+        chart = Chart(f"{unit.title()} to a loss of {sweep.target:g}", x, log_axis(unit.title()))
+        dots = []
+        for batch, setting in sweep.by_batch.items():
+            count = setting.steps * per_step(batch)
+            dots.append(Dot(batch, count, f"{setting.name}\n{amount(count)} {unit}"))
+        chart.add("measured", COLOURS[0], dots, mode="markers")
+        if fit:
+            sizes = np.geomspace(min(batches[0], fit.low), max(batches[-1], fit.high), 50).tolist()
+            chart.guide("fitted", sizes, [fit.steps(size) * per_step(size) for size in sizes])
+            count = fit.steps(fit.critical) * per_step(fit.critical)
+            dot = Dot(fit.critical, count, f"{fit.critical:,.1f} sequences", (fit.low, fit.high))
+            chart.add("critical batch size", COLOURS[1], [dot], mode="markers")
+        yield chart
