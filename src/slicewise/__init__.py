@@ -42,21 +42,43 @@ def plan(
     overrides: Overrides = (),
     *,
     on: str | Sequence[str],
+    slices: int | Sequence[int] = (),
+    precision: str | Sequence[str] = (),
+    deadline: float | None = None,
+    budget: float | None = None,
+    critical_batch: float | str | os.PathLike[str] | None = None,
+    mtbf: float | None = None,
+    prices: Mapping[str, float] | None = None,
+    hardware: str | os.PathLike[str] | None = None,
+    calibrate: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] = (),
+    top: int = 3,
     verify: bool = False,
     yaml: str | os.PathLike[str] | None = None,
     html: str | os.PathLike[str] | None = None,
-    **options: Any,
 ) -> dict[str, Any]:
     """Rank layouts and clusters, and return what `slicewise plan --json` prints.
 
-    The `options` are the command's: `slices`, `precision`, `deadline`, `budget`, `critical_batch`,
-    `mtbf`, `prices` (by accelerator), `hardware`, `calibrate` and `top`. `yaml` and `html` are
+    The keywords are the command's options, with `prices` by accelerator. `yaml` and `html` are
     files to write. A layout's `overrides` can be added to those given to `train`.
     """
     from slicewise.planning.question import Question
     from slicewise.report.plan import plan
 
-    return plan(config, overrides, Question(on, verify=verify, **options), yaml, html).result
+    question = Question(
+        on=on,
+        slices=slices,
+        precision=precision,
+        deadline=deadline,
+        budget=budget,
+        critical_batch=critical_batch,
+        mtbf=mtbf,
+        prices=prices,
+        hardware=hardware,
+        calibrate=calibrate,
+        top=top,
+        verify=verify,
+    )
+    return plan(config, overrides, question, yaml, html).result
 
 
 def load(

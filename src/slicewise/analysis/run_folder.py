@@ -9,7 +9,7 @@ from slicewise.analysis.unknown import Unknown
 from slicewise.files.places import Place
 from slicewise.runs.folder import RunFolder
 from slicewise.runs.history import History, read_history
-from slicewise.spec.config import ComputeConfig, DataConfig
+from slicewise.spec.config import ComputeConfig, Config
 from slicewise.spec.errors import InputError
 
 _CURVE_POINTS = 500
@@ -55,7 +55,7 @@ def _system(folder: RunFolder, target: float | None) -> System:
         system.notes.append("MFU and EMFU count the masked half of attention, as PaLM does")
     _check_hardware(system, history)
     if len(history.steps):
-        _measure(system, history, target, config.data)
+        _measure(system, history, target, config)
     else:
         idle = Unknown("the run has taken no step")
         system.minutes_to_train = system.progress_to_train = system.wall_time = idle
@@ -73,7 +73,7 @@ def _check_hardware(system: System, history: History) -> None:
         system.chips = system.slices = Unknown(f"the run moved between {names}")
 
 
-def _measure(system: System, history: History, target: float | None, data: DataConfig) -> None:
+def _measure(system: System, history: History, target: float | None, config: Config) -> None:
     reached, last = history.reached(target), int(history.steps[-1])
     if reached:
         system.minutes_to_train, system.progress_to_train = reached.seconds / 60, reached.tokens
@@ -86,9 +86,8 @@ def _measure(system: System, history: History, target: float | None, data: DataC
         system.progress_to_train = system.minutes_to_train
     counted = history.steps <= last
     steps = history.steps[counted]
-    tokens = np.full(len(steps), data.batch_size * data.seq_len)
-    ramped = steps <= data.ramp_steps
-    tokens[ramped] = [data.batch_size_at(int(step)) * data.seq_len for step in steps[ramped]]
+    tokens, ramped = np.full(len(steps), config.tokens_per_step), steps <= config.data.ramp_steps
+    tokens[ramped] = [config.tokens_at(int(step)) for step in steps[ramped]]
     system.rate = float(tokens.sum() / history.step_seconds[counted].sum())
     system.steady_rate = 1 / float(np.median(history.step_seconds[counted] / tokens))
 

@@ -30,7 +30,7 @@ def analyze(
     csv: Annotated[str | None, typer.Option(metavar="FILE", help="Write a table.")] = None,
     as_json: Json = False,
 ) -> None:
-    """Compare results by time to train, scaling efficiency and cost.
+    """Compare results by time to train, scaling and cost.
 
     \b
     Example:

@@ -65,9 +65,9 @@ def plan(
     maxtext: MaxText = False,
     as_json: Json = False,
 ) -> None:
-    """Predict the best layout, time and cost of a run, with no hardware.
+    """Predict the best layout, time and cost of a run.
 
-    Keys that you set stay fixed.
+    It needs no hardware. Keys that you set stay fixed.
 
     \b
     Example:
@@ -89,9 +89,19 @@ def plan(
             document = check_table(check, hardware, html)
         else:
             question = Question(
-                on, slices, precision, deadline, budget, critical_batch, mtbf,
-                by_name(price), hardware, calibrate, top, verify,
-            )  # fmt: skip
+                on=on,
+                slices=slices,
+                precision=precision,
+                deadline=deadline,
+                budget=budget,
+                critical_batch=critical_batch,
+                mtbf=mtbf,
+                prices=by_name(price),
+                hardware=hardware,
+                calibrate=calibrate,
+                top=top,
+                verify=verify,
+            )
             document = plan(*split_settings(settings), question, yaml, html, output.waiting)
         document.show(output)
         output.result(document.result)

@@ -19,7 +19,7 @@ def scale(
     devices: Annotated[int, typer.Option(min=1, help="The devices to simulate in a host.")] = 1,
     as_json: Json = False,
 ) -> None:
-    """Train one config on several numbers of hosts, and analyze how it scales.
+    """Train on several numbers of hosts, and see how it scales.
 
     A run takes 20 steps, unless it is given a length or eval.target_loss. data.batch_size is the
     batch of the fewest hosts.
@@ -33,14 +33,4 @@ def scale(
 
         source, overrides = split_settings(settings)
         counts = host_counts(hosts)
-        output.result(
-            scale(
-                source,
-                overrides,
-                output,
-                counts=counts,
-                strong=strong,
-                devices=devices,
-                slurm=slurm,
-            )
-        )
+        output.result(scale(source, overrides, counts, strong, devices, slurm, output))

@@ -30,7 +30,7 @@ def sweep(
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """Train once for each combination of values, and rank the results.
+    """Train each combination of values, and rank the results.
 
     Any key given as a,b,c is an axis. With data.batch_size as one, and eval.target_loss, the
     critical batch size is fitted. The same command resumes, and added values run only new trials.

@@ -17,12 +17,13 @@ from slicewise.planning.job import Workload
 from slicewise.planning.market import Market
 from slicewise.planning.measured import corrections
 from slicewise.planning.question import Question
-from slicewise.planning.search import Keys, Search, divisors, with_keys
+from slicewise.planning.search import Keys, Search, with_keys
 from slicewise.planning.verify import compile_layout
 from slicewise.spec.cluster import tori
 from slicewise.spec.config import Config
 from slicewise.spec.config_file import flatten, given_keys, nested
 from slicewise.spec.errors import InputError
+from slicewise.spec.mesh import divisors
 from slicewise.spec.parameters import parameter_count
 
 _TOKENS_A_DEVICE = 8192  # in a batch that is the planner's to choose

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from functools import cache
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -12,7 +11,7 @@ from slicewise.planning.memory import count_memory, host_bytes
 from slicewise.planning.step import constants_for, count_work, step_parts
 from slicewise.spec.config import Config, DcnConfig, IciConfig
 from slicewise.spec.errors import InputError
-from slicewise.spec.mesh import mesh_shape, splittable
+from slicewise.spec.mesh import divisors, mesh_shape, splittable
 
 USABLE = 0.9  # of a chip's memory: the rest covers this model's error, and the runtime's own
 _REMATS = ("matmuls", "attention", "qkv", "full")  # `none` is no faster than the first
@@ -212,9 +211,3 @@ def with_keys(config: Config, keys: Keys) -> Config:
             name, value = network[0], degrees.model_copy(update={name: value})
         config = config.replace(section, **{name: value})
     return config
-
-
-@cache
-def divisors(number: int) -> list[int]:
-    low = [n for n in range(1, math.isqrt(number) + 1) if number % n == 0]
-    return sorted({*low, *(number // n for n in low)})

@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 from slicewise.runs.trials import Trial
 from slicewise.spec.errors import InputError
-from slicewise.spec.mesh import mesh_shape
+from slicewise.spec.hardware import usable_cores
+from slicewise.spec.mesh import divisors, mesh_shape
 from slicewise.spec.parameters import parameter_count
 from slicewise.studies.trials import blamed_on
 
@@ -47,15 +48,10 @@ def find_machine(simulated: int | None, parallel: int | None) -> Machine:
     return Machine("cpu", simulated or parallel or 1)
 
 
-def usable_cores() -> list[int]:
-    pins = hasattr(os, "sched_getaffinity")
-    return sorted(os.sched_getaffinity(0) if pins else range(os.cpu_count() or 1))
-
-
 def share_out(machine: Machine, trials: list[Trial], parallel: int | None) -> list[Share]:
     """By default, into as many shares as the trials can use and will fit in."""
     total = machine.devices
-    counts = [n for n in range(total, 0, -1) if total % n == 0]
+    counts = divisors(total)[::-1]
     if machine.platform == "tpu":  # where a process has one chip, or all
         counts = [total, 1]
     if parallel and parallel not in counts:

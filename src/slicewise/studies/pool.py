@@ -9,8 +9,8 @@ from contextlib import ExitStack, suppress
 from typing import Any
 
 from slicewise.analysis.sweep import read_result
-from slicewise.report.terminal import Terminal, amount
 from slicewise.health.signals import StopRequest
+from slicewise.report.terminal import Terminal, amount
 from slicewise.runs.metrics import recent_rows
 from slicewise.runs.trials import Outcome, Trial
 from slicewise.studies.devices import Share

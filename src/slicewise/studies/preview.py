@@ -7,8 +7,8 @@ from slicewise.report.terminal import amount, counted
 from slicewise.runs.folder import RunFolder
 from slicewise.runs.history import read_history
 from slicewise.runs.trials import Trial
-from slicewise.spec.hardware import find_device_kind
-from slicewise.studies.devices import Machine, usable_cores
+from slicewise.spec.hardware import find_device_kind, usable_cores
+from slicewise.studies.devices import Machine
 from slicewise.studies.trials import flops_by
 
 _ASSUMED_MFU, _ASSUMED_CORE_FLOPS = 0.4, 25e9

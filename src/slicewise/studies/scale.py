@@ -17,8 +17,8 @@ from slicewise.runs.trials import FINISHED
 from slicewise.spec.config import Config
 from slicewise.spec.config_file import dump_config, given_keys
 from slicewise.spec.errors import InputError
+from slicewise.spec.hardware import usable_cores
 from slicewise.spec.mesh import mesh_shape
-from slicewise.studies.devices import usable_cores
 from slicewise.studies.slurm import srun, write_job
 from slicewise.studies.trials import blamed_on, digest, read_inputs, study_folder
 
@@ -28,12 +28,11 @@ _STEPS = 20  # enough for a median
 def scale(
     source: str | None,
     overrides: Sequence[str],
-    terminal: Terminal,
-    *,
     counts: list[int],
     strong: bool,
     devices: int,
     slurm: bool,
+    terminal: Terminal,
 ) -> dict[str, Any]:
     keys = given_keys(source, overrides)
     if not keys.keys() & {"run.steps", "run.tokens", "eval.target_loss"}:
