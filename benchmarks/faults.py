@@ -110,7 +110,7 @@ def differences(whole: Path, broken: Path) -> Iterator[str]:
         ours, theirs = ([r.get(key) for r in rows(f / "metrics.jsonl")] for f in (whole, broken))
         if ours != theirs:
             yield f"{key} differs"
-    ours, theirs = (slicewise.load(folder).weights for folder in (whole, broken))
+    ours, theirs = (slicewise.load(folder)._weights for folder in (whole, broken))
     for path in ours:
         if np.asarray(ours[path]).tobytes() != np.asarray(theirs[path]).tobytes():
             yield f"{path} differs"

@@ -142,7 +142,7 @@ def column(folder, key):
 
 
 def saved_weights(folder):
-    return jax.device_get(slicewise.load(folder).weights)
+    return jax.device_get(slicewise.load(folder)._weights)
 
 
 def start_command(*arguments, **options):

@@ -43,7 +43,7 @@ def test_bfloat16_weights_stay_narrow_and_give_float32s_results():
     narrow = llama_tensors(ml_dtypes.bfloat16)
     wide = {name: tensor.astype(np.float32) for name, tensor in narrow.items()}
     models = [load(write_model(n, t), devices=1) for n, t in (("narrow", narrow), ("wide", wide))]
-    assert [model.weights["layers.up"].itemsize for model in models] == [2, 4]
+    assert [model._weights["layers.up"].itemsize for model in models] == [2, 4]
     np.testing.assert_allclose(*(model.logits([[1, 2, 3]]) for model in models), atol=1e-5)
     first, second = (model.generate("a", max_tokens=9, temperature=0) for model in models)
     assert first["token_ids"] == second["token_ids"]
@@ -86,7 +86,7 @@ def test_a_tied_head_may_be_stored_under_either_name_or_both_but_not_differ():
     tensors["model.layers.0.self_attn.rotary_emb.inv_freq"] = np.zeros(4)
     for stored in (names, names[:1], names[1:]):
         write_model(tensors=tensors | dict.fromkeys(stored, table), tie_word_embeddings=True)
-        assert np.array_equal(jax.device_get(load("base", devices=1).weights["embedding"]), table)
+        assert np.array_equal(jax.device_get(load("base", devices=1)._weights["embedding"]), table)
 
 
 @pytest.mark.parametrize(

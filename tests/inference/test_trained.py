@@ -25,7 +25,7 @@ def random_model(*keys, **degrees):
 
 
 def plain_logits(model, tokens):
-    shape = model.shape
+    shape = model._shape
     return np.asarray(
         jax.jit(plain_model.logits, static_argnums=2)(
             random_weights(shape), np.array(tokens), shape
@@ -79,9 +79,9 @@ def test_a_model_recites_its_document_and_stops_at_its_end():
 @pytest.mark.parametrize(("rows", "degrees"), [(1, {}), (4, {"fsdp": 4})])
 def test_evaluation_counts_each_token_once_whatever_the_batch(rows, degrees):
     model, documents = random_model(**degrees), np.arange(80).reshape(5, 16)
-    with jax.set_mesh(model.mesh):
+    with jax.set_mesh(model._mesh):
         data = EvalSet([span_of(documents)], 16, text_bytes=100)
-        result = evaluate(model.weights, data, rows, model.shape, model.compute, model.mesh)
+        result = evaluate(model._weights, data, rows, model._shape, model._compute, model._mesh)
     scores = jax.nn.log_softmax(model.logits(documents))[:, :-1]
     nats = -np.take_along_axis(np.asarray(scores), documents[:, 1:, None], -1).sum()
     assert result == pytest.approx(
@@ -99,9 +99,11 @@ def test_a_mixtures_loss_is_its_parts_losses_averaged_by_weight():
     model, spans = random_model(), [span_of([range(40)]), span_of([range(50, 55)])]
 
     def loss(*arguments):
-        with jax.set_mesh(model.mesh):
+        with jax.set_mesh(model._mesh):
             data = EvalSet(*arguments)
-            return evaluate(model.weights, data, 1, model.shape, model.compute, model.mesh)["loss"]
+            return evaluate(model._weights, data, 1, model._shape, model._compute, model._mesh)[
+                "loss"
+            ]
 
     expected = 0.25 * loss(spans[:1], 16) + 0.75 * loss(spans[1:], 16)
     assert loss(spans, 16, [0.25, 0.75]) == pytest.approx(expected)
@@ -143,7 +145,7 @@ def test_top_k_and_then_top_p_keep_the_likeliest_tokens(top_k, top_p, kept):
 
 
 def test_streamed_text_has_no_half_character_and_no_start_of_a_stop():
-    row, shown = Continuation(Bytes(), [97], [256], ["END"]), []
+    row, shown = Continuation(Bytes(), [97], [256], ["END"], 99), []
     for token in "né EN ENDx".encode():
         if not row.stopped:
             row.add(token)

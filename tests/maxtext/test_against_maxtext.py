@@ -42,11 +42,11 @@ def keys_for(saved, name, *more):
 def test_a_checkpoint_gives_maxtexts_logits(saved, name):
     keys, theirs = keys_for(saved, name), np.load(saved / f"{name}.npz")
     model = slicewise.load(keys["model.load"], dtype="float32", devices=1)
-    assert model.shape.model_dump() == make_config(keys).model.model_dump() | {"load": None}
-    if model.shape.tie_embeddings:  # MaxText rounds a tied head to bf16, whatever its dtype
-        head = model.weights["embedding"].astype("bfloat16").astype("float32")
-        untied = model.shape.model_copy(update={"tie_embeddings": False})
-        model = replace(model, weights=model.weights | {"head": head}, shape=untied)
+    assert model._shape.model_dump() == make_config(keys).model.model_dump() | {"load": None}
+    if model._shape.tie_embeddings:  # MaxText rounds a tied head to bf16, whatever its dtype
+        head = model._weights["embedding"].astype("bfloat16").astype("float32")
+        untied = model._shape.model_copy(update={"tie_embeddings": False})
+        model = replace(model, _weights=model._weights | {"head": head}, _shape=untied)
     np.testing.assert_allclose(model.logits(theirs["tokens"]), theirs["logits"], rtol=0, atol=1e-4)
 
 

@@ -113,7 +113,7 @@ def test_lora_computes_no_gradient_for_a_frozen_matrix():
 def test_continued_pretraining_starts_from_a_model_or_a_run_and_outlives_its_base():
     data = f"data.train={write_corpus()}"
     tune(data, "run.dir=first", "run.steps=2", "optim.lr=1e-12")
-    assert_close(saved_weights("first"), jax.device_get(slicewise.load("base").weights))
+    assert_close(saved_weights("first"), jax.device_get(slicewise.load("base")._weights))
     shutil.rmtree("base")
     last = tune("run.steps=4", "optim.lr=1e-2", config="first/config.yaml")
     assert len(rows_of("first")) == 4

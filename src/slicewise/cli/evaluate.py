@@ -71,15 +71,15 @@ def evaluate(
 
         import jax
 
-        from slicewise.inference import evaluation, trained
+        from slicewise.inference import evaluation, loading
         from slicewise.spec.mesh import batch_shards
 
-        model = trained.load_model(source, dtype, devices)
-        shards = batch_shards(model.mesh.shape)
+        weights, compute, mesh = loading.load_weights(source, dtype, devices)
+        shards = batch_shards(mesh.shape)
         rows = shards * min(-(-_DEVICE_TOKENS // eval_set.seq_len), -(-eval_set.rows // shards))
-        with jax.set_mesh(model.mesh), output.progress("Evaluating", eval_set.rows) as advance:
+        with jax.set_mesh(mesh), output.progress("Evaluating", eval_set.rows) as advance:
             result = evaluation.evaluate(
-                model.weights, eval_set, rows, model.shape, model.compute, model.mesh, advance
+                weights, eval_set, rows, source.model, compute, mesh, advance
             )
         bits = f", {result['bits_per_byte']:.4f} bits per byte" if result["bits_per_byte"] else ""
         output.say(f"Loss {result['loss']:.4f} over {result['tokens']:,} tokens{bits}")

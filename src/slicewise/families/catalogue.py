@@ -57,7 +57,8 @@ _EXPERTS = {"experts", "experts_per_token", "expert_width", "normalize_gates"}
 
 
 def read_model(config: Json) -> tuple[Family, ModelConfig]:
-    kind = str(config.get("model_type"))
+    if not (kind := str(config.get("model_type") or "")):
+        raise InputError("model_type is missing")
     family: Family = BUILT_IN.get(kind) or find("family", kind, BUILT_IN)
     if kind in BUILT_IN and "AutoModelForCausalLM" in (config.get("auto_map") or {}):
         raise InputError("auto_map names the model's own code, which is never run")

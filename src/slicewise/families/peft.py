@@ -29,8 +29,8 @@ def peft_adapter(
             for path in adapted
         ]
         module = tensor.name.removesuffix(".weight")
-        tensors[f"base_model.model.{module}.lora_A.weight"] = a.T.copy()
-        tensors[f"base_model.model.{module}.lora_B.weight"] = np.block(blocks).T.copy()
+        tensors[f"base_model.model.{module}.lora_A.weight"] = a.T
+        tensors[f"base_model.model.{module}.lora_B.weight"] = np.block(blocks).T
         ranks[re.split(r"\.\d+\.", module)[-1]] = a.shape[1]
     wider = {module: rank for module, rank in ranks.items() if rank != lora.rank}
     config = {

@@ -59,11 +59,8 @@ def _on_base(keys: dict[str, Any], base: Source) -> Config:
         raise InputError("model.load brings its own shape; leave model.preset out")
     if keys.get("data.tokenizer") == keys["model.load"]:
         del keys["data.tokenizer"]
-    if (
-        not base.tokenizer
-        and "data.tokenizer" not in keys
-        and keys.get("data.train") != "synthetic"
-    ):
+    has_tokens = base.tokenizer or "data.tokenizer" in keys or keys.get("data.train") == "synthetic"
+    if not has_tokens:
         raise InputError(f"model.load={base.name} has no tokenizer.json; set data.tokenizer")
     own = flatten({"model": base.model.model_dump(exclude={"preset", "load"}, exclude_none=True)})
     if base.model.positions == "rope":
@@ -79,6 +76,13 @@ def _on_base(keys: dict[str, Any], base: Source) -> Config:
             del own[section + "attention_factor"]  # which follows from the factor
     config = make_config(own | {"data.tokenizer": base.tokenizer or "bytes"} | keys)
     _check_shapes(config, base)
+    if base.tokenizer not in (None, config.data.tokenizer):
+        # A config written for another model can bring its tokenizer along unnoticed.
+        base.remarks.append(f"data.tokenizer={config.data.tokenizer} replaces its own")
+        base.origin = {
+            file: {key: value for key, value in fields.items() if not key.endswith("_token_id")}
+            for file, fields in base.origin.items()
+        }
     return config
 
 

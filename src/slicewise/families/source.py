@@ -4,50 +4,64 @@ import json
 import os
 import re
 from collections import Counter
-from dataclasses import dataclass
+from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+
+import numpy as np
 
 from slicewise.data import tokenizer as tokenizers
 from slicewise.data.hub import download, is_hub_id
 from slicewise.families import tensor_files
 from slicewise.families.catalogue import read_model
-from slicewise.families.family import Family, Json, Tensor
-from slicewise.files.places import fetched, in_bucket, is_file, locate
+from slicewise.families.family import Json, Tensor
+from slicewise.files.places import AT_ONCE, fetched, in_bucket, is_file, is_folder, locate
 from slicewise.maxtext.checkpoint import Checkpoint, open_checkpoint
 from slicewise.runs.folder import RunFolder
 from slicewise.spec import limits
-from slicewise.spec.config import LoraConfig, ModelConfig
+from slicewise.spec.config import LoraConfig
 from slicewise.spec.errors import InputError
+from slicewise.spec.parameters import parameter_table
 
-_SMALL_FILES = ("config.json", "generation_config.json", "adapter_config.json", tensor_files.INDEX)
+_SMALL_FILES = (
+    "config.json",
+    "generation_config.json",
+    "adapter_config.json",
+    tensor_files.INDEX,
+    *tokenizers.FILES,
+)
 _KINDS = "give a run folder, a Hugging Face folder, a hub id or a MaxText checkpoint"
 _VISION = re.compile(r"(model\.)?(vision_tower|multi_modal_projector)\.")
+_NOISE = re.compile(r"(?!summary).*(pdrop|_dropout$|jitter)")
 _BYTE_SIZED = range(257, 513)
 
 
-@dataclass(frozen=True)
 class Pretrained:
-    name: str  # as the user wrote it
-    address: str  # means the same from any folder, and on any day
-    folder: Path
-    family: Family
-    model: ModelConfig
-    origin: Json  # its `config` and `generation_config`
-    text_only: bool  # of a model that also reads images
+    """A Hugging Face model. The other two kinds have the same attributes, but for how they read."""
+
     lora = LoraConfig()
 
-    @property
-    def context(self) -> int:
-        return self.model.max_positions
-
-    @property
-    def tokenizer(self) -> str | None:
-        """For `data.tokenizer`."""
-        if any((self.folder / name).exists() for name in tokenizers.MODELS):
-            return self.address
-        return "bytes" if self.model.vocab_size in _BYTE_SIZED else None
+    def __init__(self, name: str, address: str, folder: Path) -> None:
+        self.name = name  # as the user wrote it
+        self.address = address  # means the same from any folder, and on any day
+        self.folder = folder
+        config = self._json("config.json")
+        self.text_only = config.get("model_type") == "gemma3"  # which also reads images
+        if self.text_only:
+            shared = ("eos_token_id", "quantization_config", "tie_word_embeddings")
+            outer = {key: config[key] for key in shared if key in config}
+            config = outer | (config.get("text_config") or {}) | {"model_type": "gemma3_text"}
+        try:
+            self.family, self.model = read_model(config)
+        except InputError as error:
+            raise InputError(f"{name} can't be used. In its config.json, {error}") from None
+        self.origin = {"config": config, "generation_config": self._json("generation_config.json")}
+        self.context = self.model.max_positions
+        untokenized = "bytes" if self.model.vocab_size in _BYTE_SIZED else None
+        self.tokenizer = address if tokenizers.model_file(folder) else untokenized
+        self.remarks = ["the vision tower is left out"] if self.text_only else []
+        if rates := [f"{key}={rate}" for key, rate in config.items() if rate and _NOISE.match(key)]:
+            self.remarks.append(f"training adds no dropout or noise ({', '.join(rates)})")
 
     @cached_property
     def tensors(self) -> dict[Tensor, tensor_files.Stored]:
@@ -77,33 +91,52 @@ class Pretrained:
     def fingerprint(self) -> str:
         return tensor_files.fingerprint(self.tensors)
 
-    @property
-    def remarks(self) -> list[str]:
-        """What a run that starts from it leaves out."""
-        config = self.origin["config"]
-        rates = [
-            f"{k}={v}" for k, v in config.items() if v and re.search("pdrop|_dropout$|jitter", k)
-        ]
-        rates = [rate for rate in rates if not rate.startswith("summary")]
-        dropout = [f"training adds no dropout or noise ({', '.join(rates)})"] * bool(rates)
-        return dropout + ["the vision tower is left out"] * self.text_only
+    def fill(self, target: np.ndarray, path: str, part: list[slice]) -> None:
+        """With a part of one of our parameters, from the tensors that it is stacked of."""
+        own = [tensor for tensor in self.tensors if path in tensor.paths]
+        # Several of ours may lie side by side in one of theirs.
+        table, beside = parameter_table(self.model), own[0].paths
+        before = sum(table[other].shape[-1] for other in beside[: beside.index(path)])
+        depth = len(own[0].place)
+        *rows, columns = part[depth:]
+        inner = [*rows, slice(columns.start + before, columns.stop + before)]
+
+        def fill_from(tensor: Tensor) -> None:
+            cuts = list(zip(tensor.place, part, strict=False))
+            if all(cut.start <= index < cut.stop for index, cut in cuts):
+                place = target[tuple(index - cut.start for index, cut in cuts)]
+                if tensor.transposed:
+                    self.tensors[tensor].fill(place.T, inner[::-1])
+                else:
+                    self.tensors[tensor].fill(place, inner)
+
+        with ThreadPoolExecutor(AT_ONCE) as readers:
+            list(readers.map(fill_from, own))
+
+    def _json(self, name: str) -> Json:
+        if not (file := self.folder / name).is_file():
+            return {}
+        if file.stat().st_size > limits.CONFIG:
+            most = limits.CONFIG // limits.MIB
+            raise InputError(f"{self.name}: {name} is past the limit of {most} MiB; fetch it again")
+        try:
+            return {**json.loads(file.read_bytes())}
+        except (OSError, ValueError, TypeError, RecursionError) as error:
+            raise InputError(f"{self.name}: {name} is not a JSON object ({error})") from None
 
 
 class Trained:
     """A run, as of its newest checkpoint or of the one at `step`."""
 
     dtype = "float32"
-    remarks: tuple[str, ...] = ()
 
     def __init__(self, folder: RunFolder, step: int = 0) -> None:
         self.name, self.folder, self.config = folder.name, folder, folder.config()
         self.tokenizer = str(folder.path)
         self.address = str(folder.saved[step] if step else folder.path)
-        self.model, self.lora, self.context = (
-            self.config.model,
-            self.config.lora,
-            self.config.context,
-        )
+        self.model, self.lora = self.config.model, self.config.lora
+        self.context = self.config.context
+        self.remarks: list[str] = []
         self._info = folder.info()
         self.origin: Json = self._info["base"]["origin"]
         self.step = step or folder.latest_step
@@ -147,30 +180,19 @@ def open_source(name: str | os.PathLike[str]) -> Source:
         return checkpoint
     if is_file(place):
         raise InputError(f"{name} is a file; {_KINDS}")
-    if in_bucket(name) and not place.exists():
-        raise InputError(f"{name} does not exist; {_KINDS}")
-    address, folder = str(place), fetched(place, _SMALL_FILES + tokenizers.FILES)
-    if not os.path.isdir(folder):
-        # A path under a folder that exists is more likely a slip than an id.
-        if not is_hub_id(name) or ("/" in name and os.path.isdir(folder.parent)):
-            raise InputError(f"{name} does not exist; {_KINDS}")
-        folder = download(name, _SMALL_FILES + tokenizers.FILES)
+    if is_folder(place):
+        address, folder = str(place), fetched(place, _SMALL_FILES)
+    # A path under a folder that exists is more likely a slip than an id.
+    elif is_hub_id(name) and not ("/" in name and is_folder(place.parent)):
+        folder = download(name, _SMALL_FILES)
         address = f"{name.partition('@')[0]}@{folder.name}"
-    if not (folder / "config.json").is_file():
-        if (folder / "adapter_config.json").is_file():
-            raise InputError(f"{name} is a PEFT adapter; give its run, or a merged model")
-        raise InputError(f"{name} has no run.json and no config.json; {_KINDS}")
-    config, generation = (_json(folder / file, name) for file in _SMALL_FILES[:2])
-    if text_only := config.get("model_type") == "gemma3":
-        shared = ("eos_token_id", "quantization_config", "tie_word_embeddings")
-        outer = {key: config[key] for key in shared if key in config}
-        config = outer | (config.get("text_config") or {}) | {"model_type": "gemma3_text"}
-    try:
-        family, model = read_model(config)
-    except InputError as error:
-        raise InputError(f"{name} can't be used. In its config.json, {error}") from None
-    origin = {"config": config, "generation_config": generation}
-    return Pretrained(name, address, folder, family, model, origin, text_only)
+    else:
+        raise InputError(f"{name} does not exist; {_KINDS}")
+    if (folder / "config.json").is_file():
+        return Pretrained(name, address, folder)
+    if (folder / "adapter_config.json").is_file():
+        raise InputError(f"{name} is a PEFT adapter; give its run, or a merged model")
+    raise InputError(f"{name} has no run.json and no config.json; {_KINDS}")
 
 
 def stop_tokens(source: Source) -> list[int]:
@@ -178,13 +200,3 @@ def stop_tokens(source: Source) -> list[int]:
     named = [part.get("eos_token_id") for part in source.origin.values()]
     ids = [token for one in named for token in (one if isinstance(one, list) else [one])]
     return [token for token in dict.fromkeys(ids) if isinstance(token, int)]
-
-
-def _json(file: Path, name: str) -> dict[str, Any]:
-    if file.is_file() and file.stat().st_size > limits.CONFIG:
-        most = limits.CONFIG // limits.MIB
-        raise InputError(f"{name}: {file.name} is past the limit of {most} MiB; fetch it again")
-    try:
-        return {**json.loads(file.read_bytes())} if file.exists() else {}
-    except (OSError, ValueError, TypeError, RecursionError) as error:
-        raise InputError(f"{name}: {file.name} is not a JSON object ({error})") from None

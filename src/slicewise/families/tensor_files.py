@@ -51,6 +51,12 @@ class Stored(NamedTuple):
                 data = file.read(min(step, stop - first) * size)
                 yield first - start, np.frombuffer(data, self.dtype).reshape(-1, *self.shape[1:])
 
+    def fill(self, target: np.ndarray, part: list[slice]) -> None:
+        bits = f"u{target.itemsize}"  # NumPy transposes its own types far faster than bf16
+        for first, rows in self.chunks(part[0]):
+            values = rows[(slice(None), *part[1:])].astype(target.dtype, copy=False)
+            target.view(bits)[first : first + len(rows)] = values.view(bits)
+
 
 def shard_names(folder: Path) -> list[str]:
     if (folder / SINGLE).exists() or not (folder / INDEX).exists():
@@ -68,8 +74,9 @@ def read_headers(folder: Path) -> dict[str, Stored]:
     stored = {}
     for file in (folder / name for name in shard_names(folder)):
         if not file.is_file():
-            pickled = "; weights in a pickle (.bin, .pt) are never opened" * (file.name == SINGLE)
-            raise InputError(f"{file.name} is missing{pickled or '; download it again'}")
+            pickled = "weights in a pickle (.bin, .pt) are never opened"
+            remedy = pickled if file.name == SINGLE else "download it again"
+            raise InputError(f"{file.name} is missing; {remedy}")
         try:
             with file.open("rb") as opened:
                 length = int.from_bytes(opened.read(8), "little")

@@ -14,17 +14,22 @@ class Continuation:
     prompt: list[int]
     end_tokens: Collection[int]
     stop_texts: Sequence[str]
+    max_tokens: int
     ids: list[int] = field(default_factory=list)
     stopped: str | None = None
     _shown: int = 0
 
     def add(self, token: int) -> None:
+        if self.stopped:  # and other rows of its batch have not
+            return
         if token in self.end_tokens:
             self.stopped = "end"
             return
         self.ids.append(token)
         if self.stop_texts and any(stop in self._decoded() for stop in self.stop_texts):
             self.stopped = "stop"
+        elif len(self.ids) == self.max_tokens:
+            self.stopped = "length"
 
     @property
     def text(self) -> str:

@@ -1,35 +1,38 @@
 """Any MODEL as a folder that transformers loads, or a LoRA run as one that PEFT does."""
 
 import json
+import math
 import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from itertools import groupby
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from huggingface_hub import split_state_dict_into_shards_factory
 from safetensors import SafetensorError
+from safetensors.numpy import save_file
 
 from slicewise.data.chat import turn_end
 from slicewise.data.prepare import Progress
 from slicewise.data.tokenizer import TEMPLATE, Tokenizer, load_tokenizer
 from slicewise.families.catalogue import differences, write_model
-from slicewise.families.family import Family, Json
+from slicewise.families.family import Family, Json, Tensor
 from slicewise.families.peft import peft_adapter
 from slicewise.families.source import Pretrained, Source, Trained, open_source, stop_tokens
+from slicewise.families.tensor_files import INDEX
 from slicewise.files.places import in_bucket, locate
-from slicewise.inference.loading import read_adapters, read_weights
+from slicewise.inference.loading import read_adapters, weight_reader
 from slicewise.parallel.devices import start_devices
 from slicewise.parallel.mesh import inference_mesh
 from slicewise.spec.cache import cache_root
 from slicewise.spec.errors import InputError, RunError
 from slicewise.spec.hardware import precision_name
 from slicewise.spec.parameters import parameter_count
-from slicewise.storage.shards import write_shards, write_tensors
 
 _DTYPES = ("float32", "bfloat16", "float16")
 
@@ -52,10 +55,10 @@ def export(
         dtype = precision_name(dtype or source.dtype)
         dtype = "bfloat16" if dtype.startswith("float8") else dtype
         if adapter and isinstance(source, Trained):
-            files = {"adapter_config.json": _write_adapter(source, family, dtype, folder)}
+            files = _write_adapter(source, family, dtype, folder)
         else:
-            write_shards(folder, _tensors(source, family, dtype, progress), shard_bytes)
-            files = _settings(source, config | {"dtype": dtype, "torch_dtype": dtype}, tokenizer)
+            files = _write_weights(source, family, dtype, folder, shard_bytes, progress)
+            files |= _settings(source, config | {"dtype": dtype, "torch_dtype": dtype}, tokenizer)
         for file, content in files.items():
             (folder / file).write_text(json.dumps(content, indent=2, sort_keys=True) + "\n")
         for file, text in tokenizer.files.items() if tokenizer else ():
@@ -84,7 +87,7 @@ def _adapter_notes(run: Source) -> list[str]:
     with suppress(InputError):  # an adapter can be written without its base
         base = open_source(str(run.model.load))
         notes = []
-        if isinstance(base, Trained) or base.text_only:
+        if not isinstance(base, Pretrained) or base.text_only:
             notes.append(f"PEFT needs the base as this writes it: slicewise export {base.name} DIR")
         if changed := differences(run.model, base.model):
             notes.append(f"An adapter can't hold {', '.join(changed)}; a merged export does")
@@ -92,42 +95,63 @@ def _adapter_notes(run: Source) -> list[str]:
     return []
 
 
-def _tensors(
-    source: Source, family: Family, dtype: str, progress: Progress
-) -> Iterator[tuple[str, np.ndarray]]:
-    """One parameter is in memory at a time."""
-    mesh, tensors = inference_mesh(source.model, start_devices(1)), family.tensors(source.model)
-    read_as = jnp.dtype(dtype) if isinstance(source, Pretrained) and dtype in _DTYPES else "float32"
+def _write_weights(
+    source: Source, family: Family, dtype: str, folder: Path, limit: float, progress: Progress
+) -> dict[str, Json]:
+    """One parameter and one file's tensors are in memory at a time. Returns their index."""
+    mesh = inference_mesh(source.model, start_devices(1))
+    read_as = jnp.dtype(dtype if isinstance(source, Pretrained) else "float32")
+    read = lru_cache(maxsize=1)(weight_reader(source, mesh, read_as))
+    tensors = {tensor.name: tensor for tensor in family.tensors(source.model)}
+
+    def array(tensor: Tensor) -> np.ndarray:
+        parts = [np.asarray(read(tensor.paths)[path])[tensor.place] for path in tensor.paths]
+        joined = np.concatenate(parts, axis=-1) if parts[1:] else parts[0]
+        return _stored(tensor.name, joined.T if tensor.transposed else joined, dtype)
+
+    shards = split_state_dict_into_shards_factory(
+        tensors,
+        get_storage_size=lambda tensor: math.prod(tensor.shape) * jnp.dtype(dtype).itemsize,
+        filename_pattern="model{suffix}.safetensors",
+        max_shard_size=int(limit),
+    )
     done = 0
     with progress("Exporting", len(tensors)) as advance:
-        for paths, group in groupby(tensors, key=lambda tensor: tensor.paths):
-            weights = jax.device_get(read_weights(source, mesh, read_as, only=paths))
-            for tensor in group:
-                parts = [weights[p][tensor.place] for p in paths]
-                joined = np.concatenate(parts, axis=-1) if parts[1:] else parts[0]
-                yield (
-                    tensor.name,
-                    _narrowed(tensor.name, joined.T if tensor.transposed else joined, dtype),
-                )
+        for file, names in shards.filename_to_tensors.items():
+            arrays = {}
+            for name in names:
+                arrays[name] = array(tensors[name])
                 advance(done := done + 1, "")
+            _save(folder / file, arrays)
+    index = {"metadata": shards.metadata, "weight_map": shards.tensor_to_filename}
+    return {INDEX: index} if shards.is_sharded else {}
 
 
-def _narrowed(name: str, array: np.ndarray, dtype: str) -> np.ndarray:
+def _stored(name: str, array: np.ndarray, dtype: str) -> np.ndarray:
+    """A copy in rows, free of the stack that it was cut from."""
     with np.errstate(over="ignore"):
-        narrow = array.astype(jnp.dtype(dtype), copy=False)
-    if dtype == "float16" and not np.isfinite(narrow).all():
+        copy = array.astype(jnp.dtype(dtype), order="C")
+    if dtype == "float16" and not np.isfinite(copy).all():
         raise InputError(f"{name} is past the range of float16; use --dtype bfloat16")
-    return narrow
+    return copy
+
+
+def _save(file: Path, arrays: dict[str, np.ndarray]) -> None:
+    save_file(arrays, file, metadata={"format": "pt"})
+    file.chmod(file.parent.stat().st_mode & 0o666)  # the library makes it private
 
 
 def _settings(source: Source, config: Json, tokenizer: Tokenizer | None) -> dict[str, Json]:
     """Token ids are always written, or transformers would take its family's usual ones."""
-    ends = [*stop_tokens(source), *(tokenizer.end if tokenizer else ())]
-    ends += turn_end(tokenizer) if tokenizer and isinstance(source, Trained) else []
-    ends = list(dict.fromkeys(ends))
-    starts = tokenizer.start if tokenizer else []
-    own = {"bos_token_id": next(iter(starts), None), "pad_token_id": None}
-    own["eos_token_id"] = ends if ends[1:] else next(iter(ends), None)  # type: ignore[assignment]
+    starts, ends = [], stop_tokens(source)
+    if tokenizer:
+        turn = turn_end(tokenizer) if isinstance(source, Trained) else []
+        starts, ends = tokenizer.start, list(dict.fromkeys(ends + tokenizer.end + turn))
+    own: Json = {
+        "bos_token_id": next(iter(starts), None),
+        "eos_token_id": ends if ends[1:] else next(iter(ends), None),
+        "pad_token_id": None,
+    }
     config = own | config
     generation = {key: config[key] for key in own} | source.origin.get("generation_config", {})
     generation["eos_token_id"] = own["eos_token_id"]
@@ -135,18 +159,16 @@ def _settings(source: Source, config: Json, tokenizer: Tokenizer | None) -> dict
     return {"config.json": config, "generation_config.json": generation}
 
 
-def _write_adapter(run: Trained, family: Family, dtype: str, folder: Path) -> Json:
-    mesh = inference_mesh(run.model, start_devices(1))
-    config, tensors = peft_adapter(
-        family, run.model, run.lora, jax.device_get(read_adapters(run, mesh))
-    )
-    narrow = {name: _narrowed(name, array, dtype) for name, array in tensors.items()}
-    write_tensors(folder / "adapter_model.safetensors", narrow)
-    base = str(run.model.load)
-    name, _, revision = (
-        (base, "", "") if os.path.isabs(base) or in_bucket(base) else base.partition("@")
-    )
-    return config | {"base_model_name_or_path": name, "revision": revision or None}
+def _write_adapter(run: Trained, family: Family, dtype: str, folder: Path) -> dict[str, Json]:
+    adapters = jax.device_get(read_adapters(run, inference_mesh(run.model, start_devices(1))))
+    config, tensors = peft_adapter(family, run.model, run.lora, adapters)
+    arrays = {name: _stored(name, array, dtype) for name, array in tensors.items()}
+    _save(folder / "adapter_model.safetensors", arrays)
+    base, revision = str(run.model.load), ""
+    if not os.path.isabs(base) and not in_bucket(base):
+        base, _, revision = base.partition("@")
+    named = {"base_model_name_or_path": base, "revision": revision or None}
+    return {"adapter_config.json": config | named}
 
 
 @contextmanager

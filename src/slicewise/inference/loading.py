@@ -1,77 +1,95 @@
 """The weights of any MODEL, on a mesh."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any
-from weakref import WeakSet
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
-from slicewise.families.source import Pretrained, Source, Trained
-from slicewise.maxtext.checkpoint import Checkpoint
+from slicewise.families.source import Source, Trained
 from slicewise.model.layer import Weights
 from slicewise.model.weights import describe_weights, merged
-from slicewise.spec.errors import RunError
+from slicewise.parallel.devices import start_devices
+from slicewise.parallel.kernels import choose_compute
+from slicewise.parallel.mesh import inference_mesh
+from slicewise.spec.config import ComputeConfig
+from slicewise.spec.config_file import load_config
+from slicewise.spec.errors import InputError, RunError
 from slicewise.spec.parameters import adapter_table, parameter_table
 from slicewise.storage.checkpoints import find_damage, restore
 from slicewise.storage.pretrained import read_pretrained
 
-_verified: WeakSet[Trained] = WeakSet()  # an export reads one parameter at a time
+
+def load_weights(
+    source: Source, dtype: str, devices: int | None
+) -> tuple[Weights, ComputeConfig, Mesh]:
+    """Sharded over the devices at hand. Weights stored in bf16 stay so, whatever the arithmetic."""
+    try:
+        wanted = load_config(None, {"compute.dtype": dtype}).compute
+    except InputError as error:
+        raise InputError(str(error).removeprefix("compute.")) from None
+    found = start_devices(devices)
+    mesh = inference_mesh(source.model, found)
+    compute = choose_compute(wanted, found[0], source.model)
+    narrow = jnp.uint16 if found[0].platform == "cpu" else jnp.bfloat16
+    held = narrow if "bfloat16" in (compute.dtype, source.dtype) else jnp.float32
+    return read_weights(source, mesh, held), compute, mesh
 
 
-def read_weights(
-    source: Source, mesh: Mesh, dtype: Any = jnp.float32, only: Collection[str] | None = None
-) -> Weights:
+def read_weights(source: Source, mesh: Mesh, dtype: Any = jnp.float32) -> Weights:
     """With a LoRA run's adapters merged in. `uint16` asks for the bits of bf16."""
-    whole = parameter_table(source.model)
-    table = {path: whole[path] for path in only or whole}
+    return weight_reader(source, mesh, dtype)(parameter_table(source.model))
+
+
+def weight_reader(source: Source, mesh: Mesh, dtype: Any) -> Callable[[Collection[str]], Weights]:
+    """A function that reads the parameters of those paths, for when all would be too many."""
+    table = parameter_table(source.model)
     like = describe_weights(table, mesh, dtype)
-    if isinstance(source, Pretrained):
-        return read_pretrained(source.tensors, whole, like)
-    if isinstance(source, Checkpoint):
-        return {path: _in_parts(source, path, wanted) for path, wanted in like.items()}
-    with jax.set_mesh(mesh):
-        if not source.lora.rank:
-            held = jnp.bfloat16 if dtype == jnp.uint16 else dtype
-            saved = _restore(source, describe_weights(table, mesh, held))
-            return {path: _as(saved.pop(path), like[path].dtype) for path in table}
-        adapters, weights = read_adapters(source, mesh), {}
-        for path in table:
-            weight = read_weights(source.base, mesh, only=[path])[path]
-            if f"{path}_lora_a" in adapters:
-                a, b = adapters[f"{path}_lora_a"], adapters[f"{path}_lora_b"]
-                weight = merged(weight, a, b, source.lora.scale)
-            weights[path] = _as(weight, like[path].dtype)
-        return weights
+    if not isinstance(source, Trained):
+        return lambda paths: {path: read_pretrained(source, path, like[path]) for path in paths}
+    if source.lora.rank:
+        adapters, base = read_adapters(source, mesh), weight_reader(source.base, mesh, jnp.float32)
+
+        def adapted(path: str) -> jax.Array:
+            weight = base([path])[path]
+            with jax.set_mesh(mesh):
+                if f"{path}_lora_a" in adapters:
+                    a, b = adapters[f"{path}_lora_a"], adapters[f"{path}_lora_b"]
+                    weight = merged(weight, a, b, source.lora.scale)
+                return _as(weight, like[path].dtype)
+
+        return lambda paths: {path: adapted(path) for path in paths}
+    _verify(source)
+    floats = describe_weights(table, mesh, jnp.bfloat16 if dtype == jnp.uint16 else dtype)
+
+    def restored(paths: Collection[str]) -> Weights:
+        with jax.set_mesh(mesh):
+            saved = _restore(source, {path: floats[path] for path in paths})
+            return {path: _as(saved.pop(path), like[path].dtype) for path in paths}
+
+    return restored
 
 
 def read_adapters(run: Trained, mesh: Mesh) -> Weights:
+    _verify(run)
     return _restore(run, describe_weights(adapter_table(run.model, run.lora), mesh))
 
 
-def _restore(run: Trained, like: Any) -> Weights:
+def _verify(run: Trained) -> None:
     saved = run.folder.saved
-    if run not in _verified and (damage := find_damage(saved, run.step, without="optimizer")):
+    if damage := find_damage(saved, run.step, without="optimizer"):
         if run.step not in saved.steps():
             raise RunError(f"{run.name} replaced its checkpoint while it was read; try again")
         raise RunError(
             f"the checkpoint {saved[run.step]} is damaged ({damage}); restore it from a copy, "
             "or give an earlier one as RUN/checkpoints/STEP"
         )
-    _verified.add(run)
-    weights: Weights = restore(saved[run.step], weights=like)["weights"]
-    return weights
 
 
-def _in_parts(source: Checkpoint, path: str, like: Any) -> jax.Array:
-    held = jnp.bfloat16 if like.dtype == jnp.uint16 else like.dtype
-    return jax.make_array_from_callback(
-        like.shape,
-        like.sharding,
-        lambda index: source.read(path, index or ()).astype(held, copy=False).view(like.dtype),
-    )
+def _restore(run: Trained, like: Any) -> Weights:
+    return restore(run.folder.saved[run.step], weights=like)["weights"]
 
 
 def _as(weight: jax.Array, dtype: Any) -> jax.Array:

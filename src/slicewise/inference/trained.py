@@ -5,8 +5,8 @@ import os
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from datetime import datetime
-from functools import partial
+from datetime import date
+from functools import cached_property, partial
 from typing import Any
 
 import jax
@@ -18,19 +18,15 @@ from numpy.typing import ArrayLike
 from slicewise.data.chat import Message, as_messages, turn_end
 from slicewise.data.sandbox import Template
 from slicewise.data.tokenizer import Tokenizer, load_tokenizer
-from slicewise.families.source import Source, open_source, stop_tokens
+from slicewise.families.source import open_source, stop_tokens
 from slicewise.inference.bandwidth import bytes_per_step, peak_bandwidth
 from slicewise.inference.continuation import Continuation
-from slicewise.inference.loading import read_weights
+from slicewise.inference.loading import load_weights
 from slicewise.inference.sampling import Choice, Sampler
 from slicewise.model.decoder import decoder, logits
 from slicewise.model.layer import Weights
-from slicewise.parallel.devices import start_devices
-from slicewise.parallel.kernels import choose_compute
-from slicewise.parallel.mesh import inference_mesh
 from slicewise.parallel.sharding import precision, shard
 from slicewise.spec.config import ComputeConfig, ModelConfig
-from slicewise.spec.config_file import load_config
 from slicewise.spec.errors import InputError
 
 Prompt = str | list[Message]
@@ -38,26 +34,27 @@ Prompt = str | list[Message]
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Model:
-    """`logits` and `generate` are public. The fields are not."""
+    """A model on its devices. Get one from `slicewise.load`."""
 
-    weights: Weights
-    shape: ModelConfig
-    context: int
-    compute: ComputeConfig
-    tokenizer: Tokenizer | None
-    mesh: Mesh
-    end_tokens: Sequence[int] = ()
+    _weights: Weights
+    _shape: ModelConfig
+    _context: int
+    _compute: ComputeConfig
+    _tokenizer: Tokenizer | None
+    _mesh: Mesh
+    _end_tokens: Sequence[int] = ()
+    _reports_mbu: bool = False  # which on a CPU takes a measurement of its memory
 
     def logits(self, token_ids: ArrayLike) -> np.ndarray:
         """[batch, length] token ids to [batch, length, vocab] float32 scores."""
-        ids, model = np.asarray(token_ids), self.shape
+        ids, model = np.asarray(token_ids), self._shape
         if ids.ndim != 2 or not ids.size or ids.dtype.kind not in "iu":
             raise InputError(f"token_ids should be [batch, length] integers, not {ids.shape}")
         self._check_ids(ids)
         if model.positions == "learned" and ids.shape[1] > model.max_positions:
             raise InputError(f"the model has {model.max_positions} positions; give fewer tokens")
-        with jax.set_mesh(self.mesh):
-            return np.asarray(_logits(self.weights, ids.astype(np.int32), model, self.compute))
+        with jax.set_mesh(self._mesh):
+            return np.asarray(_logits(self._weights, ids.astype(np.int32), model, self._compute))
 
     def generate(
         self,
@@ -77,26 +74,22 @@ class Model:
         prompt's text as it comes.
         """
         check_sampling(max_tokens, temperature, top_k, top_p, seed)
-        if self.tokenizer is None:
+        if (tokenizer := self._tokenizer) is None:
             raise InputError("the model has no tokenizer; put a tokenizer.json in its folder")
         alone = isinstance(prompt, str) or any(isinstance(one, dict) for one in prompt)
         prompts: Any = [prompt] if alone else prompt
         stops = [text for text in ([stop] if isinstance(stop, str) else stop) if text]
-        rows = [self._start(self.tokenizer, one, stops) for one in prompts]
-        size = min(self.tokenizer.size, self.shape.vocab_size)
+        if not (rows := [self._start(tokenizer, one, stops, max_tokens) for one in prompts]):
+            return []
+        size = min(tokenizer.size, self._shape.vocab_size)
         choice = Choice(float(temperature), min(top_k or size, size), float(top_p), np.uint32(seed))
-        sampler = Sampler(self.weights, self.shape, self.compute, self.context, size)
+        sampler = Sampler(self._weights, self._shape, self._compute, self._context, size)
         times = []
-        with jax.set_mesh(self.mesh):
-            for tokens in (
-                sampler.sample([row.prompt for row in rows], max_tokens, choice) if rows else ()
-            ):
+        with jax.set_mesh(self._mesh):
+            for tokens in sampler.sample([row.prompt for row in rows], max_tokens, choice):
                 times.append(time.perf_counter())
                 for row, token in zip(rows, tokens, strict=True):
-                    if not row.stopped:
-                        row.add(token)
-                    if len(times) == max_tokens:
-                        row.stopped = row.stopped or "length"
+                    row.add(token)
                 if stream and (text := rows[0].fresh_text()):
                     stream(text)
                 if all(row.stopped for row in rows):
@@ -107,23 +100,29 @@ class Model:
         ]
         return results[0] if alone else results
 
-    def _start(self, tokenizer: Tokenizer, prompt: Prompt, stops: list[str]) -> Continuation:
-        ends = [*tokenizer.end, *self.end_tokens]
+    def _start(
+        self, tokenizer: Tokenizer, prompt: Prompt, stops: list[str], max_tokens: int
+    ) -> Continuation:
+        ends = {*tokenizer.end, *self._end_tokens}
         if isinstance(prompt, str):
             given, newline = tokenizer.encode([prompt.encode(errors="replace").decode(), "\n"])
             ids = [*tokenizer.start, *map(int, given)] or [*map(int, newline)] or [0]
         else:
-            text = Template(tokenizer, datetime.now()).ask("prompt", as_messages(prompt), None)
+            text = Template(tokenizer, date.today()).ask("prompt", as_messages(prompt), None)
             ids = tokenizer.portable.encode([text.encode(errors="replace").decode()])[0]
-            ends += turn_end(tokenizer)
+            ends.update(self._turn_end)
         self._check_ids(np.array(ids))
         # A special token decodes to no text, so as a stop it is known by its id.
-        special = [one[0] for one in tokenizer.encode(stops) if len(one) == 1]
-        special = [int(token) for token in special if not tokenizer.decode([token])]
-        return Continuation(tokenizer, ids, {*ends, *special}, stops)
+        single = [int(one[0]) for one in tokenizer.encode(stops) if len(one) == 1]
+        ends.update(token for token in single if not tokenizer.decode([token]))
+        return Continuation(tokenizer, ids, ends, stops, max_tokens)
+
+    @cached_property
+    def _turn_end(self) -> list[int]:
+        return turn_end(self._tokenizer) if self._tokenizer else []
 
     def _check_ids(self, ids: np.ndarray) -> None:
-        size = self.shape.vocab_size
+        size = self._shape.vocab_size
         if len(outside := ids[(ids < 0) | (ids >= size)]):
             raise InputError(f"token {outside[0]} is outside the model's vocabulary of {size}")
 
@@ -131,10 +130,11 @@ class Model:
         """For each row. The median leaves out the prompt and compiling."""
         if len(times) < 4:
             return {"tokens_per_second": None, "mbu": None}
-        speed, peak = 1 / float(np.median(np.diff(times))), peak_bandwidth(self.mesh)
-        lengths = [min(len(row.prompt) + len(times) // 2, self.context) for row in rows]
-        wide = self.compute.dtype == "float32" or self.mesh.devices.flat[0].platform == "cpu"
-        read = bytes_per_step(self.weights, self.shape, lengths, 4 if wide else 2)
+        speed = 1 / float(np.median(np.diff(times)))
+        peak = peak_bandwidth(self._mesh) if self._reports_mbu else None
+        lengths = [min(len(row.prompt) + len(times) // 2, self._context) for row in rows]
+        wide = self._compute.dtype == "float32" or self._mesh.devices.flat[0].platform == "cpu"
+        read = bytes_per_step(self._weights, self._shape, lengths, 4 if wide else 2)
         return {"tokens_per_second": speed, "mbu": read * speed / peak if peak else None}
 
 
@@ -153,24 +153,12 @@ def check_sampling(
             raise InputError(message)
 
 
-def load_model(
-    model: str | os.PathLike[str] | Source, dtype: str, devices: int | None = None
-) -> Model:
-    """Sharded over the devices at hand. Weights stored in bf16 stay so, whatever the arithmetic."""
-    wanted = load_config(None, {"compute.dtype": dtype}).compute
-    source = model if isinstance(model, Source) else open_source(model)
+def load_model(name: str | os.PathLike[str], dtype: str, devices: int | None = None) -> Model:
+    source = open_source(name)
     tokenizer = load_tokenizer(source.tokenizer) if source.tokenizer else None
-    found = start_devices(devices)
-    mesh, compute = (
-        inference_mesh(source.model, found),
-        choose_compute(wanted, found[0], source.model),
-    )
-    narrow = jnp.uint16 if found[0].platform == "cpu" else jnp.bfloat16
-    held = narrow if "bfloat16" in (compute.dtype, source.dtype) else jnp.float32
-    weights = read_weights(source, mesh, held)
-    return Model(
-        weights, source.model, source.context, compute, tokenizer, mesh, stop_tokens(source)
-    )
+    weights, compute, mesh = load_weights(source, dtype, devices)
+    ends = stop_tokens(source)
+    return Model(weights, source.model, source.context, compute, tokenizer, mesh, ends, True)
 
 
 @partial(jax.jit, static_argnames=("model", "compute"))

@@ -48,7 +48,7 @@ def open_checkpoint(name: str) -> "Checkpoint | None":
 class Checkpoint:
     """It holds no config. The shape is read from the arrays, and the rest is given or known."""
 
-    lora, text_only = LoraConfig(), False
+    lora = LoraConfig()
 
     def __init__(self, name: str, items: Place, words: list[str]) -> None:
         from slicewise.maxtext.arrays import open_arrays
@@ -77,16 +77,20 @@ class Checkpoint:
     @cached_property
     def fingerprint(self) -> str:
         """From the norms, which any training changes, and which are small."""
-        paths = [path for path, one in self._table.items() if one.role == "scale"]
-        norms = (self.read(path, (slice(None),) * len(self._table[path].shape)) for path in paths)
-        return hashlib.sha256(b"".join(norm.tobytes() for norm in norms)).hexdigest()[:16]
+        digest = hashlib.sha256()
+        for path, one in self._table.items():
+            if one.role == "scale":
+                digest.update(self._read(path, [slice(0, n) for n in one.shape]).tobytes())
+        return digest.hexdigest()[:16]
 
-    def read(self, path: str, index: tuple[slice, ...]) -> np.ndarray:
-        """A part of one of our parameters, in float32. Only that part is read."""
+    def fill(self, target: np.ndarray, path: str, part: list[slice]) -> None:
+        """With a part of one of our parameters. Only that part is read."""
+        target[...] = self._read(path, list(part))
+
+    def _read(self, path: str, part: list[slice]) -> np.ndarray:
         import tensorstore as ts
 
         one, size, own = self._table[path], self.model.head_dim, self._arrays[path]
-        part = [slice(*cut.indices(n)[:2]) for cut, n in zip(index, one.shape, strict=True)]
         arrays = [own[n] for n in one.layers[part.pop(0)]] if one.layers else [own[None]]
         axes, features = one.axes[bool(one.layers) :], None
         if "heads" in axes:

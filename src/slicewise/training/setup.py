@@ -189,9 +189,6 @@ def _facts(trainer: Trainer, changes: list[str], corpora: list[Corpus]) -> dict[
     facts |= report.model_facts(config)
     if base := trainer.base:
         facts["From"] = "; ".join([facts["From"], *base.remarks])
-        # A config written for another model can bring its tokenizer along unnoticed.
-        if base.tokenizer not in (None, config.data.tokenizer):
-            facts["From"] += f"; data.tokenizer={config.data.tokenizer} replaces its own"
     where = counted(program.mesh.size, f"{program.device.device_kind} device")
     if jax.process_count() > 1 or program.slices > 1:
         where += f" on {counted(jax.process_count(), 'host')} in {counted(program.slices, 'slice')}"
