@@ -23,7 +23,8 @@ def compile_layer(experts, device):
     from slicewise.parallel.kernels import choose_compute
     from slicewise.parallel.mesh import inference_mesh
     from slicewise.parallel.sharding import described
-    from slicewise.spec.config import ComputeConfig, ModelConfig
+    from slicewise.spec.config import ComputeConfig
+    from slicewise.spec.model import ModelConfig
     from slicewise.spec.parameters import BLOCKS
 
     keys = {"width": WIDTH, "expert_width": EXPERT_WIDTH, "experts_per_token": CHOSEN}

@@ -5,8 +5,9 @@ from typing import Any
 
 from slicewise.families.catalogue import BUILT_IN
 from slicewise.families.family import Family
-from slicewise.spec.config import OPTIMIZERS, ModelConfig, OptimConfig
+from slicewise.spec.config import OPTIMIZERS, OptimConfig
 from slicewise.spec.errors import InputError
+from slicewise.spec.model import ModelConfig
 from slicewise.spec.parameters import BLOCKS, Parameter
 from slicewise.spec.registry import Kind, register
 

@@ -31,7 +31,7 @@ def needs_compiler(test):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ("--on v6e-16", "pip install '.[tpu]'"),
+        ("--on v6e-16", "pip install 'slicewise[tpu]'"),
         ("--on h100-8", "pip install '.[cuda-compiler]'"),
         ("--on h100-16", "use --on h100-8 --slices 2"),
         ("--on h100-8 --save step.zip", "--save is for TPUs"),

@@ -18,7 +18,7 @@ from slicewise.families.catalogue import write_model as express
 from slicewise.families.resolve import resolve_config
 from slicewise.families.source import open_source
 from slicewise.inference.loading import read_weights
-from slicewise.spec.config import ModelConfig
+from slicewise.spec.model import ModelConfig
 
 UP = "model.layers.1.mlp.up_proj.weight"
 

@@ -8,7 +8,8 @@ from support import assert_close, mesh_of, on_mesh, packed_batch, random_weights
 
 from slicewise.data.packing import pack
 from slicewise.model.weights import initial_weights
-from slicewise.spec.config import ComputeConfig, LoraConfig, ModelConfig
+from slicewise.spec.config import ComputeConfig, LoraConfig
+from slicewise.spec.model import ModelConfig
 from slicewise.spec.parameters import parameter_table
 from slicewise.training.gradients import loss_and_gradients
 

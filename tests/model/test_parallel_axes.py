@@ -9,7 +9,8 @@ from support import assert_close, mesh_of, on_mesh, packed_batch, random_weights
 
 from slicewise.data.packing import pack
 from slicewise.parallel.pipeline import stage_order
-from slicewise.spec.config import ComputeConfig, LoraConfig, ModelConfig
+from slicewise.spec.config import ComputeConfig, LoraConfig
+from slicewise.spec.model import ModelConfig
 from slicewise.training.gradients import loss_and_gradients
 
 SMALL = {"layers": 4, "width": 16, "heads": 4, "kv_heads": 2, "mlp_width": 20, "vocab_size": 37}

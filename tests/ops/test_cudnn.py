@@ -12,8 +12,9 @@ from slicewise import InputError
 from slicewise.ops import cudnn
 from slicewise.ops.attention import Scoring, attention
 from slicewise.parallel.kernels import choose_attention, speeds_up
-from slicewise.spec.config import ComputeConfig, ModelConfig
+from slicewise.spec.config import ComputeConfig
 from slicewise.spec.config_file import load_config
+from slicewise.spec.model import ModelConfig
 from slicewise.training.program import Program
 
 H100 = SimpleNamespace(

@@ -9,7 +9,7 @@ from support import assert_close, mesh_of, placed
 from slicewise.model.router import route
 from slicewise.ops import grouped
 from slicewise.ops.experts import through_experts
-from slicewise.spec.config import ModelConfig
+from slicewise.spec.model import ModelConfig
 
 normal = partial(np.random.default_rng(0).standard_normal, dtype=np.float32)
 

@@ -7,7 +7,8 @@ import pytest
 
 from slicewise.parallel import kernels
 from slicewise.parallel.backend import add_flags
-from slicewise.spec.config import ComputeConfig, ModelConfig
+from slicewise.spec.config import ComputeConfig
+from slicewise.spec.model import ModelConfig
 
 
 def test_a_users_own_flag_wins(monkeypatch):

@@ -2,8 +2,9 @@ import pytest
 
 from slicewise import InputError
 from slicewise.spec.cluster import parse_slice
-from slicewise.spec.config_file import RECIPES, load_config
+from slicewise.spec.config_file import load_config
 from slicewise.spec.parameters import parameter_count
+from slicewise.spec.yaml_file import RECIPES
 
 
 @pytest.mark.parametrize(

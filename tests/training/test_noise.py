@@ -6,7 +6,8 @@ import pytest
 from support import column, mesh_of, on_mesh, packed_batch, random_weights, train
 
 import slicewise
-from slicewise.spec.config import ComputeConfig, LoraConfig, ModelConfig
+from slicewise.spec.config import ComputeConfig, LoraConfig
+from slicewise.spec.model import ModelConfig
 from slicewise.training.gradients import loss_and_gradients
 from slicewise.training.noise import NoiseScale, noise_figures, spread_of
 

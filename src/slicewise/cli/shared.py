@@ -23,7 +23,8 @@ if TYPE_CHECKING:
 
 def _complete(incomplete: str) -> list[str]:
     """Keys, recipes and YAML files. With no match, as for a key's value, the shell offers files."""
-    from slicewise.spec.config_file import KEYS, RECIPES
+    from slicewise.spec.config_file import KEYS
+    from slicewise.spec.yaml_file import RECIPES
 
     at = int(os.getenv("COMP_CWORD", 1))  # bash makes a word of the `=`
     if "=" in os.getenv("COMP_WORDS", "").split()[at - 1 : at + 1]:

@@ -17,9 +17,9 @@ from slicewise.families import (
 )
 from slicewise.families.family import Family, Json
 from slicewise.families.rope import write_scaling
-from slicewise.spec.config import ModelConfig
 from slicewise.spec.config_file import flatten, make_config
 from slicewise.spec.errors import InputError
+from slicewise.spec.model import ModelConfig
 from slicewise.spec.registry import added, find
 
 BUILT_IN = {

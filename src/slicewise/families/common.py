@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from slicewise.families.family import Json
 from slicewise.families.rope import read_rope, write_rope
-from slicewise.spec.config import ModelConfig
 from slicewise.spec.errors import InputError
+from slicewise.spec.model import ModelConfig
 
 MODULES = {
     "model.embed_tokens": "embedding",

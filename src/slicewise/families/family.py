@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from itertools import product
 from typing import Any, NamedTuple
 
-from slicewise.spec.config import ModelConfig
+from slicewise.spec.model import ModelConfig
 from slicewise.spec.parameters import parameter_table
 
 Json = dict[str, Any]

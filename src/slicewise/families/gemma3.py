@@ -3,7 +3,7 @@
 from slicewise.families import common, gemma2
 from slicewise.families.family import Family, Json
 from slicewise.families.rope import read_scaling, write_scaling
-from slicewise.spec.config import ModelConfig
+from slicewise.spec.model import ModelConfig
 
 _DEFAULTS = gemma2.DEFAULTS | {
     "vocab_size": 262_208,

@@ -2,7 +2,7 @@
 
 from slicewise.families.common import read_activation, write_activation
 from slicewise.families.family import Family, Json
-from slicewise.spec.config import ModelConfig
+from slicewise.spec.model import ModelConfig
 
 _FIELDS = {  # with their defaults
     "layers": ("n_layer", 12),

@@ -2,7 +2,7 @@
 
 from slicewise.families import common
 from slicewise.families.family import Family, Json
-from slicewise.spec.config import ModelConfig
+from slicewise.spec.model import ModelConfig
 
 
 def _read(config: Json) -> Json:

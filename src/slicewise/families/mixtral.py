@@ -2,7 +2,7 @@
 
 from slicewise.families import common, mistral
 from slicewise.families.family import Family, Json
-from slicewise.spec.config import ModelConfig
+from slicewise.spec.model import ModelConfig
 
 _DEFAULTS = mistral.DEFAULTS | {
     "rms_norm_eps": 1e-5,

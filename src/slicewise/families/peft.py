@@ -6,7 +6,8 @@ from collections.abc import Mapping
 import numpy as np
 
 from slicewise.families.family import Family, Json
-from slicewise.spec.config import LoraConfig, ModelConfig
+from slicewise.spec.config import LoraConfig
+from slicewise.spec.model import ModelConfig
 from slicewise.spec.parameters import parameter_table
 
 

@@ -2,7 +2,7 @@
 
 from slicewise.families import common, qwen2
 from slicewise.families.family import Family, Json
-from slicewise.spec.config import ModelConfig
+from slicewise.spec.model import ModelConfig
 
 _FIELDS = {  # with their defaults
     "experts": ("num_experts", 128),

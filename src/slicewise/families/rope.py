@@ -1,8 +1,8 @@
 """RoPE's fields: `rope_parameters` in transformers 5, `rope_theta` and `rope_scaling` in 4."""
 
 from slicewise.families.family import Json
-from slicewise.spec.config import ModelConfig, RopeScaling, yarn_magnitude
 from slicewise.spec.errors import InputError
+from slicewise.spec.model import ModelConfig, RopeScaling, yarn_magnitude
 
 _FACTOR = {"factor": "factor"}
 _ORIGINAL = _FACTOR | {"original_positions": "original_max_position_embeddings"}

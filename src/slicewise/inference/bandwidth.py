@@ -7,8 +7,8 @@ import numpy as np
 from jax.sharding import Mesh
 
 from slicewise.model.layer import Weights
-from slicewise.spec.config import ModelConfig
 from slicewise.spec.hardware import find_device_kind
+from slicewise.spec.model import ModelConfig
 
 
 def bytes_per_step(weights: Weights, model: ModelConfig, lengths: list[int], itemsize: int) -> int:

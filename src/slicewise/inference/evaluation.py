@@ -17,7 +17,8 @@ from slicewise.model.decoder import summed_loss
 from slicewise.model.layer import Weights
 from slicewise.parallel.mesh import batch_reader, describe_batch
 from slicewise.parallel.sharding import precision
-from slicewise.spec.config import ComputeConfig, ModelConfig
+from slicewise.spec.config import ComputeConfig
+from slicewise.spec.model import ModelConfig
 
 
 def evaluate(

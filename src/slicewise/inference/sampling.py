@@ -14,7 +14,8 @@ from slicewise.model.cache import Cache, empty_cache
 from slicewise.model.decoder import decoder, logits
 from slicewise.model.layer import Weights
 from slicewise.parallel.sharding import on_cpu, precision, shard
-from slicewise.spec.config import ComputeConfig, ModelConfig
+from slicewise.spec.config import ComputeConfig
+from slicewise.spec.model import ModelConfig
 
 _FEWEST_SLOTS = 256
 

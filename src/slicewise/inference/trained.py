@@ -26,8 +26,9 @@ from slicewise.inference.sampling import Choice, Sampler
 from slicewise.model.decoder import decoder, logits
 from slicewise.model.layer import Weights
 from slicewise.parallel.sharding import precision, shard
-from slicewise.spec.config import ComputeConfig, ModelConfig
+from slicewise.spec.config import ComputeConfig
 from slicewise.spec.errors import InputError
+from slicewise.spec.model import ModelConfig
 
 Prompt = str | list[Message]
 

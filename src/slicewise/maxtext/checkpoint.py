@@ -12,9 +12,10 @@ import numpy as np
 from slicewise.files.places import Place, is_file, locate
 from slicewise.maxtext.line import Keys, Line, named_models, read_line
 from slicewise.maxtext.model import FOLDED_QUERIES, model_keys, pairs_are_neighbours
-from slicewise.spec.config import LoraConfig, ModelConfig
+from slicewise.spec.config import LoraConfig
 from slicewise.spec.config_file import load_config
 from slicewise.spec.errors import InputError
+from slicewise.spec.model import ModelConfig
 from slicewise.spec.parameters import parameter_table
 
 # What decides the arithmetic, and does not show in the arrays' shapes.

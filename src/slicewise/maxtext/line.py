@@ -12,8 +12,8 @@ from typing import Any
 import yaml
 from pydantic import TypeAdapter
 
-from slicewise.spec.config_file import parse_yaml, read_yaml
 from slicewise.spec.errors import InputError
+from slicewise.spec.yaml_file import parse_yaml, read_yaml
 
 Keys = dict[str, Any]
 _TYPES: dict[type, TypeAdapter[Any]] = {

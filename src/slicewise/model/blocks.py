@@ -11,7 +11,7 @@ from slicewise.model.layer import Hidden, Layer
 from slicewise.model.router import route
 from slicewise.ops.experts import Linear, through_experts
 from slicewise.parallel.sharding import shard
-from slicewise.spec.config import ModelConfig
+from slicewise.spec.model import ModelConfig
 from slicewise.spec.registry import find
 
 Block = Callable[[Hidden, Layer], Hidden]

@@ -8,7 +8,7 @@ from jaxtyping import Array, Float, Int
 
 from slicewise.ops.attention import masked_attention
 from slicewise.parallel.sharding import layout, layout_of, on_cpu, per_device, shard
-from slicewise.spec.config import ModelConfig
+from slicewise.spec.model import ModelConfig
 
 
 class Cache(NamedTuple):

@@ -15,7 +15,8 @@ from slicewise.model.stack import Carry, run_layers
 from slicewise.ops import loss
 from slicewise.ops.embedding import look_up
 from slicewise.parallel.context import striped
-from slicewise.spec.config import ComputeConfig, ModelConfig
+from slicewise.spec.config import ComputeConfig
+from slicewise.spec.model import ModelConfig
 
 
 class Sums(NamedTuple):

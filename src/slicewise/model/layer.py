@@ -16,7 +16,8 @@ from slicewise.ops.attention import Scoring, attention
 from slicewise.ops.matmul import matmul
 from slicewise.parallel.context import stripe_count
 from slicewise.parallel.sharding import shard
-from slicewise.spec.config import ComputeConfig, ModelConfig
+from slicewise.spec.config import ComputeConfig
+from slicewise.spec.model import ModelConfig
 
 Weights = dict[str, Array]
 Hidden = Float[Array, "batch seq width"]

@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float, Int
 from slicewise.ops.matvec import cast
 from slicewise.parallel.context import stripe_count
 from slicewise.parallel.sharding import layout_of, per_device, shard
-from slicewise.spec.config import ModelConfig
+from slicewise.spec.model import ModelConfig
 
 
 class Routing(NamedTuple):

@@ -13,7 +13,8 @@ from slicewise.model.cache import Cache
 from slicewise.model.layer import Hidden, Rows, Weights
 from slicewise.model.router import Routing, no_routing
 from slicewise.parallel.pipeline import pipelined, stage_count, stage_order
-from slicewise.spec.config import ComputeConfig, ModelConfig
+from slicewise.spec.config import ComputeConfig
+from slicewise.spec.model import ModelConfig
 from slicewise.spec.parameters import parameter_table
 from slicewise.spec.remat import KEPT
 

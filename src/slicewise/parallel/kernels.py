@@ -2,9 +2,10 @@
 
 from slicewise.parallel.backend import cpu_features
 from slicewise.parallel.devices import Device
-from slicewise.spec.config import ComputeConfig, ModelConfig
+from slicewise.spec.config import ComputeConfig
 from slicewise.spec.errors import InputError
 from slicewise.spec.hardware import find_device_kind
+from slicewise.spec.model import ModelConfig
 
 
 def choose_compute(

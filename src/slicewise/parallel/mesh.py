@@ -13,9 +13,10 @@ from slicewise.data.batch import Batch
 from slicewise.parallel.devices import Device
 from slicewise.parallel.sharding import described
 from slicewise.spec.axes import MESH_AXES
-from slicewise.spec.config import MeshConfig, ModelConfig
+from slicewise.spec.config import MeshConfig
 from slicewise.spec.errors import InputError
 from slicewise.spec.mesh import splittable
+from slicewise.spec.model import ModelConfig
 
 
 def slice_of(device: Device) -> int:

@@ -57,7 +57,7 @@ def prepare_compiler(target: Slice) -> None:
     elif find_spec("libtpu") is None:
         raise InputError(
             "compile needs the TPU compiler, which runs on x86-64 Linux; "
-            "in the Slicewise folder, run: pip install '.[tpu]'"
+            "run: pip install 'slicewise[tpu]'"
         )
     # A step that came from JAX's cache can't be saved again whole.
     os.environ.update(_OFFLINE, JAX_ENABLE_COMPILATION_CACHE="false")

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from slicewise.spec.model import ModelConfig, RopeScaling, yarn_magnitude  # noqa: F401
+from slicewise.spec.model import ModelConfig
 from slicewise.spec.section import (
     AnyCase,
     Count,

@@ -1,6 +1,7 @@
 """Model FLOPs: the arithmetic that a token needs, with no recomputation counted."""
 
-from slicewise.spec.config import LoraConfig, ModelConfig
+from slicewise.spec.config import LoraConfig
+from slicewise.spec.model import ModelConfig
 from slicewise.spec.parameters import active_parameters, adapter_table
 
 

@@ -5,8 +5,9 @@ from collections.abc import Mapping
 from functools import cache
 
 from slicewise.spec.axes import MESH_AXES, REPLICA_AXES, RULES
-from slicewise.spec.config import Config, Degrees, ModelConfig
+from slicewise.spec.config import Config, Degrees
 from slicewise.spec.errors import InputError
+from slicewise.spec.model import ModelConfig
 
 
 def mesh_shape(config: Config, devices: int, slices: int) -> dict[str, int]:

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from slicewise.spec.config import LoraConfig, ModelConfig
+from slicewise.spec.config import LoraConfig
 from slicewise.spec.errors import InputError
+from slicewise.spec.model import ModelConfig
 from slicewise.spec.registry import find
 
 _MUP_HEAD_DIM = 32  # muP's scores shrink as 1 / head_dim, and are the usual ones at this size

@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from slicewise.spec.config import Config
-from slicewise.spec.config_file import config_path, flatten, given_keys, read_yaml
+from slicewise.spec.config_file import config_path, flatten, given_keys
 from slicewise.spec.errors import InputError
+from slicewise.spec.yaml_file import read_yaml
 
 Keys = dict[str, Any]
 Axis = dict[str, list[str]]  # by each value's label, the overrides that set it

@@ -23,37 +23,29 @@ def compile_ahead(program: Program, target: Slice, save_as: str | None = None) -
 
         assume_hopper()
     started, capacity = time.perf_counter(), target.accelerator.memory
-    needed, compiled = None, None
+    needed, compiled, everything = None, None, None
     if program.memory.bytes_on_device < capacity:  # otherwise the answer is known
         try:
-            everything = executables.compile_all(program) if save_as else None
-            compiled = (
-                everything.steps[program.config.data.batch_size]
-                if everything
-                else program.compile()
-            )
+            if save_as:
+                everything = executables.compile_all(program)
+                compiled = everything.steps[program.config.data.batch_size]
+            else:
+                compiled = program.compile()
             needed = step_bytes(compiled)
         except jax.errors.JaxRuntimeError as error:
-            if "RESOURCE_EXHAUSTED" not in str(error) or "hbm" not in str(error).lower():
-                raise RunError(f"the compiler refused the step: {str(error)[:2000]}") from error
-            if used := _OUT_OF_MEMORY.search(str(error)):
-                needed = int(float(used[2]) * 1024 ** (1 + "KMGT".index(used[3])))
-                needed += 0 if used[1] == "Used " else program.memory.bytes_on_device
+            needed = _bytes_refused(str(error), program)
     seconds = time.perf_counter() - started
     fits = compiled is not None and (needed or 0) <= capacity
     if fits and save_as and everything:
         executables.save(program, everything, save_as)
-    text = (compiled.as_text() or "") if compiled else ""
-    # On TPUs, what crosses slices is named as such. On GPUs only the devices' numbers tell.
-    collectives = (
-        find_collectives(text, target.chips if program.device.platform == "gpu" else None)
-        if text
-        else []
-    )
-    memory: Any = compiled.memory_analysis() if compiled else None
-    on_host = (
-        memory.host_argument_size_in_bytes + memory.host_temp_size_in_bytes if memory else None
-    )
+    collectives, host_gib = None, None
+    if compiled:
+        # On TPUs, what crosses slices is named as such. On GPUs only the devices' numbers tell.
+        in_slice = target.chips if program.device.platform == "gpu" else None
+        found = find_collectives(compiled.as_text() or "", in_slice)
+        collectives = [one._asdict() for one in found]
+        memory: Any = compiled.memory_analysis()
+        host_gib = (memory.host_argument_size_in_bytes + memory.host_temp_size_in_bytes) / 2**30
     return {
         "chips": target.chips * program.slices,
         "slices": program.slices,
@@ -61,14 +53,24 @@ def compile_ahead(program: Program, target: Slice, save_as: str | None = None) -
         "mesh": dict(program.mesh.shape),
         "hbm_gib": needed / 2**30 if needed else None,
         "state_gib": program.memory.bytes_on_device / 2**30,
-        "host_gib": None if on_host is None else on_host / 2**30,
+        "host_gib": host_gib,
         "capacity_gib": capacity / 2**30,
         "fits": fits,
         "advice": [] if fits else _advice(program, capacity),
         "compile_seconds": seconds,
         "saved": save_as if fits else None,
-        "collectives": [one._asdict() for one in collectives] if compiled else None,
+        "collectives": collectives,
     }
+
+
+def _bytes_refused(error: str, program: Program) -> int | None:
+    """What a step needs that is too large to compile, if the compiler says."""
+    if "RESOURCE_EXHAUSTED" not in error or "hbm" not in error.lower():
+        raise RunError(f"the compiler refused the step: {error[:2000]}")
+    if not (used := _OUT_OF_MEMORY.search(error)):
+        return None
+    size = int(float(used[2]) * 1024 ** (1 + "KMGT".index(used[3])))
+    return size if used[1] == "Used " else size + program.memory.bytes_on_device
 
 
 def _advice(program: Program, capacity: int) -> list[str]:

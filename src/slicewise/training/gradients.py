@@ -17,7 +17,8 @@ from slicewise.model.weights import with_frozen
 from slicewise.parallel.pipeline import stage_count
 from slicewise.parallel.sharding import degrees, gather_over, layout_of, precision, shard
 from slicewise.spec.axes import REPLICA_AXES
-from slicewise.spec.config import ComputeConfig, LoraConfig, ModelConfig
+from slicewise.spec.config import ComputeConfig, LoraConfig
+from slicewise.spec.model import ModelConfig
 from slicewise.training.noise import spread_of
 
 Totals = tuple[Sums, Weights]  # with the gradients, also summed over the counted tokens

@@ -16,11 +16,12 @@ from slicewise.parallel.flags import compiler_options
 from slicewise.parallel.kernels import choose_attention, choose_compute, speeds_up
 from slicewise.parallel.mesh import count_slices, describe_batch, make_mesh
 from slicewise.parallel.sharding import described
-from slicewise.spec.config import ComputeConfig, Config, ModelConfig
+from slicewise.spec.config import ComputeConfig, Config
 from slicewise.spec.errors import InputError
 from slicewise.spec.flops import flops_per_token
 from slicewise.spec.hardware import Accelerator, find_device_kind
 from slicewise.spec.mesh import mesh_shape, microbatches, with_batch
+from slicewise.spec.model import ModelConfig
 from slicewise.training import diloco
 from slicewise.training.memory import Memory
 from slicewise.training.step import Controls, train_step

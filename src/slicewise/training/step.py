@@ -13,7 +13,8 @@ from slicewise.data.batch import Batch
 from slicewise.model.layer import Weights
 from slicewise.model.router import Routing
 from slicewise.parallel.sharding import degrees, layout_of
-from slicewise.spec.config import ComputeConfig, LoraConfig, ModelConfig, OptimConfig
+from slicewise.spec.config import ComputeConfig, LoraConfig, OptimConfig
+from slicewise.spec.model import ModelConfig
 from slicewise.spec.parameters import Table, trained_table
 from slicewise.training.gradients import loss_and_gradients
 from slicewise.training.noise import noise_figures
