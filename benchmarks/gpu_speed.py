@@ -10,8 +10,9 @@ import subprocess
 import sys
 from pathlib import Path
 
-from train_speed import WARM_UP, Trainer, job, with_spread
+from train_speed import Trainer, job, with_spread
 
+WARM_UP = 2
 _LLAMA = dict(layers=28, width=1536, heads=12, kv_heads=2, mlp_width=8960, tie_embeddings=True)
 JOBS = {
     "GPT-2 124M": job(32, 1024, preset="gpt2", layers=12, width=768, heads=12, vocab_size=50_304),

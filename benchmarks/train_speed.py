@@ -26,7 +26,6 @@ JOBS = {
     "110m": job(1, 1024, layers=12, width=768, heads=12, mlp_width=2048, vocab_size=16_384),
 }
 HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1", "THP_MEM_ALLOC_ENABLE": "1"}
-WARM_UP = 2
 
 
 class Trainer:
@@ -48,6 +47,11 @@ class Trainer:
         print(file=self.process.stdin, flush=True)
         self.facts |= self._reply()
         return self.facts["seconds"]
+
+    def steady_step(self) -> float:
+        """The second of two. A virtual machine takes back the free memory of a waiting process."""
+        self.step()
+        return self.step(pause=0)
 
     def finish(self) -> float:
         """The peak memory in GiB: the GPU's, or else the process's."""
@@ -113,8 +117,8 @@ def main() -> None:
     trainers = start_trainers(options)
     ours = trainers[0]
     limit = Trainer([sys.executable], "matmul_worker.py", ours.facts["flops"], **HUGE_PAGES)
-    turns = range(WARM_UP + options.rounds)
-    rounds = [{t: t.step() for t in (limit, *trainers)} for _ in turns][WARM_UP:]
+    turns = range(1 + options.rounds)
+    rounds = [{t: t.steady_step() for t in (limit, *trainers)} for _ in turns][1:]
     memory = {t: t.finish() for t in (limit, *trainers)}
     data = JOBS[options.job]["data"]
     print(f"{'':50}Tokens/s   GiB  Slicewise's speed over it (quartiles)")

@@ -19,6 +19,8 @@ OPTIONS: dict[str, tuple[str, ...]] = {
         "xla_tpu_enable_async_collective_fusion_multiple_steps",
         "xla_tpu_overlap_compute_collective_tc",
     ),
+    # Or the optimizer's moments are copied before they are updated in place.
+    "cpu": ("xla_cpu_copy_insertion_use_region_analysis",),
     "gpu": ("xla_gpu_enable_latency_hiding_scheduler",),
 }
 
