@@ -23,7 +23,7 @@ def sums_and_gradients(function, hidden, head, targets, counted, z_loss=0.0, cap
 @pytest.mark.parametrize("degrees", [{}, {"fsdp": 2, "tensor": 4}])
 @pytest.mark.parametrize(("vocab", "cap"), [(37, 3.0), (40, 0.0)])
 def test_the_chunked_loss_matches_the_reference_forward_and_backward(
-    monkeypatch, degrees, vocab, cap
+    monkeypatch, capfd, degrees, vocab, cap
 ):
     monkeypatch.setitem(loss.CHUNK_LOGITS, "cpu", 1)
     monkeypatch.setattr(loss, "FEWEST_TOKENS", 7)  # no divisor of the tokens
@@ -38,6 +38,7 @@ def test_the_chunked_loss_matches_the_reference_forward_and_backward(
     )
     expected = sums_and_gradients(loss.reference_cross_entropy, *given)
     assert_close(sums_and_gradients(loss.cross_entropy, *given, **degrees), expected)
+    assert "Involuntary full rematerialization" not in capfd.readouterr().err
 
 
 def test_a_softmax_split_over_devices_gives_the_known_value():

@@ -66,7 +66,9 @@ def _fused_forward(
     vocab = head.shape[0]
     padding = -vocab % degrees().get("tensor", 1)
     used = cast(head, hidden.dtype)
-    used = shard(jnp.pad(used, ((0, padding), (0, 0))) if padding else used, "vocab", None)
+    if padding:  # split before it is gathered, or the compiler makes it whole on each device
+        used = shard(jnp.pad(used, ((0, padding), (0, 0))), "vocab", "width")
+    used = shard(used, "vocab", None)
     over_rows, over_vocab = layout_of(targets)[0], layout_of(used)[0]
     kernel = partial(_on_device, vocab=vocab, over_vocab=names(over_vocab), z_loss=z_loss, cap=cap)
     # Each result has a leading axis with a device's share of a sum.
@@ -80,7 +82,8 @@ def _fused_forward(
     )(shard(hidden, "batch", None, None), used, targets, counted)
     d_hidden = reshard(d_hidden.sum(0), layout_of(hidden)).astype(hidden.dtype)
     d_head = jax.lax.reduce_sum(d_head, (0,))  # `sum` would widen it first
-    d_head = shard(d_head, None, "width")[:vocab] if padding else d_head
+    if padding:
+        d_head = shard(shard(d_head, "vocab", "width"), None, "width")[:vocab]
     objective, nats = sums.sum(0)
     d_head = reshard(d_head, layout_of(head)).astype(head.dtype)
     return (objective, nats), (d_hidden, d_head)
