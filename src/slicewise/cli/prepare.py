@@ -5,7 +5,7 @@ from slicewise.report.terminal import counted
 
 
 def prepare(settings: Settings = None, as_json: Json = False) -> None:
-    """Tokenize data ahead of time. Training does this too, when it is needed.
+    """Tokenize data ahead of time, which train does when it must.
 
     \b
     Example:

@@ -7,7 +7,6 @@ from typing import Any
 import jax
 
 from slicewise.analysis.goodput import measure_goodput
-from slicewise.analysis.study import study
 from slicewise.data.packing import Span
 from slicewise.data.tokenizer import Bytes
 from slicewise.families.source import Source
@@ -16,7 +15,7 @@ from slicewise.inference.trained import Model
 from slicewise.model.layer import Weights
 from slicewise.parallel.hosts import gather, lost_touch
 from slicewise.report import training as report
-from slicewise.report.analysis import as_document
+from slicewise.report.analysis import analyze
 from slicewise.report.terminal import Terminal
 from slicewise.runs.history import read_history
 from slicewise.runs.mllog import write_mllog
@@ -110,8 +109,7 @@ def _write_reports(trainer: Trainer, page: bool) -> None:
     if folder.leads:
         try:
             if page:
-                document = as_document(study([str(folder.path)]))
-                folder.replace("report.html", document.page().encode())
+                folder.replace("report.html", analyze(str(folder.path)).page().encode())
             if trainer.config.run.mllog:
                 write_mllog(folder)
         except Exception as error:
