@@ -53,6 +53,12 @@ def test_a_table_as_spreadsheets_save_it_gives_the_clean_result(text, encoding):
     assert read(text, encoding) == read(CLEAN)
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("name", ["雮掯栉啮", "Ãœber-§±¶", "試験🙂"])
+def test_names_in_any_script_come_through(name, encoding):
+    assert name in by_name(read(CLEAN.replace("Zürich", name), encoding))
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [

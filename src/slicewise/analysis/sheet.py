@@ -2,6 +2,7 @@
 
 import csv
 import io
+import math
 import os
 import re
 import unicodedata
@@ -55,8 +56,10 @@ def read_sheet(path: str | os.PathLike[str], form: Form) -> Sheet:
 
     try:
         content = Path(os.path.expanduser(path)).read_bytes()
-        encodings = ["utf_8", "utf_16", "cp1252"]  # the three that spreadsheets save
-        text = str(from_bytes(content, cp_isolation=encodings, threshold=1).best() or "")
+        # The first that decodes, of the three that spreadsheets save, however odd its letters.
+        encodings = ["utf_8", "utf_16", "cp1252"]
+        readings = from_bytes(content, cp_isolation=encodings, threshold=math.inf)
+        text = str(min(readings, key=lambda one: encodings.index(one.encoding), default=""))
         delimiter, header, lines = _find_header(text, form)
         rows: dict[int, dict[str, Any]] = dict(_rows(header, lines, form))
         if not rows:
