@@ -107,8 +107,5 @@ def stage_order(layers: Any, stages: int, laps: int) -> Any:
 @partial(jax.jit, static_argnums=(1, 2, 3))
 def reordered(array: Array, stages: int, laps: int, axis: int) -> Array:
     """`stage_order` for a sharded array, along one of its axes."""
-
-    def reorder(y: Array) -> Array:
-        return stage_order(y.swapaxes(0, axis), stages, laps).swapaxes(0, axis)
-
-    return jax.sharding.auto_axes(reorder, out_sharding=layout_of(array))(array)
+    layers = gather_over(array, RULES["layers"]).swapaxes(0, axis)
+    return reshard(stage_order(layers, stages, laps).swapaxes(0, axis), layout_of(array))

@@ -124,6 +124,9 @@ class Memory:
                 bool({*names(entry)} & {*RULES["layers"]}) for entry in jax.typeof(x).sharding.spec
             )
             axis = next((axis for axis, by_stage in enumerate(split) if by_stage), None)
-            return x if axis is None else reordered(x, *(counts[::-1] if back else counts), axis)
+            if axis is None:
+                return x
+            # One at a time: with many queued, the collectives of CPU devices can deadlock.
+            return jax.block_until_ready(reordered(x, *(counts[::-1] if back else counts), axis))
 
         return jax.tree.map(one, tree) if min(counts) > 1 else tree
