@@ -7,6 +7,7 @@ import logging
 import re
 import sys
 import threading
+import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
@@ -184,6 +185,7 @@ def _report_failures_once() -> None:
     their event loop. Each of those then prints a stack of its own."""
     logging.getLogger("absl").addFilter(lambda record: "raised an exception" not in str(record.msg))
     logging.getLogger("asyncio").addFilter(lambda record: "OCDBT" not in str(record.exc_info))
+    warnings.filterwarnings("ignore", "coroutine '.*write_fragment' was never awaited")
     usual = sys.unraisablehook
     sys.unraisablehook = lambda it: str(it.exc_value) == "Event loop is closed" or usual(it)
 
