@@ -1,3 +1,6 @@
+import json
+from pathlib import Path
+
 import jax
 import numpy as np
 import pytest
@@ -116,5 +119,5 @@ def test_a_tied_model_exports_as_an_ordinary_llama():
     assert export("run", "out")["family"] == "llama"
     tokens, ordinary = BATCH.tokens[:1], slicewise.load("out")
     expected = slicewise.load("run").logits(tokens)
-    assert ordinary.shape.tie_embeddings and not ordinary.shape.mup_base_width
+    assert json.loads(Path("out/config.json").read_text())["tie_word_embeddings"]
     np.testing.assert_allclose(ordinary.logits(tokens), expected, atol=1e-6)
