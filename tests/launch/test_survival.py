@@ -64,6 +64,22 @@ def test_an_elastic_run_loses_a_slice_takes_it_back_and_stays_with_the_unbroken_
     assert column("run", "loss") == pytest.approx(column("whole", "loss"), abs=1e-4)
 
 
+def test_an_elastic_run_that_loses_a_slice_for_good_finishes_on_the_other():
+    options = ["--hosts=2", "--min-hosts=1", "--health-check=test ! -e down$SLICEWISE_SLICE"]
+    keys = [*KEYS, "checkpoint.every=10", "run.steps=200"]
+    job = start_command("launch", *options, *keys, "run.dir=run", "--json")
+    wait_until(lambda: len(events("save")) > 1, job)
+    Path("down1").touch()
+    psutil.Process(next(row["pid"] for row in events("start") if row["host"])).kill()
+    result = json.loads(finish(job)[0])
+
+    first, second = [row for row in events("start") if not row["host"]]
+    assert (first["hardware"], second["hardware"]) == ("2 x cpu", "1 x cpu")
+    assert 0 < second["step"] < result["steps"] == 200
+    train(*keys, "run.dir=whole", "checkpoint.every=0")
+    assert column("run", "loss") == pytest.approx(column("whole", "loss"), abs=1e-4)
+
+
 def test_hosts_save_by_one_clock_name_a_straggler_and_stop_together_at_ones_sigterm():
     keys = ["run.steps=1e6", "checkpoint.every=0", "checkpoint.seconds=6"]
     first, second = faulty_hosts("slow_data", *keys)
