@@ -25,7 +25,7 @@ def main() -> None:
 
     config = load_config(json.loads(sys.argv[1]), [f"compute.quantize={sys.argv[2]}"])
     program = Program.on(config, start_devices()[:1])
-    span = Span(Synthetic(config.model.vocab_size), 0, Synthetic.tokens)
+    span = Span(Synthetic(config.model.vocab_size), [(0, Synthetic.tokens)])
     batch_at = batch_reader(
         TrainSet([span], Mixture([1]), config.data.seq_len, 0).batch, program.batch
     )

@@ -78,7 +78,7 @@ def span_of(documents):
     for document in documents:
         writer.append(Tokens(np.array(document), np.array([0]), len(document)))
     writer.finish()
-    return Span(TokenStore(folder), 0, writer.tokens)
+    return Span(TokenStore(folder), [(0, writer.tokens)])
 
 
 def packed_batch(rows, seq_len, vocab_size, seed=0):

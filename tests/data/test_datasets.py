@@ -60,12 +60,13 @@ def test_a_long_document_is_split_and_not_truncated():
 def test_each_epoch_has_every_token_once_whatever_the_batch_size(
     lengths, seq_len, size, seed, epoch
 ):
-    documents, rows = numbered(lengths), -(-sum(lengths) // seq_len)
-    data = train_set(documents, seq_len, seed)
+    documents, total = numbered(lengths), sum(lengths)
+    spare = total > 1 and total % seq_len == 1  # the last token has no target, and makes no row
+    data, rows = train_set(documents, seq_len, seed), -(-total // seq_len) - spare
     batches = [data.batch(range(first, first + size)) for first in range(0, 4 * rows, size)]
     fields = (np.concatenate(f)[epoch * rows :][:rows] for f in zip(*batches, strict=True))
     batch = type(batches[0])(*fields)
-    assert sorted(batch.tokens[batch.segments > 0]) == list(range(sum(lengths)))
+    assert sorted(batch.tokens[batch.segments > 0]) == list(range(total - spare))
     assert sorted(predictions(batch)) == pairs_within(documents)
 
     owner = {token: index for index, document in enumerate(documents) for token in document}
@@ -83,7 +84,7 @@ def test_holding_out_loses_no_target_and_shares_none(lengths, seq_len):
     documents = numbered(lengths)
     sides = [EvalSet([span], seq_len) for span in span_of(documents).hold_out()]
     kept, held = (predictions(side.batch(range(side.rows + 2))) for side in sides)
-    assert kept + held == pairs_within(documents)
+    assert sorted(kept + held) == pairs_within(documents)
     assert len(held) <= max(3, 0.03 * sum(lengths))
 
 
@@ -147,7 +148,7 @@ def test_a_mixture_takes_each_source_in_turn_at_its_rate(weights):
 
 
 def test_synthetic_draws_from_the_whole_vocabulary():
-    data = TrainSet([Span(Synthetic(300), 0, Synthetic.tokens)], Mixture([1]), 64, 0)
+    data = TrainSet([Span(Synthetic(300), [(0, Synthetic.tokens)])], Mixture([1]), 64, 0)
     batch = data.batch(range(100))
     assert set(batch.tokens.flat) == set(range(300))
     assert batch.counted.all()

@@ -11,7 +11,7 @@ from support import corpus_of
 from slicewise import InputError
 from slicewise.data import store
 from slicewise.data.corpus import make_datasets
-from slicewise.report.training import example_facts
+from slicewise.spec.config import DataConfig
 
 END = "¶"  # stands for the end-of-text token
 CHAT = {"field": "messages", "chat_template": "simple"}
@@ -79,20 +79,18 @@ def test_prompts_and_completions_go_through_the_template_if_there_is_one():
     )
 
 
-def test_a_long_chat_loses_no_target_and_is_reported():
+def test_data_version_1_cuts_a_long_chat_in_pieces_and_loses_no_target():
     answer = "".join(chr(65 + n) for n in range(50))
     write_chats("a.jsonl", [("q" * 70, answer)])
-    found, _ = examples_of("a.jsonl", seq_len=16, **CHAT)
+    found, _ = examples_of("a.jsonl", seq_len=16, version=1, **CHAT)
     assert sorted("".join(targets for _, targets in found)) == [*answer, END]
     assert len(found) == 4  # no piece is all prompt
-    facts = example_facts([corpus_of("a.jsonl", seq_len=16, **CHAT)], 16)
-    assert "1 are longer than data.seq_len=16" in facts["Examples"]
 
 
 def test_rows_are_nearly_full_and_an_epoch_has_each_chat_once():
     lengths = np.random.default_rng(0).integers(1, 60, 500)
     write_chats("a.jsonl", [("q", "a" * length) for length in lengths])
-    train, held = make_datasets([corpus_of("a.jsonl", **CHAT)], 128, seed=0)
+    train, held = make_datasets([corpus_of("a.jsonl", **CHAT)], DataConfig(), seed=0)
     rows = train.spans[0].rows(128)
     for epoch in (0, 1):
         batch = train.batch(range(epoch * rows, (epoch + 1) * rows))
@@ -137,7 +135,9 @@ def test_a_template_runs_in_a_sandbox(body):
 
 def test_the_order_of_packed_examples_is_the_stored_formats():
     write_chats("a.jsonl", [("q", "a" * length) for length in (30, 5, 18, 60, 9, 1, 2)])
-    train, _ = make_datasets([corpus_of("a.jsonl", seq_len=64, **CHAT)], 64, seed=0)
+    train, _ = make_datasets(
+        [corpus_of("a.jsonl", version=1, **CHAT)], DataConfig(seq_len=64, version=1), seed=0
+    )
     assert train.batch(range(6)).counted.sum(1).tolist() == [31, 61, 12, 25, 25, 31]
 
 

@@ -80,13 +80,13 @@ def test_a_model_recites_its_document_and_stops_at_its_end():
 def test_evaluation_counts_each_token_once_whatever_the_batch(rows, degrees):
     model, documents = random_model(**degrees), np.arange(80).reshape(5, 16)
     with jax.set_mesh(model._mesh):
-        data = EvalSet([span_of(documents)], 16, text_bytes=100)
+        data = EvalSet([span_of(documents)], 16)
         result = evaluate(model._weights, data, rows, model._shape, model._compute, model._mesh)
     scores = jax.nn.log_softmax(model.logits(documents))[:, :-1]
     nats = -np.take_along_axis(np.asarray(scores), documents[:, 1:, None], -1).sum()
-    assert result == pytest.approx(
-        {"loss": nats / 75, "tokens": 75, "bits_per_byte": nats / np.log(2) / 100}
-    )
+    expected = {"loss": nats / 75, "tokens": 75, "bits_per_byte": nats / np.log(2) / 80}
+    assert result.pop("sources") == {"": pytest.approx(expected)}
+    assert result == pytest.approx(expected)
 
 
 @pytest.mark.parametrize("ids", [[1, 2], [[0.5]], [[257]], [[-1]]])
@@ -106,7 +106,7 @@ def test_a_mixtures_loss_is_its_parts_losses_averaged_by_weight():
             ]
 
     expected = 0.25 * loss(spans[:1], 16) + 0.75 * loss(spans[1:], 16)
-    assert loss(spans, 16, [0.25, 0.75]) == pytest.approx(expected)
+    assert loss(spans, 16, [0.25, 0.75], ["a", "b"]) == pytest.approx(expected)
 
 
 def test_a_window_holds_in_the_cache_and_a_batch_samples_as_its_rows_do_alone():

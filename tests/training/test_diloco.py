@@ -16,6 +16,7 @@ from support import (
 from slicewise import InputError
 from slicewise.data.corpus import make_datasets
 from slicewise.parallel.collectives import find_collectives
+from slicewise.spec.config import DataConfig
 from slicewise.spec.config_file import load_config
 from slicewise.training.program import Program
 
@@ -48,7 +49,7 @@ def test_two_rounds_and_a_half_follow_the_paper():
 
     with jax.set_mesh(mesh := mesh_of(dcn_data=2)):
         shared = jax.device_get(Program(config, mesh).memory.initial_state(None).shared)
-    data, _ = make_datasets([corpus_of("synthetic")], 16, seed=0)
+    data, _ = make_datasets([corpus_of("synthetic")], DataConfig(seq_len=16), seed=0)
     slices, momentum = [shared, shared], dict.fromkeys(shared, 0)
     for step in range(5):
         for n, own in enumerate(slices):

@@ -27,7 +27,11 @@ def evaluate(
         str | None, typer.Option(help="simple, none or a Jinja file. By default, the model's.")
     ] = None,
     seq_len: Annotated[
-        int | None, typer.Option(help="By default the run's, or the model's up to 2,048.")
+        int | None,
+        typer.Option(help="By default the run's, or up to 2,048, or what holds each chat."),
+    ] = None,
+    overlong: Annotated[
+        str | None, typer.Option(help="trim keeps the answers that fit, of a chat past --seq-len.")
     ] = None,
     dtype: Dtype = "auto",
     devices: Devices = None,
@@ -40,9 +44,10 @@ def evaluate(
       slicewise eval runs/first --data validation.txt
     """
     with command(as_json) as output, _keys_as_options():
-        from slicewise.data.corpus import open_corpora, tokenizer_for
+        from slicewise.data.corpus import length_for, open_parts, tokenizer_for
+        from slicewise.data.sources import find_parts
         from slicewise.families.source import Trained, open_source
-        from slicewise.report.training import example_facts
+        from slicewise.report.training import example_facts, skipped_facts
         from slicewise.spec.config_file import load_config
 
         source = open_source(path)
@@ -53,21 +58,26 @@ def evaluate(
             fields = set() if field or prompt_field else {"field", "prompt_field"}
             keys = source.config.data.model_dump(include={"seq_len", "cache", *fields})
         given = {"field": field, "prompt_field": prompt_field, "seq_len": seq_len}
-        given["chat_template"] = chat_template
+        given |= {"chat_template": chat_template, "overlong": overlong}
         keys |= {key: value for key, value in given.items() if value is not None}
         sections = {
             "model": source.model.model_dump(),
             "data": keys | {"tokenizer": source.tokenizer},
         }
         wanted = load_config(sections, [f"data.train={data}"]).data
-        corpora = open_corpora(
-            wanted, tokenizer_for(wanted), source.model.vocab_size, output.progress
+        parts = find_parts(wanted.train, wanted.version, evaluated=True)
+        corpora = open_parts(
+            [parts], wanted, tokenizer_for(wanted), source.model.vocab_size, output.progress
         )
-        if facts := example_facts(corpora, wanted.seq_len):
+        if seq_len is None:
+            length = length_for(corpora, wanted.seq_len, source.model, source.context)
+            wanted = wanted.model_copy(update={"seq_len": length})
+        corpus = corpora[0].fitted(wanted)
+        if facts := skipped_facts(corpora) | example_facts(corpora, wanted):
             output.facts(facts)
         # Little data is not padded to a long row, nor to a whole batch.
-        longest = max(span.tokens for span in corpora[0].spans)
-        eval_set = corpora[0].eval_set(min(wanted.seq_len, longest + -longest % 128))
+        longest = max(span.tokens for span in corpus.spans)
+        eval_set = corpus.eval_set(min(wanted.seq_len, longest + -longest % 128))
 
         import jax
 
@@ -92,6 +102,6 @@ def _keys_as_options() -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        keys = r"(?<!\S)data\.(field|prompt_field|chat_template|seq_len)\b"
+        keys = r"(?<!\S)data\.(field|prompt_field|chat_template|seq_len|overlong)\b"
         message = re.sub(keys, lambda key: "--" + key[1].replace("_", "-"), str(error))
         raise InputError(message) from None

@@ -28,7 +28,7 @@ def prepare(settings: Settings = None, as_json: Json = False) -> None:
         for folder, (name, manifest) in stores.items():
             size = f"{counted(manifest.documents, 'document')}, {counted(manifest.tokens, 'token')}"
             output.say(f"{name}: {size}, in {folder}")
-        if facts := skipped_facts(corpora) | example_facts(corpora, data.seq_len):
+        if facts := skipped_facts(corpora) | example_facts(corpora, data):
             output.facts(facts)
         if not stores:
             output.say("synthetic data needs no preparing")

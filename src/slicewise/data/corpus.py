@@ -1,19 +1,25 @@
 """From the `data` section to a training set and an evaluation set."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+import numpy as np
 
 from slicewise.data.chat import with_template
 from slicewise.data.datasets import EvalSet, TrainSet
 from slicewise.data.examples import Examples
 from slicewise.data.order import Mixture
+from slicewise.data.overlap import kept_apart
 from slicewise.data.packing import Span
 from slicewise.data.prepare import Preparation, Progress
 from slicewise.data.sources import Part, find_parts
-from slicewise.data.store import Manifest, TokenStore
+from slicewise.data.store import TokenStore
 from slicewise.data.synthetic import Synthetic
 from slicewise.data.tokenizer import Tokenizer, load_tokenizer
 from slicewise.spec.config import Config, DataConfig
 from slicewise.spec.errors import InputError
+from slicewise.spec.model import ModelConfig
+
+_LONGEST_CHOSEN = 8192
 
 
 @dataclass(frozen=True)
@@ -22,10 +28,12 @@ class Corpus:
 
     parts: list[Part]
     spans: list[Span | Examples]
+    preparations: list[Preparation | None]
 
     @property
-    def manifests(self) -> list[Manifest]:
-        return [span.store.manifest for span in self.spans if isinstance(span.store, TokenStore)]
+    def stores(self) -> list[str]:
+        """The fingerprints of its token stores."""
+        return [span.store.fingerprint for span in self.spans if isinstance(span.store, TokenStore)]
 
     @property
     def mixture(self) -> Mixture:
@@ -39,12 +47,35 @@ class Corpus:
         pairs = zip(self.spans, shares, strict=True)
         return " + ".join(f"{share:.12g} x {span.store.fingerprint}" for span, share in pairs)
 
-    def eval_set(self, seq_len: int) -> EvalSet:
+    @property
+    def longest_example(self) -> int:
+        """The `data.seq_len` that holds it, or 0 for plain text."""
+        lengths = (span.lengths.max() for span in self.spans if isinstance(span, Examples))
+        return int(max(lengths, default=0))
+
+    def fitted(self, data: DataConfig) -> "Corpus":
+        """With every example whole in a row, so that no answer is trained without its prompt."""
+        spans = [*self.spans]
+        for index, (span, files) in enumerate(zip(spans, self.preparations, strict=True)):
+            if not (files and isinstance(span, Examples)) or data.version == 1:
+                continue
+            if data.overlong == "trim" and len((trimmed := span.trimmed(data.seq_len)).ranges):
+                spans[index] = trimmed
+            elif len(long := np.flatnonzero(span.lengths > data.seq_len)):
+                trim = ", or data.overlong=trim to keep only the answers that fit"
+                raise InputError(
+                    f"{files.place_of(long[0])}: the example has {span.lengths[long[0]]:,} tokens, "
+                    f"past the limit of data.seq_len={data.seq_len}, as have {len(long) - 1:,} "
+                    f"more of the {len(span.ranges):,}. Set data.seq_len={self.longest_example} to "
+                    f"hold them all{trim * (data.overlong != 'trim')}"
+                )
+        return replace(self, spans=spans)
+
+    def eval_set(self, seq_len: int, tokenizer: Tokenizer | None = None) -> EvalSet:
         """All of it; or of `synthetic`, which has no end, the part that is never trained on."""
         spans = [s.hold_out()[1] if isinstance(s.store, Synthetic) else s for s in self.spans]
-        all_text = sum(not manifest.supervised for manifest in self.manifests) == len(spans)
-        text_bytes = sum(manifest.text_bytes for manifest in self.manifests) if all_text else None
-        return EvalSet(spans, seq_len, self.mixture.shares, text_bytes)
+        names = [part.name for part in self.parts]
+        return EvalSet(spans, seq_len, self.mixture.shares, names, tokenizer)
 
 
 def tokenizer_for(data: DataConfig) -> Tokenizer:
@@ -67,23 +98,30 @@ def with_vocabulary(config: Config, tokenizer: Tokenizer) -> Config:
 
 
 def open_corpora(
+    data: DataConfig, tokenizer: Tokenizer, vocab_size: int, progress: Progress
+) -> list[Corpus]:
+    """`data.train`, and `data.eval` if it is set, tokenizing what isn't in a store yet."""
+    evaluated = find_parts(data.eval, data.version, evaluated=True) if data.eval else []
+    avoided = [file for part in evaluated for file in part.files]
+    trained = find_parts(data.train, data.version, avoided=avoided)
+    if data.version > 1:
+        trained = kept_apart(trained, evaluated)
+    return open_parts([trained, evaluated], data, tokenizer, vocab_size, progress)
+
+
+def open_parts(
+    sources: list[list[Part]],
     data: DataConfig,
     tokenizer: Tokenizer,
     vocab_size: int,
     progress: Progress,
 ) -> list[Corpus]:
-    """`data.train`, and `data.eval` if it is set, tokenizing what isn't in a store yet.
-
-    All files are checked before the first is tokenized. Evaluation data that lies in the training
-    data's folder is not trained on.
-    """
-    evaluated = find_parts(data.eval) if data.eval else []
-    trained = find_parts(data.train, [file for part in evaluated for file in part.files])
-    stored = {one: Preparation(one, data, tokenizer) for one in trained + evaluated if one.files}
+    """All files are checked before the first is tokenized."""
+    stored = {p: Preparation(p, data, tokenizer) for parts in sources for p in parts if p.files}
 
     def span(part: Part) -> Span | Examples:
         if not part.files:
-            return Span(Synthetic(vocab_size), 0, Synthetic.tokens)
+            return Span(Synthetic(vocab_size), [(0, Synthetic.tokens)], data.version)
         store = stored[part].store(progress)
         if store.tokens <= store.manifest.documents:
             raise InputError(f"{part.name} has no token to predict; give data with more text")
@@ -93,20 +131,26 @@ def open_corpora(
                 f"model's vocabulary is {vocab_size}; use the model's own tokenizer"
             )
         if store.manifest.supervised:
-            return Examples(store, store.edges(), data.seq_len)
-        return Span(store, 0, store.tokens)
+            edges = store.edges()
+            return Examples(store, np.stack([edges[:-1], edges[1:]], axis=1), data.version)
+        return Span(store, [(0, store.tokens)], data.version)
 
-    return [Corpus(parts, list(map(span, parts))) for parts in (trained, evaluated) if parts]
+    return [
+        Corpus(parts, [*map(span, parts)], [*map(stored.get, parts)]) for parts in sources if parts
+    ]
 
 
-def make_datasets(corpora: list[Corpus], seq_len: int, seed: int) -> tuple[TrainSet, EvalSet]:
+def make_datasets(
+    corpora: list[Corpus], data: DataConfig, seed: int, tokenizer: Tokenizer | None = None
+) -> tuple[TrainSet, EvalSet]:
     """From the training corpus, and the evaluation corpus if there is one."""
-    train, *evaluation = corpora
-    mixture = train.mixture
+    train, *evaluation = (corpus.fitted(data) for corpus in corpora)
+    mixture, seq_len = train.mixture, data.seq_len
     if evaluation:
-        return TrainSet(train.spans, mixture, seq_len, seed), evaluation[0].eval_set(seq_len)
+        eval_set = evaluation[0].eval_set(seq_len, tokenizer)
+        return TrainSet(train.spans, mixture, seq_len, seed), eval_set
     for part, span in zip(train.parts, train.spans, strict=True):
-        if isinstance(span, Examples) and len(span.edges) < 3:
+        if isinstance(span, Examples) and len(span.ranges) < 2:
             raise InputError(
                 f"{part.name} has one example, too few to hold some out; set data.eval"
             )
@@ -116,4 +160,16 @@ def make_datasets(corpora: list[Corpus], seq_len: int, seed: int) -> tuple[Train
                 "give more text, or set data.eval"
             )
     kept, held = zip(*(span.hold_out() for span in train.spans), strict=True)
-    return TrainSet(kept, mixture, seq_len, seed), EvalSet(held, seq_len, mixture.shares)
+    names = [part.name for part in train.parts]
+    eval_set = EvalSet(held, seq_len, mixture.shares, names, tokenizer)
+    return TrainSet(kept, mixture, seq_len, seed), eval_set
+
+
+def length_for(corpora: list[Corpus], usual: int, model: ModelConfig, context: int) -> int:
+    """Where `data.seq_len` is not set: the usual length, or one that holds every example.
+
+    An example past what the model can take, or a machine is likely to hold, is left to the user.
+    """
+    longest = max(corpus.longest_example for corpus in corpora)
+    most = model.max_positions if model.positions == "learned" else max(context, _LONGEST_CHOSEN)
+    return usual if longest <= usual else max(min(longest + -longest % 128, most), usual)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from slicewise.data.order import Mixture, key_of, shuffled
 from slicewise.data.packing import Span, Window, pack
 from slicewise.data.prefetch import Result, prefetch
 from slicewise.data.store import TokenStore
+from slicewise.data.tokenizer import Tokenizer
 
 _REQUESTS = 32
 
@@ -47,7 +49,23 @@ class EvalSet:
     spans: Sequence[Span | Examples]
     seq_len: int
     shares: Sequence[float] = (1.0,)
-    text_bytes: int | None = None  # known where whole stores are evaluated
+    names: Sequence[str] = ("",)
+    tokenizer: Tokenizer | None = None  # to measure answers, and text that is held out
+
+    @cached_property
+    def text_bytes(self) -> list[int | None]:
+        """Of each part, in UTF-8."""
+
+        def measure(span: Span | Examples) -> int | None:
+            if not isinstance(store := span.store, TokenStore):
+                return None
+            if isinstance(span, Span) and span.tokens == store.tokens:
+                return store.manifest.text_bytes
+            if (tokenizer := self.tokenizer) is None:
+                return None
+            return sum(len(tokenizer.decode(ids.tolist()).encode()) for ids in span.scored())
+
+        return list(map(measure, self.spans))
 
     @property
     def rows(self) -> int:

@@ -2,13 +2,15 @@
 
 import re
 from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from slicewise.data.readers import DataFile, Row
 from slicewise.data.store import Tokens
-from slicewise.data.tokenizer import Tokenizer
+from slicewise.data.tokenizer import Bytes, Tokenizer
+from slicewise.spec.config import DataConfig
 from slicewise.spec.errors import InputError
 
 PIECE_CHARACTERS = 2**16
@@ -24,20 +26,24 @@ class Piece(NamedTuple):
 
 
 class Documents:
-    def __init__(self, field: str, tokenizer: Tokenizer) -> None:
-        self._field, self._tokenizer = field, tokenizer
+    def __init__(self, data: DataConfig, tokenizer: Tokenizer) -> None:
+        self._field, self._tokenizer = data.field, tokenizer
+        self._start = self._end = ""  # as a text would spell them
+        if data.version > 1 and not isinstance(tokenizer, Bytes):
+            spelt = partial(tokenizer.portable.model.decode, skip_special_tokens=False)
+            self._start, self._end = spelt(tokenizer.start), spelt(tokenizer.end)
 
     def read(self, file: DataFile) -> Iterator[Piece]:
         if file.format == "text":
-            yield from _cut(file.text())
+            yield from map(self._unmarked, _cut(file.text()))
         else:
             for row in file.rows([self._field]):
-                yield from _cut([self._text(row)])
+                yield from map(self._unmarked, _cut([self._text(row)]))
 
     def encode(self, pieces: list[Piece]) -> Tokens:
         # Many tokenizers treat the start of a text specially, by adding or stripping a space. So a
         # piece that continues a document is tokenized after a stand-in word, which is then dropped.
-        joins = [not piece.first and piece.text[0].isspace() for piece in pieces]
+        joins = [not piece.first and piece.text[:1].isspace() for piece in pieces]
         texts = ["a" * join + piece.text for join, piece in zip(joins, pieces, strict=True)]
         stand_in, *encoded = self._tokenizer.encode(["a", *texts])
         start, end = (np.array(t, np.uint32) for t in (self._tokenizer.start, self._tokenizer.end))
@@ -52,6 +58,15 @@ class Documents:
             count += length
         text_bytes = sum(len(piece.text.encode()) for piece in pieces)
         return Tokens(np.concatenate(runs), np.array(starts, np.int64), text_bytes)
+
+    def _unmarked(self, piece: Piece) -> Piece:
+        """Without start and end tokens of its own, since every document is given one of each."""
+        text, start, end = piece.text, self._start, self._end
+        while piece.first and start and text.lstrip().startswith(start):
+            text = text.lstrip().removeprefix(start)
+        while piece.last and end and text.rstrip().endswith(end):
+            text = text.rstrip().removesuffix(end)
+        return piece if text is piece.text else piece._replace(text=text)
 
     def _text(self, row: Row) -> str:
         value = row[self._field]

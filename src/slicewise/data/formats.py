@@ -1,7 +1,9 @@
 """Which format a data file has, by its name and its first bytes, and its contents unpacked."""
 
+import bz2
 import io
 import json
+import lzma
 import re
 from typing import Any, BinaryIO
 
@@ -10,9 +12,10 @@ import pyarrow as pa
 from slicewise.spec import limits
 from slicewise.spec.errors import InputError
 
+_PACKED = r"\.(?:gz|zstd?|xz|bz2)"
 # The format is the last suffix, but for compression and a shard's or a copy's number.
 _NAMES = {
-    kind: re.compile(rf"\.({suffixes})(-\d+(-of-\d+)?| \(\d+\))?(\.gz|\.zstd?)?$", re.I)
+    kind: re.compile(rf"\.({suffixes})(-\d+(-of-\d+)?| \(\d+\))?({_PACKED})?$", re.I)
     for kind, suffixes in {
         "parquet": "parquet|pq",
         "arrow": "arrow",
@@ -23,10 +26,18 @@ _NAMES = {
     }.items()
 }
 _OTHER_FORMATS = re.compile(
-    r"\.(csv|tsv|xlsx?|docx?|rtf|pdf|zip|tar|tgz|xz|bz2|7z|npy|bin)(\.gz|\.zstd?)?$", re.I
+    r"\.(csv|tsv|xlsx?|docx?|rtf|pdf|epub|warc|avro|orc|zip|tar|tgz|7z|rar|lz4|lzma|br|snappy"
+    rf"|npy|bin)({_PACKED})?$",
+    re.I,
 )
 # Compression is told by a file's first bytes: browsers unpack downloads and keep their names.
-_COMPRESSION = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd", b"P*M\x18": "zstd"}
+_COMPRESSION = {
+    b"\x1f\x8b": "gzip",
+    b"\x28\xb5\x2f\xfd": "zstd",
+    b"P*M\x18": "zstd",
+    b"\xfd7zXZ\x00": "xz",
+    **{b"BZh%d1AY&SY" % level: "bz2" for level in range(1, 10)},
+}
 _MAGIC = {b"PAR1\x15": "parquet", bytes.fromhex("83af70d10d884a3f"): "arrayrecord"}
 # A record's length takes 8 bytes and its checksum 4, and a tf.Example starts with \n.
 _TFRECORD = re.compile(rb".{4}\0{4}.{4}\n", re.S)
@@ -36,12 +47,20 @@ def named_format(name: str) -> str | None:
     return next((kind for kind, pattern in _NAMES.items() if pattern.search(name)), None)
 
 
+def is_packed(name: str) -> bool:
+    return bool(re.search(f"{_PACKED}$", name, re.I))
+
+
+def unread_format(name: str) -> str | None:
+    """The suffix, of a file that may hold data in a format that there is no reader for."""
+    return other[1].lower() if (other := _OTHER_FORMATS.search(name)) else None
+
+
 def identify(file: BinaryIO, name: str) -> tuple[str, Any]:
     """The format, and a stream of the contents: of characters for text and JSON, else of bytes."""
-    if other := _OTHER_FORMATS.search(name):
+    if other := unread_format(name):
         raise InputError(
-            f"a .{other[1].lower()} file is not read; unpack or convert it to text, "
-            "JSON Lines or Parquet"
+            f"a .{other} file is not read; unpack or convert it to text, JSON Lines or Parquet"
         )
     start = file.read(64)
     file.seek(0)
@@ -82,13 +101,17 @@ def _marked(start: bytes, marks: dict[bytes, str]) -> str | None:
 class _Unpacked(io.RawIOBase):
     def __init__(self, file: BinaryIO, compression: str) -> None:
         self._file, self._size = file, 0
-        self._stream = pa.CompressedInputStream(file, compression)
+        unpack: Any = {"xz": lzma.LZMAFile, "bz2": bz2.BZ2File}.get(compression)
+        self._stream = unpack(file) if unpack else pa.CompressedInputStream(file, compression)
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
-        size: int = self._stream.readinto(buffer)
+        try:
+            size: int = self._stream.readinto(buffer)
+        except (EOFError, lzma.LZMAError) as error:
+            raise OSError(str(error)) from None
         self._size += size
         check_expansion(self._size, self._file.tell())
         return size

@@ -6,10 +6,23 @@ from pathlib import Path
 
 from slicewise.spec.errors import InputError
 
+_COMMIT = r"@[0-9a-f]{40}\b"
+
 
 def is_hub_id(name: str) -> bool:
     """`org/name`, with an optional `@revision`."""
     return bool(re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?(@[\w./-]+)?", name))
+
+
+def pinned(name: str, files: Sequence[str], kind: str = "model") -> str:
+    """With the commit that its revision stands for today, at which the files are fetched."""
+    if re.search(_COMMIT, name):
+        return name
+    return f"{name.partition('@')[0]}@{download(name, files, kind=kind).name}"
+
+
+def unpinned(name: str) -> str:
+    return re.sub(_COMMIT, "", name)
 
 
 def download(name: str, files: Sequence[str], progress: bool = False, kind: str = "model") -> Path:

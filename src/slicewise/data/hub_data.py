@@ -6,7 +6,9 @@ import re
 from pathlib import Path
 from typing import Any
 
-from slicewise.data.hub import download
+from slicewise.data.formats import named_format
+from slicewise.data.hub import download, pinned
+from slicewise.files.places import Place
 from slicewise.spec.errors import InputError
 
 _ON_HUB = re.compile(r"hf://(?:datasets/)?([\w.-]+/[\w.-]+(?:@[\w.-]+)?)(?:/(.*)|:(.*))?")
@@ -16,6 +18,48 @@ _SPLITS = {
     "validation": "validation|valid|val|dev",
     "test": "test|testing|eval|evaluation",
 }
+_HELD_OUT = ("validation", "test")
+_WHOLE_NAME = re.compile(r"(validation|valid|val|test|eval)([-_.]?\d+(-of-\d+)?)?(\.\w+)+", re.I)
+
+
+def with_split(name: str, evaluated: bool) -> str:
+    """A clone whose card lists splits stands for one of them, and any other name for itself."""
+    card = Path(os.path.expanduser(name), "README.md")
+    if ":" in name or not os.path.isfile(card) or not (splits := _listed(card, name, "")):
+        return name
+    held = [split for split in (*_HELD_OUT, *splits) if split in splits and split != "train"]
+    return f"{name}:{held[0] if evaluated and held else 'train'}"
+
+
+def one_split(files: list[Place], evaluated: bool) -> list[Place]:
+    """Where their names tell of splits: those to train on, or to be `evaluated`.
+
+    A name that is just `test` or `val` always tells. A word in a longer one, or a folder's name,
+    tells only beside a file that says `train`.
+    """
+    top = os.path.commonpath([f"/{file.parent}" for file in files])
+    said = {}
+    for file in filter(lambda file: named_format(file.name), files):
+        name = os.path.relpath(f"/{file}", top).lower()
+        said[file] = next((split for split in _SPLITS if _says(split, name)), None)
+    divided = "train" in said.values()
+    splits: dict[str, list[Place]] = {}
+    for file in files:
+        told = divided or _WHOLE_NAME.fullmatch(file.name)
+        splits.setdefault((told and said.get(file)) or "train", []).append(file)
+    order = (*_HELD_OUT, "train") if evaluated else ("train",)
+    return next((splits[split] for split in order if split in splits), files)
+
+
+def pinned_data_set(name: str) -> str:
+    """With the commit, if it is on the hub, so that it means the same files on any day."""
+    if not (remote := _ON_HUB.fullmatch(name)):
+        return name
+    return (
+        name[: remote.start(1)]
+        + pinned(remote[1], ["README.md"], "dataset")
+        + name[remote.end(1) :]
+    )
 
 
 def is_data_set(name: str) -> bool:
@@ -47,28 +91,34 @@ def data_set_files(name: str) -> list[Path]:
         raise InputError(f"{name}: a split is taken whole; give its name, such as train")
     if pattern:
         files = fetch([pattern, f"{pattern}/**"])
-    elif patterns := _listed(fetch(["README.md"]).get("README.md"), name, subset, split):
-        files = fetch(patterns)
+    elif splits := _listed(fetch(["README.md"]).get("README.md"), name, subset):
+        if split not in splits:
+            raise InputError(f"{name} has no split {split}; use one of {', '.join(splits)}")
+        files = fetch(splits[split])
     else:
         inside, words = f"{subset}/" * bool(subset), _SPLITS.get(split, split)
         named = [f"{inside}**/*{one}*{below}" for one in words.split("|") for below in ("", "/**")]
-        own = re.compile(rf"(^|[-._ /\d])({words})[-._ /\d]")
-        files = {key: file for key, file in fetch(named).items() if own.search(key)}
+        files = {key: file for key, file in fetch(named).items() if _says(split, key)}
         files = files or (fetch([f"{inside}**"]) if split == "train" else {})
     return sorted(file for file in files.values() if file.is_file())
 
 
-def _listed(card: Path | None, name: str, subset: str, split: str) -> list[str]:
-    """The patterns in the `configs` at the top of its README."""
+def _says(split: str, name: str) -> bool:
+    return bool(re.search(rf"(^|[-._ /\d])({_SPLITS.get(split, split)})[-._ /\d]", name))
+
+
+def _listed(card: Path | None, name: str, subset: str) -> dict[str, list[str]]:
+    """Each split's patterns, from the `configs` at the top of its README."""
     from huggingface_hub import metadata_load
 
     def paths(value: Any) -> list[Any]:
         return value if isinstance(value, list) else [value]
 
     try:
-        configs = (metadata_load(card) or {}).get("configs") if card else None
+        has_list = card and b"config_name" in card.read_bytes()  # any folder may have a README
+        configs = (metadata_load(card) or {}).get("configs") if card and has_list else None
         if not (subsets := {one["config_name"]: one for one in configs or ()}):
-            return []
+            return {}
         usual = [n for n, one in subsets.items() if one.get("default") or n == "default"]
         chosen = subsets.get(subset or (usual or [*subsets] * (len(subsets) == 1) or [""])[0])
         if not chosen:
@@ -78,11 +128,15 @@ def _listed(card: Path | None, name: str, subset: str, split: str) -> list[str]:
             )
         entries = paths(chosen.get("data_files") or "**")
         splits = {one["split"]: one["path"] for one in entries if isinstance(one, dict)}
-        if split not in (splits := splits or {"train": entries}):
-            raise InputError(f"{name} has no split {split}; use one of {', '.join(splits)}")
-        patterns = [os.path.join(chosen.get("data_dir", ""), one) for one in paths(splits[split])]
+        patterns = {
+            str(split): [os.path.join(chosen.get("data_dir", ""), one) for one in paths(own)]
+            for split, own in (splits or {"train": entries}).items()
+        }
         # The card is someone else's, and may not choose among this machine's other files.
-        return [one for one in patterns if not os.path.isabs(one) and ".." not in Path(one).parts]
+        return {
+            split: [one for one in own if not os.path.isabs(one) and ".." not in Path(one).parts]
+            for split, own in patterns.items()
+        }
     except InputError:
         raise
     except Exception as error:  # a card can hold anything

@@ -5,12 +5,12 @@ import glob
 import os
 import re
 import sysconfig
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
 
-from slicewise.data.formats import named_format
-from slicewise.data.hub_data import data_set_files, is_data_set
+from slicewise.data.formats import is_packed, named_format, unread_format
+from slicewise.data.hub_data import data_set_files, is_data_set, one_split, with_split
 from slicewise.files.bucket import BucketPath
 from slicewise.files.places import Place, files_in, in_bucket, is_file, locate
 from slicewise.spec.errors import InputError
@@ -24,6 +24,8 @@ _PAPERWORK = re.compile(
     r"|features\.json$|cache-[\da-f]+.*\.arrow$",
     re.I,
 )
+_LATER = r"\.(xz|bz2)$"  # which `data.version` 1 passes over
+_NOT_TEXT = ("bin", "npy")  # as a rule, what another tool made of the text beside them
 _WILDCARD = re.compile(r"[*?[]")
 _NOT_PROSE = re.compile(
     r"(site|dist)-packages|tests?|idlelib|lib2to3|encodings|pydoc_data|config-.*|_sysconfigdata.*"
@@ -40,69 +42,81 @@ class Part:
     skipped: tuple[Place, ...] = ()
 
 
-def find_parts(source: Source, avoided: Collection[Place] = ()) -> list[Part]:
-    """A folder or a glob leaves out the `avoided` files, unless it has no others."""
+def find_parts(
+    source: Source, version: int, evaluated: bool = False, avoided: Collection[Place] = ()
+) -> list[Part]:
+    """Of a data set with splits, the one to train on, or if it is `evaluated` one held out.
+
+    A name stands for none of the `avoided` files, unless it has no others.
+    """
     real = {file.resolve() for file in avoided}
-    if isinstance(source, dict):
-        return [_part([name], weight, real) for name, weight in source.items()]
-    return [_part([source] if isinstance(source, str) else source, 1.0, real)]
 
-
-def absolute(source: Source) -> Source:
-    """The same source, for a config that is read from another working folder."""
-
-    def one(name: str) -> str:
-        if name in BUILT_IN:
-            return name
-        if "://" in name:
-            return str(locate(name)) if in_bucket(name) else name
-        path = os.path.expanduser(name)
-        here = os.getcwd() if os.path.exists(path) else glob.escape(os.getcwd())
-        return os.path.normpath(os.path.join(here, path))
-
-    if isinstance(source, dict):
-        return {one(name): weight for name, weight in source.items()}
-    return one(source) if isinstance(source, str) else [one(name) for name in source]
-
-
-def _part(names: list[str], weight: float, avoided: set[Place]) -> Part:
-    if "synthetic" in names:
-        if len(names) > 1:
-            raise InputError("synthetic has no end, so it can't be in a list; use a mixture")
-        return Part("synthetic", weight, ())
-    files: list[Place] = []
-    skipped: list[Place] = []
-    for name in names:
-        taken, left = (_stdlib(), []) if name == "stdlib" else _expand(name)
-        kept = [file for file in taken if file.resolve() not in avoided] or taken
-        files += kept
-        skipped += left + sorted(set(taken) - set(kept))
-    # A file counts once, however many links lead to it. A link's own name tells its format.
-    unique: dict[Place, Place] = {}
-    for file in files:
-        unique.setdefault(
-            file.resolve(), Path(os.path.abspath(file)) if isinstance(file, Path) else file
+    def part(names: list[str], weight: float) -> Part:
+        if "synthetic" in names:
+            if len(names) > 1:
+                raise InputError("synthetic has no end, so it can't be in a list; use a mixture")
+            return Part("synthetic", weight, ())
+        # A file counts once, however many links lead to it. A link's own name tells its format.
+        files: dict[Place, Place] = {}
+        skipped: set[Place] = set()
+        for name in names:
+            taken, found = _expand(name, version, evaluated)
+            kept = [file for file in taken if file.resolve() not in real] or taken
+            skipped |= set(found) - set(kept)
+            for file in kept:
+                whole = Path(os.path.abspath(file)) if isinstance(file, Path) else file
+                files.setdefault(file.resolve(), whole)
+        return Part(
+            ", ".join(names), weight, tuple(files.values()), tuple(sorted(skipped, key=str))
         )
-    return Part(", ".join(names), weight, tuple(unique.values()), tuple(skipped))
+
+    if isinstance(source, dict):
+        return [part([name], weight) for name, weight in source.items()]
+    return [part(names_in(source), 1.0)]
 
 
-def _expand(name: str) -> tuple[list[Place], list[Place]]:
-    """The files to read, in an order that is the same everywhere, and those passed over."""
-    if is_data_set(name):
-        if not (chosen := _data_among(list(data_set_files(name)))):
+def names_in(source: Source) -> list[str]:
+    return [source] if isinstance(source, str) else list(source)
+
+
+def renamed(source: Source, rename: Callable[[str], str]) -> Source:
+    if isinstance(source, dict):
+        return {rename(name): weight for name, weight in source.items()}
+    return rename(source) if isinstance(source, str) else [rename(name) for name in source]
+
+
+def absolute(name: str) -> str:
+    """The same name, for a config that is read from another working folder."""
+    if name in BUILT_IN:
+        return name
+    if "://" in name:
+        return str(locate(name)) if in_bucket(name) else name
+    path = os.path.expanduser(name)
+    here = os.getcwd() if os.path.exists(path) else glob.escape(os.getcwd())
+    return os.path.normpath(os.path.join(here, path))
+
+
+def _expand(name: str, version: int, evaluated: bool) -> tuple[list[Place], list[Place]]:
+    """The files to read, in an order that is the same everywhere, and all that were seen."""
+    if name == "stdlib":
+        return _stdlib(), []
+    if version > 1:
+        name = with_split(name, evaluated)
+    path = None if is_data_set(name) else locate(name) if "://" in name else _expanded(name)
+    if path is None:
+        found = wanted = _data_among(list(data_set_files(name)), version)
+        if not found:
             raise InputError(f"{name} matches no data file; check it against the data set's page")
-        return chosen, []
-    path = locate(name) if "://" in name else Path(os.path.expanduser(name))
-    if is_file(path):
+    elif is_file(path):
         if not path.stat().st_size:
             raise InputError(f"{name} is empty; give a file with text in it")
         return [path], []
-    if isinstance(path, BucketPath):
+    elif isinstance(path, BucketPath):
         found = _objects(path)
-        wanted = found if _WILDCARD.search(name) else _data_among(found)
+        wanted = found if _WILDCARD.search(name) else _data_among(found, version)
     elif os.path.isdir(path):
         found = _matches(os.path.join(glob.escape(str(path)), "**"))
-        wanted = _data_among(found)
+        wanted = _data_among(found, version)
     else:
         found = wanted = _matches(str(path))
         if not found:
@@ -113,21 +127,44 @@ def _expand(name: str) -> tuple[list[Place], list[Place]]:
             f"{name} holds no text, JSON Lines, Parquet or other data file with anything in it; "
             "to read other files as text, use a glob such as 'src/**/*.py'"
         )
-    return taken, sorted(set(found) - set(taken))
+    return one_split(taken, evaluated) if version > 1 else taken, found
 
 
-def _data_among(files: list[Place]) -> list[Place]:
+def _expanded(name: str) -> Path:
+    return Path(os.path.expanduser(name))
+
+
+def _data_among(files: list[Place], version: int) -> list[Place]:
     """Not paperwork, an archive that lies beside its contents, or what Slicewise itself wrote."""
-    present = set(files)
     own = {f.parent for f in files if f.name == "run.json" or f.name == "tokens-00000.bin"}
-    return [
-        file
-        for file in files
-        if named_format(file.name)
-        and not _PAPERWORK.match(file.name)
-        and not (named_format(file.with_suffix("").name) and file.with_suffix("") in present)
-        and own.isdisjoint(file.parents)
-    ]
+    files = [f for f in files if not _PAPERWORK.match(f.name) and own.isdisjoint(f.parents)]
+    present = set(files)
+    if version == 1:
+        files = [f for f in files if named_format(f.name) and not re.search(_LATER, f.name, re.I)]
+    else:
+        _refuse_unread(files)
+        files = [f for f in files if named_format(f.name) or is_packed(f.name)]
+        files = [f for f in files if not unread_format(f.name)]
+    unpacked = {file: file.with_suffix("") for file in files}
+    return [f for f in files if not (named_format(unpacked[f].name) and unpacked[f] in present)]
+
+
+def _refuse_unread(files: list[Place]) -> None:
+    """Unless it was unpacked or converted, and the result lies beside it under its name."""
+
+    def stem(place: Place) -> Place:
+        return place.parent / place.name.partition(".")[0]
+
+    readable = [file for file in files if named_format(file.name)]
+    converted = {*map(stem, readable), *(parent for file in readable for parent in file.parents)}
+    for file in files:
+        suffix = unread_format(file.name)
+        if suffix and suffix not in _NOT_TEXT and stem(file) not in converted:
+            raise InputError(
+                f"{file} may be data, and a .{suffix} file is not read. Unpack or convert it to "
+                "text, JSON Lines or Parquet, or name the other files with a glob such as "
+                f"'{file.parent}/*.jsonl'"
+            )
 
 
 def _matches(pattern: str) -> list[Place]:

@@ -2,21 +2,27 @@
 
 import hashlib
 import json
+import os
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import asdict, dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache, partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from slicewise.data.checksums import CheckedArray, block_checksums, block_count
 from slicewise.files.bucket import BucketPath
 from slicewise.files.places import Place, fetched, files_in, sync, write_whole
+from slicewise.spec.cache import cache_root
+from slicewise.spec.errors import InputError, RunError
 
 VERSION = 1
 SHARD_TOKENS = 2**27
 MANIFEST = "manifest.json"
 COPIED_BYTES = 2**33  # of a store in a bucket; a larger one is read a row at a time
+_CHUNK_BYTES = 2**24
 
 
 class Tokens(NamedTuple):
@@ -42,11 +48,17 @@ class Manifest:
     sizes: dict[str, int]  # of every file, in bytes
 
 
+class Shard(NamedTuple):
+    tokens: CheckedArray
+    starts: np.ndarray
+    trained: CheckedArray
+
+
 class TokenStore:
-    """All documents, end to end, and where each starts."""
+    """All documents, end to end, and where each starts. Nothing is read without its checksum."""
 
     def __init__(self, folder: Place) -> None:
-        """Raises OSError or ValueError unless the store is whole."""
+        """Raises OSError or ValueError unless the store has all of its files."""
         self.folder = folder
         self.manifest = Manifest(**json.loads((folder / MANIFEST).read_bytes()))
         sizes = {name: file.stat().st_size for name, file in files_in(folder).items()}
@@ -55,8 +67,12 @@ class TokenStore:
         # Rows are shuffled over all shards, so a host would copy every one of them sooner or later.
         self.remote = isinstance(folder, BucketPath) and sum(sizes.values()) > COPIED_BYTES
         self.tokens, self.fingerprint = self.manifest.tokens, self.manifest.fingerprint
+        self._shards = range(-(-self.tokens // self.manifest.shard_tokens))
         # Each mapping holds a file open, and a large store has more shards than a process may open.
         self._shard = lru_cache(maxsize=64)(self._map)
+        self.notes = folder  # where its checksums are
+        if isinstance(folder, Path) and not os.access(folder, os.W_OK) and not self.trusted():
+            self.notes = cache_root() / "checksums" / folder.name
 
     def read(self, start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
         """The tokens in a range, and for each whether it starts a document."""
@@ -69,45 +85,107 @@ class TokenStore:
 
     def trained(self, start: int, stop: int) -> np.ndarray:
         stretches = self._stretches(start, stop)
-        return np.concatenate([shard[2][low:high] for shard, low, high, _ in stretches])
+        return np.concatenate([shard.trained[low:high] for shard, low, high, _ in stretches])
 
     def edges(self) -> np.ndarray:
         """Each document's start, and the last one's end."""
         stretches = self._stretches(0, self.tokens)
-        starts = [shard[1].astype(np.int64) + shift for shard, _, _, shift in stretches]
+        starts = [shard.starts.astype(np.int64) + shift for shard, _, _, shift in stretches]
         return np.concatenate([*starts, [self.tokens]])
 
-    def _stretches(self, start: int, stop: int) -> Iterator[tuple[list[np.ndarray], int, int, int]]:
+    def start_of(self, document: int) -> int:
+        """One of `edges`, from one shard."""
+        if document == self.manifest.documents:
+            return self.tokens
+        index = int(self._documents_before.searchsorted(document, "right")) - 1
+        within = self._shard(index).starts[document - self._documents_before[index]]
+        return index * self.manifest.shard_tokens + int(within)
+
+    def trusted(self) -> bool:
+        """Whether every shard has checksums, and on a disk has not been touched since."""
+        notes = files_in(self.notes)
+        for index in self._shards:
+            names = [name for name in _names(index) if name in self.manifest.sizes]
+            blocks = sum(block_count(self.manifest.sizes[name]) for name in names)
+            file = notes.get(_checksums_name(index))
+            if not file or file.stat().st_size != 4 * blocks:
+                return False
+            if isinstance(file, Path):
+                changed = max(os.stat(f"{self.folder}/{name}").st_ctime_ns for name in names)
+                if changed > file.stat().st_ctime_ns:
+                    return False
+        return True
+
+    def verify(self) -> bool:
+        """Read it all. If it has the manifest's fingerprint, write its checksums anew."""
+        fingerprint, checksums = _Fingerprint(), []
+        for index in self._shards:
+            own = []
+            for kind, name in enumerate(_names(index)):
+                for chunk in _chunks(self.folder / name) if name in self.manifest.sizes else ():
+                    own += block_checksums(chunk)
+                    if name.startswith("starts"):
+                        starts = np.frombuffer(chunk, "<u4").astype("<i8")
+                        chunk = (starts + index * self.manifest.shard_tokens).tobytes()
+                    fingerprint.add(kind, chunk)
+            checksums.append(np.array(own, "<u4").tobytes())
+        if str(fingerprint) != self.fingerprint:
+            return False
+        for index, content in enumerate(checksums):
+            write_whole(self.notes / _checksums_name(index), content)
+        return True
+
+    @cached_property
+    def _documents_before(self) -> np.ndarray:
+        return np.cumsum([0, *(self.manifest.sizes[_names(n)[1]] // 4 for n in self._shards)])
+
+    def _stretches(self, start: int, stop: int) -> Iterator[tuple[Shard, int, int, int]]:
         """The shards under a range: each, its part of it, and the shift to the range's indices."""
         size = self.manifest.shard_tokens
         for index in range(start // size, -(-stop // size)):
             low, high = max(start - index * size, 0), min(stop - index * size, size)
             yield self._shard(index), low, high, index * size - start
 
-    def _map(self, index: int) -> list[np.ndarray]:
+    def _map(self, index: int) -> Shard:
         folder = self.folder if self.remote else fetched(self.folder, _names(index))
+        try:
+            checksums = np.frombuffer((self.notes / _checksums_name(index)).read_bytes(), "<u4")
+        except FileNotFoundError:  # another host has found it damaged
+            raise self._damaged(index, folder / _checksums_name(index)) from None
+        arrays = []
+        for name, dtype in zip(_names(index), (self.manifest.dtype, "<u4", "?"), strict=True):
+            file, size = folder / name, self.manifest.sizes.get(name, 0)
+            own, checksums = np.split(checksums, [block_count(size)])
+            if isinstance(file, Path):
+                read = partial(_bytes_of, np.memmap(file, "u1", "r") if size else np.empty(0))
+            else:
+                read = partial(file.read_bytes)
+            arrays.append(CheckedArray(read, dtype, size, own, partial(self._damaged, index, file)))
+        return Shard(arrays[0], arrays[1][:], arrays[2])  # the starts are searched, so read whole
 
-        def mapped(name: str, dtype: str) -> Any:
-            if not self.manifest.sizes.get(name):  # the middle of a long document has no starts
-                return np.empty(0, dtype)
-            if isinstance(file := folder / name, Path):
-                return np.asarray(np.memmap(file, dtype, "r"))
-            searched = name.startswith("starts")
-            return np.frombuffer(file.read_bytes(), dtype) if searched else _Ranges(file, dtype)
+    def _damaged(self, index: int, file: Place) -> RunError:
+        """Without its checksums, the store is verified before it is next used."""
+        with suppress(OSError, InputError, RunError):
+            if file.parent != self.folder:
+                file.unlink(missing_ok=True)  # this host's copy
+            (self.notes / _checksums_name(index)).unlink(missing_ok=True)
+        return RunError(
+            f"the token store {self.folder} is damaged: {file.name} does not match its checksum. "
+            "Nothing was trained on that part, and the same command builds the store again"
+        )
 
-        return list(map(mapped, _names(index), (self.manifest.dtype, "<u4", "?")))
 
+class _Fingerprint:
+    """Of all tokens, all starts and all masks, however they are cut into shards."""
 
-@dataclass(frozen=True)
-class _Ranges:
-    """An array in a bucket, of which a slice is a request."""
+    def __init__(self) -> None:
+        self._digests = [hashlib.sha256() for _ in _names(0)]
 
-    file: BucketPath
-    dtype: str
+    def add(self, kind: int, content: bytes) -> None:
+        self._digests[kind].update(content)
 
-    def __getitem__(self, part: slice) -> np.ndarray:
-        size = np.dtype(self.dtype).itemsize
-        return np.frombuffer(self.file.read_bytes(part.start * size, part.stop * size), self.dtype)
+    def __str__(self) -> str:
+        return hashlib.sha256(b"".join(one.digest() for one in self._digests)).hexdigest()[:16]
 
 
 class StoreWriter:
@@ -115,7 +193,7 @@ class StoreWriter:
         """With a `bucket`, each shard moves there when it is full, so the disk holds only one."""
         self.folder, self.dtype = folder, "<u2" if vocab_size <= 2**16 else "<u4"
         self.tokens = self.documents = self.text_bytes = self.largest_token = 0
-        self._digests = [hashlib.sha256() for _ in _names(0)]
+        self._fingerprint = _Fingerprint()
         self._supervised, self._bucket = False, bucket
         self._sizes: dict[str, int] = {}
 
@@ -125,8 +203,8 @@ class StoreWriter:
             run.starts.astype("<i8") + self.tokens,
         )
         masks = [] if run.trained is None else [run.trained]
-        for digest, values in zip(self._digests, (tokens, starts, *masks), strict=False):
-            digest.update(values.tobytes())
+        for kind, values in enumerate((tokens, starts, *masks)):
+            self._fingerprint.add(kind, values.tobytes())
         self.documents += len(starts)
         self.text_bytes += run.text_bytes
         self.largest_token = int(tokens.max(initial=self.largest_token))
@@ -145,7 +223,6 @@ class StoreWriter:
 
     def finish(self) -> None:
         self._close_shard(self.tokens // SHARD_TOKENS)
-        fingerprint = hashlib.sha256(b"".join(digest.digest() for digest in self._digests))
         manifest = Manifest(
             version=VERSION,
             dtype=self.dtype,
@@ -155,20 +232,39 @@ class StoreWriter:
             text_bytes=self.text_bytes,
             largest_token=self.largest_token,
             supervised=self._supervised,
-            fingerprint=fingerprint.hexdigest()[:16],
+            fingerprint=str(self._fingerprint),
             sizes=self._sizes,
         )
         text = json.dumps(asdict(manifest), indent=2)
         write_whole((self._bucket or self.folder) / MANIFEST, text.encode())
 
     def _close_shard(self, index: int) -> None:
+        checksums = []
         for path in filter(Path.exists, map(self.folder.joinpath, _names(index))):
             self._sizes[path.name] = path.stat().st_size
+            checksums += [one for chunk in _chunks(path) for one in block_checksums(chunk)]
             if self._bucket:
                 (self._bucket / path.name).copy_from(path)
                 path.unlink()
             else:
                 sync(path)  # or a power cut could leave the manifest without its data
+        if checksums:
+            file = (self._bucket or self.folder) / _checksums_name(index)
+            write_whole(file, np.array(checksums, "<u4").tobytes())
+
+
+def _chunks(file: Place) -> Iterator[bytes]:
+    with file.open("rb") as opened:
+        while chunk := opened.read(_CHUNK_BYTES):
+            yield chunk
+
+
+def _bytes_of(mapped: np.ndarray, start: int, stop: int) -> bytes:
+    return mapped.data[start:stop].tobytes()
+
+
+def _checksums_name(index: int) -> str:
+    return f"checksums-{index:05}.bin"
 
 
 def _names(index: int) -> tuple[str, str, str]:

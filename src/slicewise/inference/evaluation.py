@@ -1,7 +1,7 @@
 """The loss over every token of a data set, once."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -19,6 +19,8 @@ from slicewise.parallel.mesh import batch_reader, describe_batch
 from slicewise.parallel.sharding import precision
 from slicewise.spec.config import ComputeConfig
 from slicewise.spec.model import ModelConfig
+
+Scores = dict[str, Any]
 
 
 def evaluate(
@@ -41,15 +43,24 @@ def evaluate(
             done = min(done + rows, end)
             if advance:
                 advance(done, f"{sums[:, 1].sum():,.0f} tokens")
-    nats, tokens = sums.T
-    shares = np.where(tokens > 0, data.shares, 1e-12)
-    return {
-        "loss": float(np.average(nats / np.maximum(tokens, 1), weights=shares)),
-        "tokens": int(tokens.sum()),
-        "bits_per_byte": float(nats.sum() / math.log(2) / data.text_bytes)
-        if data.text_bytes
-        else None,
-    }
+    parts = zip(data.names, sums.tolist(), data.text_bytes, strict=True)
+    sources = {name: _scores(nats, tokens, size) for name, (nats, tokens), size in parts}
+    known = [size for size in data.text_bytes if size]
+    nats, tokens = sums.sum(0).tolist()
+    whole = _scores(nats, tokens, sum(known) * (len(known) == len(sources)))
+    return whole | {"loss": weighted(sources, "loss", data.shares), "sources": sources}
+
+
+def weighted(sources: dict[str, Scores], key: str, shares: Sequence[float]) -> float | None:
+    """One of the parts' scores, averaged by their shares."""
+    values = [scores[key] for scores in sources.values()]
+    weights = np.where([scores["tokens"] for scores in sources.values()], shares, 1e-12)
+    return None if None in values else float(np.average(values, weights=weights))
+
+
+def _scores(nats: float, tokens: float, text_bytes: int | None) -> Scores:
+    bits = nats / math.log(2) / text_bytes if text_bytes else None
+    return {"loss": nats / max(tokens, 1), "tokens": int(tokens), "bits_per_byte": bits}
 
 
 @partial(jax.jit, static_argnames=("model", "compute"))

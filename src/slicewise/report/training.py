@@ -11,9 +11,11 @@ from slicewise.data.examples import Examples
 from slicewise.data.synthetic import Synthetic
 from slicewise.report.findings import on_goodput
 from slicewise.report.terminal import Terminal, amount, counted
-from slicewise.spec.config import Config
+from slicewise.spec.config import Config, DataConfig
 from slicewise.spec.mesh import bubble, describe_mesh, microbatches, stages
 from slicewise.spec.parameters import active_parameters, adapter_table, parameter_count
+
+_OVERLONG = {"trim": "keep only the answers that fit", "refuse": "can't be trained on"}
 
 
 def model_facts(config: Config) -> dict[str, str]:
@@ -66,22 +68,25 @@ def data_facts(
         lines.append(f"{share}{part.name}: {'random tokens, never repeated' if endless else size}")
     tokens = f"{amount(sum(span.tokens for span in evaluation.spans))} tokens"
     if len(corpora) == 1:
-        evaluated = f"{tokens} held out from the end of the data, since data.eval is not set"
+        evaluated = f"{tokens} held out from all over the data, since data.eval is not set"
     else:
         evaluated = f"{', '.join(part.name for part in corpora[1].parts)}: {tokens}, each once"
-    chats = example_facts(corpora, config.data.seq_len)
+        if {*corpora[0].stores} & {*corpora[1].stores}:
+            evaluated += "; this is training data, and not held out"
+    chats = example_facts(corpora, config.data)
     return {"Data": "\n".join(lines), "Evaluation": evaluated, **skipped_facts(corpora)} | chats
 
 
-def example_facts(corpora: list[Corpus], seq_len: int) -> dict[str, str]:
+def example_facts(corpora: list[Corpus], data: DataConfig) -> dict[str, str]:
     spans = [span for corpus in corpora for span in corpus.spans if isinstance(span, Examples)]
     if not spans:
         return {}
-    text = f"{sum(len(span.edges) - 1 for span in spans):,}, with the loss on the answers only"
-    if overlong := [length for span in spans for length in span.overlong.tolist()]:
+    text = f"{sum(len(span.ranges) for span in spans):,}, with the loss on the answers only"
+    if overlong := sum(int((span.lengths > data.seq_len).sum()) for span in spans):
+        fate = "are cut in pieces" if data.version == 1 else _OVERLONG[data.overlong]
         text += (
-            f"\n{len(overlong):,} are longer than data.seq_len={seq_len}, and are cut in pieces "
-            f"that don't see each other; {max(overlong) - 1} would hold all"
+            f"\n{overlong:,} are longer than data.seq_len={data.seq_len}, and {fate}; "
+            f"{max(corpus.longest_example for corpus in corpora)} would hold all"
         )
     return {"Examples": text}
 
@@ -91,7 +96,8 @@ def skipped_facts(corpora: list[Corpus]) -> dict[str, str]:
     if not names:
         return {}
     shown = ", ".join(names[:3]) + ", ..." * (len(names) > 3)
-    return {"Skipped": f"{counted(len(names), 'file')}, empty, not data or in data.eval: {shown}"}
+    why = "empty, not data, of another split or in data.eval"
+    return {"Skipped": f"{counted(len(names), 'file')}, {why}: {shown}"}
 
 
 def step_remark(row: Mapping[str, Any], tokens_per_second: float, config: Config) -> str:

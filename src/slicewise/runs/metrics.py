@@ -35,8 +35,7 @@ class MetricsWriter:
             self._show(step=step + 1, session_log={"status": "START"})  # which hides lost steps
 
     def write(self, row: Row) -> None:
-        # JSON has no NaN, and many readers refuse Python's spelling of it.
-        row = {key: None if _not_finite(value) else value for key, value in row.items()}
+        row = _finite(row)
         scalars = [
             {"tag": key, "simple_value": value}
             for key, value in row.items()
@@ -78,8 +77,11 @@ def recent_rows(path: Path, step: int) -> list[Row]:
         return [json.loads(line) for line in file.read(end - start).splitlines()[bool(start) :]]
 
 
-def _not_finite(value: Any) -> bool:
-    return isinstance(value, float) and not math.isfinite(value)
+def _finite(value: Any) -> Any:
+    """JSON has no NaN, and many readers refuse Python's spelling of it."""
+    if isinstance(value, dict):
+        return {key: _finite(one) for key, one in value.items()}
+    return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def _end_of(path: Path, step: int) -> int:

@@ -9,6 +9,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from slicewise.spec.model import ModelConfig
 from slicewise.spec.section import (
+    MOST_SIZE,
     AnyCase,
     Count,
     Decay,
@@ -16,11 +17,14 @@ from slicewise.spec.section import (
     NonNegative,
     Positive,
     Section,
+    Size,
     Text,
     Whole,
     choice,
     listed,
 )
+
+DATA_VERSION = 2
 
 
 class RunConfig(Section):
@@ -76,7 +80,7 @@ class DataConfig(Section):
     train: Source = "stdlib"
     """A path, a glob, a list `[a, b]` or a mixture `{a: 0.7, b: 0.3}`; `stdlib` or `synthetic`."""
     eval: Source | None = None
-    """The same, for evaluation. By default held out from the end of `train`."""
+    """The same, for evaluation. By default held out from all over `train`."""
     tokenizer: Text = "bytes"
     """`bytes`, a file, a model's folder or a hub id."""
     chat_template: Text | None = None
@@ -87,9 +91,11 @@ class DataConfig(Section):
         default_factory=lambda data: "completion" if data["prompt_field"] else "text"
     )
     """Holds a row's text or chat. By default `text`, or `completion` with a prompt field."""
-    seq_len: Count = 128
-    """Tokens in a sequence."""
-    batch_size: Count = 16
+    seq_len: Size = 128
+    """Tokens in a sequence. By default 128, 512 for a loaded model, or what holds every chat."""
+    overlong: Annotated[Literal["refuse", "trim"], AnyCase] = "refuse"
+    """For a chat or a completion past `seq_len`. `trim` keeps the whole answers that fit."""
+    batch_size: Size = 16
     """Sequences in a step, over all devices and microbatches."""
     start_batch_size: Count | None = None
     """The first size of a batch ramp, which doubles at even intervals."""
@@ -97,6 +103,8 @@ class DataConfig(Section):
     """After so many steps, the ramp is at `batch_size`."""
     cache: Text | None = None
     """The folder or bucket of the token stores. By default `~/.cache/slicewise`."""
+    version: Annotated[Count, Field(le=DATA_VERSION)] = DATA_VERSION
+    """Of [the rules](formats.md#data-versions) that turn files into rows. A run keeps its own."""
 
     @property
     def ramp(self) -> list[tuple[int, int]]:
@@ -183,7 +191,7 @@ def _targets(value: Any) -> Any:
 class LoraConfig(Section):
     """Train adapters in place of a loaded model's weights. See [LoRA](models.md#lora)."""
 
-    rank: Whole = 0
+    rank: Annotated[Whole, Field(le=MOST_SIZE)] = 0
     """0 trains the whole model."""
     alpha: Positive | None = None
     """An adapter is scaled by `alpha / rank`. By default 2 x `rank`."""
@@ -197,8 +205,10 @@ class LoraConfig(Section):
 
 
 def _degree(value: int) -> int:
-    if value < 1 and value != -1:
-        raise ValueError("must be 1 or more, or -1 for the devices that are left")
+    if not 1 <= value <= MOST_SIZE and value != -1:
+        raise ValueError(
+            f"must be 1 or more, up to {MOST_SIZE:,}, or -1 for the devices that are left"
+        )
     return value
 
 
@@ -283,7 +293,8 @@ class ComputeConfig(Section):
     attention: Annotated[_Attention, AnyCase] = "auto"
     """`auto` is `splash` on TPUs, `cudnn` on GPUs where it is right, and otherwise `blocked`."""
     executable: Text | None = None
-    """A file from `compile --save`, loaded in place of compiling."""
+    """A file from `compile --save`, loaded in place of compiling. It holds code, so it is taken
+    only from the command line, and a run does not remember it."""
 
     @property
     def precision(self) -> str:
@@ -315,7 +326,8 @@ class EvalConfig(Section):
     """A run evaluates at its end, and on the way."""
 
     every: Whole = 1000
-    """In steps; 0 for only at the end. By default 1,000; with a target, at most 5% of the steps."""
+    """In steps; 0 for only at the end. By default 1,000; with a target or a loaded model, at
+    most 5% of the steps."""
     target_loss: Positive | None = None
     """Stop at this evaluation loss."""
 
@@ -334,6 +346,9 @@ class CheckpointConfig(Section):
     """The newest so many stay."""
     keep_every: Whole = 0
     """Milestones: steps that are multiples of this are saved, and never removed."""
+    best: bool = True
+    """Keep the step with the lowest evaluation loss. A fine-tune, or a run that repeats its data,
+    saves at each new lowest."""
 
 
 class FaultsConfig(Section):
@@ -341,6 +356,8 @@ class FaultsConfig(Section):
 
     bad_steps: Count = 5
     """Stop after so many non-finite steps in a row, or rollbacks to one checkpoint."""
+    blow_up: NonNegative = 1.0
+    """A loss that stays this many nats above its lowest level has diverged; 0 for never."""
     spikes: Annotated[Literal["ignore", "skip", "rollback"], AnyCase] = "ignore"
     """For a step whose loss or gradient norm spikes. `rollback` returns to the last checkpoint,
     and goes on with the data after the spike."""

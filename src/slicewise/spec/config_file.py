@@ -157,6 +157,8 @@ def _validate(keys: Mapping[str, Any]) -> Config:
         error = failure.errors()[0]
     key = ".".join(map(str, error["loc"]))
     reason = error["msg"].removeprefix("Value error, ").removeprefix("Input ").split(", unable")[0]
+    if error["type"] == "less_than_equal" and (most := error["ctx"]["le"]) >= 1000:
+        reason = f"is past the limit of {most:,}; lower it"
     raise InputError(f"{key}={error['input']} {reason}" if key in KEYS else reason)
 
 

@@ -10,11 +10,13 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from slicewise.spec import limits
 from slicewise.spec.presets import PRESETS
 from slicewise.spec.section import (
+    MOST_SIZE,
     AnyCase,
     Count,
     NonNegative,
     Positive,
     Section,
+    Size,
     Text,
     Whole,
     choice,
@@ -69,25 +71,25 @@ class ModelConfig(Section):
     """An open model, a run or a MaxText checkpoint to start from, with its shape and tokenizer."""
     layers: Annotated[Count, Field(le=limits.LAYERS)] = 4
     """Each has an attention block and an MLP."""
-    width: Count = 128
+    width: Size = 128
     """Of the residual stream."""
-    heads: Count = 4
+    heads: Size = 4
     """Query heads."""
-    kv_heads: Count = Field(default_factory=lambda model: model["heads"])
+    kv_heads: Size = Field(default_factory=lambda model: model["heads"])
     """Key and value heads, a divisor of `heads`. By default `heads`."""
-    head_dim: Count = Field(default_factory=lambda model: model["width"] // model["heads"])
+    head_dim: Size = Field(default_factory=lambda model: model["width"] // model["heads"])
     """A head's size. By default `width / heads`."""
     gated_mlp: bool = True
     """Three matrices, as in SwiGLU, in place of two."""
-    mlp_width: Count = Field(default_factory=_default_mlp_width)
+    mlp_width: Size = Field(default_factory=_default_mlp_width)
     """Its hidden size. By default 8/3 x `width` up to a multiple of 64, or 4 x if not gated."""
-    experts: Whole = 0
+    experts: Annotated[Whole, Field(le=MOST_SIZE)] = 0
     """In each sparse layer; 0 for a dense model."""
     experts_per_token: Count = Field(default_factory=lambda model: min(model["experts"] or 2, 2))
     """How many the router chooses. By default 2."""
-    expert_width: Count = Field(default_factory=lambda model: model["mlp_width"])
+    expert_width: Size = Field(default_factory=lambda model: model["mlp_width"])
     """Of an expert's MLP, which has no biases. By default `mlp_width`."""
-    shared_experts: Whole = 0
+    shared_experts: Annotated[Whole, Field(le=MOST_SIZE)] = 0
     """Further experts, which every token goes through."""
     experts_every: Count = 1
     """Every n-th layer is sparse."""
@@ -146,7 +148,7 @@ class ModelConfig(Section):
     """A layer's first half, which a plugin's block can replace."""
     mlp_block: Annotated[Text, AnyCase] = "mlp"
     """Its second half."""
-    vocab_size: Count = 257
+    vocab_size: Size = 257
     """Rows of the embedding. By default the tokenizer's size."""
     tie_embeddings: bool = False
     """Use the embedding as the output head."""

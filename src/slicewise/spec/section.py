@@ -43,8 +43,12 @@ def listed(value: Any) -> Any:
     return re.findall(r"[^\s,\[\]]+", str(value)) if isinstance(value, str | int) else value
 
 
-Whole = Annotated[int, Field(ge=0), BeforeValidator(_whole_number)]
-Count = Annotated[int, Field(ge=1), BeforeValidator(_whole_number)]
+MOST_SIZE = 2**24
+Whole = Annotated[int, Field(ge=0, le=10**18), BeforeValidator(_whole_number)]
+Count = Annotated[int, Field(ge=1, le=10**18), BeforeValidator(_whole_number)]
+Size = Annotated[
+    int, Field(ge=1, le=MOST_SIZE), BeforeValidator(_whole_number)
+]  # of an array's axis
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 Fraction = Annotated[float, Field(ge=0, le=1)]

@@ -68,7 +68,7 @@ def read_inputs(config: Config, progress: Progress) -> tuple[int, list[str]]:
     tokenizer = tokenizer_for(config.data)
     model = with_vocabulary(config, tokenizer).model
     corpora = open_corpora(config.data, tokenizer, model.vocab_size, progress)
-    make_datasets(corpora, config.data.seq_len, config.run.seed)
+    make_datasets(corpora, config.data, config.run.seed)
     base = [open_source(model.load).fingerprint] if model.load else []
     return model.vocab_size, [tokenizer.fingerprint, *(c.fingerprint for c in corpora), *base]
 

@@ -65,7 +65,7 @@ def _take_steps(trainer: Trainer, start: Start, stop: StopRequest) -> Weights:
                 continue
             row = log.wait()
             if due.evaluation:
-                row["eval_loss"] = trainer.evaluate(memory.model_weights(state, frozen))
+                row |= trainer.evaluate(memory.model_weights(state, frozen))
             log.write(row)
             ending = step == config.steps or config.eval.reached(row.get("eval_loss"))
             # After a step that was not finite, the state may be the cause. The next will tell.

@@ -6,6 +6,7 @@ import time
 import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from importlib.metadata import version
 from typing import Any
 
@@ -18,7 +19,7 @@ from slicewise.data.corpus import (
     tokenizer_for,
     with_vocabulary,
 )
-from slicewise.data.sources import absolute
+from slicewise.data.sources import absolute, renamed
 from slicewise.data.tokenizer import Tokenizer
 from slicewise.families.resolve import outgrown
 from slicewise.families.source import Source
@@ -79,7 +80,8 @@ def set_up(
         compiling = start_compiling(program) if folder.latest_step < config.steps else None
         phases["checks"] = time.time()
         corpora = open_corpora(config.data, tokenizer, config.model.vocab_size, terminal.progress)
-        train_set, eval_set = make_datasets(corpora, config.data.seq_len, config.run.seed)
+        train_set, eval_set = make_datasets(corpora, config.data, config.run.seed, tokenizer)
+        eval_set = replace(eval_set, names=[*map(absolute, eval_set.names)])  # as in config.yaml
     phases["data"] = time.time()
     info = _info(program, tokenizer, corpora) | {"base": origin, "packages": packages}
     # A run that starts from this one can tell by the id if it is replaced.
@@ -151,7 +153,9 @@ def _with_absolute_paths(config: Config) -> Config:
         paths["tokenizer"] = data.tokenizer
     if data.chat_template and os.path.isfile(os.path.expanduser(data.chat_template)):
         paths["chat_template"] = data.chat_template
-    return config.replace("data", **{key: absolute(path) for key, path in paths.items() if path})
+    return config.replace(
+        "data", **{key: renamed(path, absolute) for key, path in paths.items() if path}
+    )
 
 
 def _info(program: Program, tokenizer: Tokenizer, corpora: list[Corpus]) -> dict[str, Any]:

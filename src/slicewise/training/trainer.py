@@ -17,14 +17,14 @@ from slicewise.data.prefetch import prefetch
 from slicewise.data.tokenizer import Tokenizer
 from slicewise.families.source import Source
 from slicewise.health.timeline import Timeline
-from slicewise.inference.evaluation import evaluate
+from slicewise.inference.evaluation import evaluate, weighted
 from slicewise.model.layer import Weights
 from slicewise.parallel.backend import return_free_memory
 from slicewise.parallel.hosts import gather, lost_touch
 from slicewise.parallel.mesh import batch_reader
 from slicewise.report.terminal import Terminal
 from slicewise.runs.folder import RunFolder
-from slicewise.runs.metrics import recent_rows
+from slicewise.runs.metrics import Row, recent_rows
 from slicewise.spec.config import Config
 from slicewise.spec.errors import Diverged
 from slicewise.spec.parameters import parameter_count
@@ -102,10 +102,11 @@ class Trainer:
 
         return prefetch(batch_at, steps, waiting=self.timeline.waiting_for_data)
 
-    def evaluate(self, weights: Weights) -> float:
+    def evaluate(self, weights: Weights) -> Row:
+        """What an evaluation adds to its step's row."""
         program, config, timeline = self.program, self.config, self.timeline
         with timeline.timed("evaluation"):
-            loss: float = evaluate(
+            scores = evaluate(
                 weights,
                 self.eval_set,
                 config.data.batch_size // config.optim.accumulate,
@@ -113,9 +114,12 @@ class Trainer:
                 program.compute,
                 program.mesh,
                 advance=lambda *_: timeline.watchdog.feed("a batch of an evaluation"),
-            )["loss"]
+            )
+        loss, sources = scores["loss"], scores["sources"]
         self.terminal.say(f"Step {timeline.step:,}: evaluation loss {loss:.4f}")
-        return loss
+        bits = weighted(sources, "bits_per_byte", self.eval_set.shares)
+        row = {"eval_loss": loss, "eval_bits_per_byte": bits}
+        return row | {"eval_sources": sources} if len(sources) > 1 else row
 
     def roll_back(self, spike: int) -> None:
         """After this, `load` gives the checkpoint to go on from."""

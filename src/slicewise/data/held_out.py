@@ -1,0 +1,75 @@
+"""Which part of a store is kept for evaluation, where `data.eval` names no other.
+
+No seed and no sequence length enters this, so all runs on the same data are scored on the same
+text. What is left over is part of the stored data order.
+"""
+
+import numpy as np
+
+from slicewise.data.order import scramble
+from slicewise.data.store import TokenStore
+
+Range = tuple[int, int]
+
+_SHARE = 50  # one in this many is held out
+_MOST_TOKENS = 2**16
+_MOST_BYTES = 2**17
+_MOST_PLACES = 64  # each may be another shard to open
+_PIECE_TOKENS = 2048
+
+
+def held_documents(store: TokenStore) -> list[Range]:
+    """Ranges of documents' numbers, one in each equal stretch of the store. They are the same for
+    any tokenizer."""
+    documents, text_bytes = store.manifest.documents, max(store.manifest.text_bytes, 1)
+    count = max(min(-(-documents // _SHARE), _MOST_BYTES * documents // text_bytes), 1)
+    places = min(count, _MOST_PLACES)
+    stretch, each = documents // places, count // places
+    firsts = (n * documents // places + scramble(n) % (stretch - each + 1) for n in range(places))
+    return [(first, first + each) for first in firsts]
+
+
+def held_text(store: TokenStore) -> list[Range]:
+    """Ranges of tokens: whole documents if they are a fair sample, and otherwise pieces."""
+    documents, chosen = store.manifest.documents, held_documents(store)
+    count = sum(stop - first for first, stop in chosen)
+    if documents >= 2 * _SHARE and count >= min(documents // _SHARE, 16):
+        ranges = [(store.start_of(first), store.start_of(stop)) for first, stop in chosen]
+        mean_length = sum(stop - start for start, stop in ranges) / count
+        if 0.5 < mean_length / (store.tokens / documents) < 2:
+            return ranges
+    size = _size(store.tokens)
+    # Long pieces give a token its context, and a small corpus still needs several.
+    places = max(size // _PIECE_TOKENS, min(size // 4, 8), 1)
+    middles = ((2 * n + 1) * store.tokens // (2 * places) for n in range(places))
+    return [_piece(store, middle, size // places) for middle in middles]
+
+
+def held_end(store: TokenStore) -> list[Range]:
+    """With `data.version` 1: the store's end, from the start of a document if one is near."""
+    size = _size(store.tokens)
+    cut, reach = store.tokens - size, size // 2
+    starts = np.flatnonzero(store.read(cut - reach, cut + reach)[1]) - reach
+    return [(cut + int(min(starts, key=abs, default=0)), store.tokens)]
+
+
+def held_last_examples(edges: np.ndarray) -> list[Range]:
+    """With `data.version` 1: the numbers of the last examples."""
+    size = min(int(edges[-1]) // _SHARE, _MOST_TOKENS)
+    return [(int(np.clip(edges.searchsorted(edges[-1] - size), 1, len(edges) - 2)), len(edges) - 1)]
+
+
+def _size(tokens: int) -> int:
+    return min(max(tokens // _SHARE, 2), _MOST_TOKENS)
+
+
+def _piece(store: TokenStore, place: int, size: int) -> Range:
+    """Each end moves to the start of a document, if one is within half the size."""
+
+    def snapped(token: int) -> int:
+        reach = (size - 1) // 2
+        starts = np.flatnonzero(store.read(token - reach, token + reach + 1)[1]) - reach
+        return token + int(min(starts, key=abs, default=0))
+
+    start = snapped(place)
+    return start, snapped(start + size)
