@@ -17,6 +17,7 @@ import psutil
 
 from slicewise.files.places import files_in
 from slicewise.runs.folder import RunFolder
+from slicewise.runs.retention import Marks
 from slicewise.runs.saved import SEAL, checksums
 
 TINY = ["model.layers=2", "model.width=32", "data.seq_len=16", "data.batch_size=8"]
@@ -51,7 +52,7 @@ def age(run, step):
     run.saved[old].rename(draft)
     (draft / SEAL).unlink()
     (draft / "data/metadata").write_text(json.dumps({"version": 1, "examples": 8 * step}))
-    run.saved.seal(step, checksums(files_in(draft)), milestone=False)
+    run.saved.seal(step, checksums(files_in(draft)), Marks(good=step))
     row = json.loads(run.metrics.read_text().splitlines()[0])
     with run.metrics.open("w") as file:
         for one in range(1, step + 1):

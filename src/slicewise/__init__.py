@@ -30,11 +30,11 @@ def train(
     then raises KeyboardInterrupt.
     """
     began = time.time()
-    from slicewise.families.resolve import resolve
+    from slicewise.families.request import resolve_run
     from slicewise.report.terminal import Terminal
     from slicewise.training import run
 
-    return run.train(*resolve(config, overrides), devices, Terminal(quiet=quiet), began)
+    return run.train(resolve_run(config, overrides), devices, Terminal(quiet=quiet), began)
 
 
 def plan(

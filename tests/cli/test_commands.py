@@ -157,4 +157,4 @@ def test_the_schema_has_each_keys_choices_and_range():
     optim, run = sections["OptimConfig"]["properties"], sections["RunConfig"]["properties"]
     assert "wsd" in optim["schedule"]["anyOf"][0]["enum"]
     assert optim["lr"]["anyOf"] == [{"type": "number", "exclusiveMinimum": 0}, {"type": "null"}]
-    assert run["steps"]["anyOf"][0] == {"type": "integer", "minimum": 1}
+    assert run["steps"]["anyOf"][0] == {"type": "integer", "minimum": 1, "maximum": 10**18}

@@ -49,7 +49,7 @@ def test_a_run_learns_and_leaves_the_documented_folder(keys):
         "initialize",
     } | {"compile", "steps", "save", "evaluation", "stop"}
     assert all({"time", "host"} < row.keys() for row in events)
-    assert json.loads(Path("run/run.json").read_text())["version"] == 1
+    assert json.loads(Path("run/run.json").read_text())["version"] == 2
     curve = EventAccumulator("run/tensorboard").Reload().Scalars("loss")
     assert [point.value for point in curve] == pytest.approx(column("run", "loss"))
 

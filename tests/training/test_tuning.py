@@ -6,14 +6,16 @@ import jax
 import numpy as np
 import pytest
 from model_support import export, llama_tensors, write_chats, write_model
-from support import assert_close, column, rows_of, saved_weights, write_corpus
+from support import assert_close, column, corpus_of, rows_of, saved_weights, write_corpus
 from typer.testing import CliRunner
 
 import slicewise
 from slicewise.cli.app import app
+from slicewise.data.held_out import held_documents
 from slicewise.families.resolve import resolve_config
 from slicewise.training.program import Program
 
+CHAT = {"field": "messages", "chat_template": "simple"}
 LORA = ["lora.rank=2", "data.field=messages", "data.chat_template=simple", "data.train=a.jsonl"]
 
 
@@ -56,7 +58,8 @@ def test_lora_saves_only_adapters_resumes_exactly_and_needs_its_own_base():
     assert np.array_equal(saved_weights("whole")["head"], llama_tensors()["lm_head.weight"])
 
     # Merged for inference, the adapters give the loss that they gave in training.
-    Path("held.jsonl").write_text(Path("a.jsonl").read_text().splitlines()[-1])
+    ((held, _),) = held_documents(corpus_of("a.jsonl", **CHAT).spans[0].store)
+    Path("held.jsonl").write_text(Path("a.jsonl").read_text().splitlines()[held])
     evaluated = command("eval", "whole", "--data", "held.jsonl", "--dtype", "float32", "--json")
     assert json.loads(evaluated)["loss"] == pytest.approx(result["eval_loss"], abs=1e-5)
     said = command("generate", "whole", "--chat", "--max-tokens", "3", input="1?\n\n2?\n")

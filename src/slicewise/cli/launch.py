@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from slicewise.cli.from_maxtext import translated
-from slicewise.cli.shared import Json, MaxText, Settings, command, read_config
+from slicewise.cli.shared import Json, MaxText, Settings, command, read_request
 
 
 def launch(
@@ -42,7 +42,7 @@ def launch(
         job = Job(hosts, devices, cores, restarts, min_hosts, health_check)
         if maxtext:  # once, so that the batch stays the same when slices are lost
             settings, _ = translated(settings, output, devices=max(hosts * devices, 1))
-        config = read_config(settings)
+        config = read_request(settings).config
         result = supervise(settings or [], config, job, output)
         show_next_steps(result, config, output)
         output.result(result)

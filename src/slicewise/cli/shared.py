@@ -18,6 +18,7 @@ from slicewise.report.terminal import Terminal, printable
 from slicewise.spec.errors import Corrupted, Diverged, InputError, Interrupted, RunError
 
 if TYPE_CHECKING:
+    from slicewise.families.request import Request
     from slicewise.spec.config import Config
 
 
@@ -76,10 +77,19 @@ def split_settings(settings: list[str] | None) -> tuple[str | None, list[str]]:
     return None, settings or []
 
 
-def read_config(settings: list[str] | None) -> "Config":
-    from slicewise.families.resolve import resolve_config
+def read_request(settings: list[str] | None) -> "Request":
+    """With what `run.dir` remembers."""
+    from slicewise.families.request import resolve_run
 
-    return resolve_config(*split_settings(settings))
+    return resolve_run(*split_settings(settings))
+
+
+def read_config(settings: list[str] | None) -> "Config":
+    """The same, for a command that does not train, and so has no default folder."""
+    from slicewise.families.resolve import read_settings, resolve_config
+
+    typed = read_settings(*split_settings(settings))
+    return read_request(settings).config if typed.get("run.dir") else resolve_config(typed)
 
 
 class Command(TyperCommand):

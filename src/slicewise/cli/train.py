@@ -3,12 +3,22 @@
 import os
 import sys
 import time
+from dataclasses import replace
 from typing import Annotated
 
 import typer
 
 from slicewise.cli.from_maxtext import translated
-from slicewise.cli.shared import Devices, Json, MaxText, Output, Settings, command, split_settings
+from slicewise.cli.shared import (
+    Devices,
+    Json,
+    MaxText,
+    Output,
+    Repeated,
+    Settings,
+    command,
+    read_request,
+)
 from slicewise.health.pulse import pulse
 
 
@@ -20,6 +30,7 @@ def train(
     ] = None,
     hosts: Annotated[int | None, typer.Option(help="The number of hosts in the job.")] = None,
     host_id: Annotated[int | None, typer.Option(help="This host's number, from 0.")] = None,
+    layout: Annotated[Repeated, typer.Option(hidden=True)] = None,  # keys that `launch` lends
     maxtext: MaxText = False,
     as_json: Json = False,
 ) -> None:
@@ -37,19 +48,18 @@ def train(
     job = {"COORDINATOR": coordinator, "HOSTS": hosts, "HOST_ID": host_id}
     os.environ.update({f"SLICEWISE_{key}": str(v) for key, v in job.items() if v is not None})
     with command(as_json) as output:
-        from slicewise.families.resolve import resolve
-
-        resolved = None if maxtext else resolve(*split_settings(settings))
+        request = None if maxtext else read_request(settings)
         from slicewise.parallel.hosts import find_job
         from slicewise.report.training import show_next_steps
         from slicewise.training import run
 
         if find_job(os.environ) is not None:
             _reserve_standard_output(devices is not None or os.getenv("JAX_PLATFORMS") == "cpu")
-        resolved = resolved or resolve(*split_settings(_from_maxtext(settings, devices, output)))
-        result = run.train(*resolved, devices, output, began)
+        request = request or read_request(_from_maxtext(settings, devices, output))
+        request = replace(request, layout=dict(key.split("=") for key in layout or ()))
+        result = run.train(request, devices, output, began)
         if not pulse.supervised:
-            show_next_steps(result, resolved[0], output)
+            show_next_steps(result, request.config, output)
         output.result(result)
 
 

@@ -23,7 +23,7 @@ from slicewise.data.supervised import Supervised, holds_chats
 from slicewise.data.tokenizer import SentencePiece, Tokenizer
 from slicewise.files.bucket import BucketPath
 from slicewise.files.lease import RENEWAL_SECONDS, Lease
-from slicewise.files.places import Place, locate, remove_folder, write_whole
+from slicewise.files.places import Place, locate, remove_folder, version_of, write_whole
 from slicewise.spec.cache import cache_root
 from slicewise.spec.config import DataConfig
 from slicewise.spec.errors import InputError, RunError
@@ -78,7 +78,7 @@ class Preparation:
 
     @cached_property
     def _versions(self) -> list[tuple[Any, ...]]:
-        return [(str(file), *_version(file)) for file in self._files]
+        return [(str(file), *version_of(file)) for file in self._files]
 
     def _trusted(self) -> TokenStore | None:
         store = _opened(self._folder) or _opened(self._folder_of(1))
@@ -196,11 +196,3 @@ def _same_in_version_2(store: TokenStore, tokenizer: Tokenizer) -> bool:
         tokens, _ = store.read(start, min(start + _SCANNED_TOKENS, store.tokens))
         found += int(np.isin(tokens, marks).sum())
     return found == len(marks) * store.manifest.documents
-
-
-def _version(file: Place) -> tuple[Any, ...]:
-    """`ctime` shows an edit that kept the date."""
-    if isinstance(file, BucketPath):
-        return file.stat()
-    stat = file.stat()
-    return stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns

@@ -1,12 +1,20 @@
 """A user's config, with the shape and the tokenizer of `model.load` filled in."""
 
+from collections.abc import Mapping
 from typing import Any
 
-from slicewise.families.source import Source, Trained, open_source
-from slicewise.files.places import copy_of, in_bucket, locate
-from slicewise.runs.folder import RunFolder
+from slicewise.families.source import Source, open_source
+from slicewise.files.places import copy_of, fetched, in_bucket, locate
 from slicewise.spec.config import OPTIMIZERS, Config
-from slicewise.spec.config_file import ConfigSource, Overrides, flatten, given_keys, make_config
+from slicewise.spec.config_file import (
+    ConfigSource,
+    Overrides,
+    flatten,
+    make_config,
+    read_config_file,
+    typed_keys,
+    without_nulls,
+)
 from slicewise.spec.errors import InputError
 from slicewise.spec.parameters import parameter_table, trained_table
 from slicewise.spec.registry import find
@@ -15,43 +23,43 @@ _TUNING = {"data.batch_size": 8}
 _TUNING_LENGTH = 512
 
 
-def resolve(source: ConfigSource = None, overrides: Overrides = ()) -> tuple[Config, Source | None]:
-    """The config, and its `model.load`, which is opened here and nowhere else."""
-    keys = given_keys(copy_of(locate(str(source))) if in_bucket(source) else source, overrides)
-    base = _open_base(keys) if "model.load" in keys else None
-    config = _on_base(keys, base) if base else make_config(keys)
+def resolve_config(source: ConfigSource = None, overrides: Overrides = ()) -> Config:
+    """With no regard for what `run.dir` holds."""
+    keys = without_nulls(read_settings(source, overrides))
+    return config_on(open_base(keys), keys)
+
+
+def read_settings(source: ConfigSource, overrides: Overrides) -> dict[str, Any]:
+    """The keys as they were typed, with the nulls. The file may be in a bucket."""
+    if in_bucket(source):
+        file = locate(str(source))
+        copy_of(file)  # which refuses one that is not there
+        folder = fetched(file.parent, [file.name, "run.json", "config.yaml"])
+        source = read_config_file(folder / file.name, file.parent)
+    return typed_keys(source, overrides)
+
+
+def open_base(keys: Mapping[str, Any]) -> Source | None:
+    try:
+        return open_source(str(keys["model.load"])) if "model.load" in keys else None
+    except InputError as error:
+        raise InputError(f"model.load={error}") from None
+
+
+def config_on(base: Source | None, keys: Mapping[str, Any]) -> Config:
+    config = _on_base(dict(keys), base) if base else make_config(keys)
     trained_table(config.model, config.lora)  # which knows the blocks and LoRA's targets
     if config.optim.name not in OPTIMIZERS:
         find("optimizer", config.optim.name, OPTIMIZERS)
-    return config, base
+    return config
 
 
-def resolve_config(source: ConfigSource = None, overrides: Overrides = ()) -> Config:
-    return resolve(source, overrides)[0]
-
-
-def outgrown(base: Source, run: RunFolder) -> bool:
-    """Whether the run has no more use for its base, whose weights then need not be read.
-
-    A base that is a run may have trained on since. One at another address may be another model.
-    """
-    if not _stands_alone(run):
-        return False
-    return isinstance(base, Trained) or base.address == run.config().model.load
-
-
-def _stands_alone(run: RunFolder) -> bool:
-    return run.exists and bool(run.latest_step) and not run.config().lora.rank
-
-
-def _open_base(keys: dict[str, Any]) -> Source:
-    """Where the base is gone, a run that has saved all its weights stands in for it."""
-    try:
-        return open_source(str(keys["model.load"]))
-    except InputError as error:
-        if _stands_alone(run := RunFolder(keys.get("run.dir", ""))):
-            return Trained(run)
-        raise InputError(f"model.load={error}") from None
+def base_defaults(base: Source) -> dict[str, Any]:
+    """The keys that a loaded model brings along."""
+    own = flatten({"model": base.model.model_dump(exclude={"preset", "load"}, exclude_none=True)})
+    if base.model.positions == "rope":
+        own["model.max_positions"] = base.context
+    return own | {"data.seq_len": min(base.context, _TUNING_LENGTH), **_TUNING}
 
 
 def _on_base(keys: dict[str, Any], base: Source) -> Config:
@@ -62,10 +70,7 @@ def _on_base(keys: dict[str, Any], base: Source) -> Config:
     has_tokens = base.tokenizer or "data.tokenizer" in keys or keys.get("data.train") == "synthetic"
     if not has_tokens:
         raise InputError(f"model.load={base.name} has no tokenizer.json; set data.tokenizer")
-    own = flatten({"model": base.model.model_dump(exclude={"preset", "load"}, exclude_none=True)})
-    if base.model.positions == "rope":
-        own["model.max_positions"] = base.context
-    own |= {"data.seq_len": min(base.context, _TUNING_LENGTH), **_TUNING}
+    own = base_defaults(base)
     for name in ("rope_scaling", "local_rope_scaling"):
         section, scaling = f"model.{name}.", getattr(base.model, name)
         if str(keys.get(section + "type", scaling.type)).lower() != scaling.type:
@@ -77,9 +82,7 @@ def _on_base(keys: dict[str, Any], base: Source) -> Config:
     config = make_config(own | {"data.tokenizer": base.tokenizer or "bytes"} | keys)
     _check_shapes(config, base)
     if base.tokenizer not in (None, config.data.tokenizer):
-        # A config written for another model can bring its tokenizer along unnoticed.
-        base.remarks.append(f"data.tokenizer={config.data.tokenizer} replaces its own")
-        base.origin = {
+        base.origin = {  # another tokenizer has other special tokens
             file: {key: value for key, value in fields.items() if not key.endswith("_token_id")}
             for file, fields in base.origin.items()
         }

@@ -4,6 +4,7 @@ import json
 import os
 import re
 from collections import Counter
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from pathlib import Path
@@ -15,7 +16,7 @@ from slicewise.data.hub import download, is_hub_id
 from slicewise.families import tensor_files
 from slicewise.families.catalogue import read_model
 from slicewise.families.family import Json, Tensor
-from slicewise.files.places import AT_ONCE, fetched, in_bucket, is_file, is_folder, locate
+from slicewise.files.places import AT_ONCE, digest, fetched, in_bucket, is_file, is_folder, locate
 from slicewise.maxtext.checkpoint import Checkpoint, open_checkpoint
 from slicewise.runs.folder import RunFolder
 from slicewise.spec import limits
@@ -91,6 +92,14 @@ class Pretrained:
     def fingerprint(self) -> str:
         return tensor_files.fingerprint(self.tensors)
 
+    @property
+    def files(self) -> list[Path]:
+        return sorted({one.file for one in self.tensors.values()})
+
+    def checksums(self) -> list[Callable[[], int]]:
+        """A function for each tensor, which reads all of it."""
+        return [one.checksum for one in self.tensors.values()]
+
     def fill(self, target: np.ndarray, path: str, part: list[slice]) -> None:
         """With a part of one of our parameters, from the tensors that it is stacked of."""
         own = [tensor for tensor in self.tensors if path in tensor.paths]
@@ -150,19 +159,37 @@ class Trained:
     def fingerprint(self) -> str:
         return f"{self._info['id']}-{self.step}"
 
+    @property
+    def identity(self) -> str:
+        """From the checksums of its weights' files, which are checked whenever they are read."""
+        adapted = self.adapted if self.lora.rank else {}
+        return digest([self.folder.saved.checksums(self.step, "weights"), adapted.get("identity")])
+
+    @property
+    def adapted(self) -> Json:
+        """What run.json keeps of `model.load`."""
+        return self._info["base"]
+
     @cached_property
     def base(self) -> "Source":
-        """What a LoRA run's adapters are for."""
+        """What a LoRA run's adapters are for. All of its content is checked when it is read."""
+        if self.folder.base.exists:
+            return Trained(self.folder.base)
         try:
             base = open_source(str(self.model.load))
-            if base.fingerprint != self._info["base"]["fingerprint"]:
+            if isinstance(base, Trained) and (step := adapted_step(base, self.adapted)):
+                base = Trained(base.folder, step)
+            if base.fingerprint != self.adapted["fingerprint"]:
                 raise InputError(f"{base.name} has other weights than it had")
             return base
         except InputError as error:
-            raise InputError(
-                f"{self.name} holds only adapters, and needs its base: {error}. "
-                "If the base has moved, correct model.load in the run's config.yaml"
-            ) from None
+            raise self.without_base(str(error)) from None
+
+    def without_base(self, cause: str) -> InputError:
+        return InputError(
+            f"{self.name} holds only adapters, and needs its base: {cause}. "
+            "If the base has moved, correct model.load in the run's config.yaml"
+        )
 
 
 Source = Pretrained | Trained | Checkpoint
@@ -193,6 +220,12 @@ def open_source(name: str | os.PathLike[str]) -> Source:
     if (folder / "adapter_config.json").is_file():
         raise InputError(f"{name} is a PEFT adapter; give its run, or a merged model")
     raise InputError(f"{name} has no run.json and no config.json; {_KINDS}")
+
+
+def adapted_step(base: Source, recorded: Json) -> int:
+    """If `base` is the run that another has `recorded` as its start: the step that it had then."""
+    run, _, step = str(recorded["fingerprint"]).partition("-")
+    return int(step) if step and base.fingerprint.startswith(f"{run}-") else 0
 
 
 def stop_tokens(source: Source) -> list[int]:

@@ -4,6 +4,7 @@ import hashlib
 import json
 import math
 import re
+import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -50,6 +51,13 @@ class Stored(NamedTuple):
             for first in range(start, stop, step):
                 data = file.read(min(step, stop - first) * size)
                 yield first - start, np.frombuffer(data, self.dtype).reshape(-1, *self.shape[1:])
+
+    def checksum(self) -> int:
+        """Of its values, whatever type they are stored in."""
+        crc = 0
+        for _, rows in self.chunks(slice(None)):
+            crc = zlib.crc32(rows.astype(np.float32, copy=False).data, crc)
+        return crc
 
     def fill(self, target: np.ndarray, part: list[slice]) -> None:
         bits = f"u{target.itemsize}"  # NumPy transposes its own types far faster than bf16
@@ -130,7 +138,7 @@ def match(wanted: Sequence[Tensor], stored: dict[str, Stored]) -> dict[Tensor, S
 
 
 def fingerprint(tensors: dict[Tensor, Stored]) -> str:
-    """From a few rows of every tensor, which any training changes, however they are sharded."""
+    """From a few rows of every tensor: quick enough for every host. `identity` covers the rest."""
     digest = hashlib.sha256()
     for one in tensors.values():
         for _, rows in one.chunks(slice(0, 4 if one.shape[1:] else None)):

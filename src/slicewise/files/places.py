@@ -4,10 +4,12 @@ import hashlib
 import os
 import re
 import shutil
+import tempfile
 from collections.abc import Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock
 
@@ -51,6 +53,14 @@ def files_in(folder: Place) -> dict[str, Place]:
     return {file.relative_to(folder).as_posix(): file for file in files}
 
 
+def version_of(file: Place) -> tuple[Any, ...]:
+    """What changes whenever its content does. `ctime` shows an edit that kept the date."""
+    if isinstance(file, BucketPath):
+        return file.stat()
+    stat = file.stat()
+    return stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
+
+
 def write_whole(place: Place, content: bytes) -> None:
     """A reader finds the old content or the new, after a kill or a power cut too."""
     if isinstance(place, BucketPath):
@@ -91,6 +101,24 @@ def download(source: BucketPath, target: Path) -> None:
         shutil.copyfileobj(remote, local, 2**24)
     sync(draft)
     draft.replace(target)
+
+
+def copy_file(source: Place, target: Place) -> None:
+    """Of a file that is never changed in place. On one disk the two then share their room."""
+    if isinstance(target, BucketPath):
+        if isinstance(source, Path) or source.url[:5] == target.url[:5]:
+            return target.copy_from(source)
+        with tempfile.TemporaryDirectory() as folder:  # from one cloud to another
+            download(source, local := Path(folder, source.name))
+            return target.copy_from(local)
+    if isinstance(source, BucketPath):
+        return download(source, target)
+    target.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copyfile(source, target)
+    return sync(target)
 
 
 def fetched(folder: Place, names: Collection[str]) -> Path:

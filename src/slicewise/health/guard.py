@@ -5,12 +5,14 @@ from collections import deque
 
 import numpy as np
 
+from slicewise.health.trend import Trend
 from slicewise.parallel.hosts import gather
 from slicewise.report.terminal import Terminal
 from slicewise.runs.folder import RunFolder
 from slicewise.runs.metrics import Row, recent_rows
 from slicewise.spec.config import FaultsConfig
 from slicewise.spec.errors import Diverged
+from slicewise.storage.checkpoints import Checkpoints
 
 _WINDOW = 128  # steps that a spike is measured against
 _FEWEST = 16
@@ -26,14 +28,16 @@ class Guard:
     """The step itself leaves the state as it was. This sets its limits, and counts."""
 
     def __init__(
-        self, faults: FaultsConfig, folder: RunFolder, done: int, terminal: Terminal
+        self, faults: FaultsConfig, folder: RunFolder, checkpoints: Checkpoints, terminal: Terminal
     ) -> None:
         self.bad_steps = 0  # in a row, up to now
-        self._faults, self._terminal = faults, terminal
+        self._faults, self._checkpoints, self._terminal = faults, checkpoints, terminal
         # From the log, so that a resume skips the same steps.
-        rows = recent_rows(folder.metrics, done) if folder.leads else []
-        before = [] if faults.spikes == "ignore" else gather(_finite(rows))[0]
-        self._history = deque(before, maxlen=_WINDOW + 1)
+        rows = recent_rows(folder.metrics, checkpoints.latest) if folder.leads else []
+        self._history = deque(gather(_finite(rows))[0], maxlen=_WINDOW + 1)
+        losses = (loss for _, loss, _ in self._history)
+        self.trend = Trend(faults.blow_up, checkpoints.marks(), losses)
+        checkpoints.good = self.trend.good
 
     def limits(self, step: int) -> list[float]:
         """For the loss and the gradient's norm. The step before is still running, as a rule."""
@@ -47,6 +51,9 @@ class Guard:
         step, bad = row["step"], [key for key in _KEYS if not math.isfinite(row[key])]
         self.bad_steps = self.bad_steps + 1 if bad else 0
         self._history.extend(_finite([row]))
+        if not bad:
+            self.trend.see(step, row["loss"])
+            self._checkpoints.good = self.trend.good
         if self.bad_steps >= self._faults.bad_steps:
             first = step - self.bad_steps + 1
             steps = f"step {step}" if first == step else f"steps {first} to {step}"

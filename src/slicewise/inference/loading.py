@@ -8,10 +8,12 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
+from slicewise.families.identity import identity
 from slicewise.families.source import Source, Trained
 from slicewise.model.layer import Weights
 from slicewise.model.weights import describe_weights, merged
 from slicewise.parallel.devices import start_devices
+from slicewise.parallel.hosts import gather
 from slicewise.parallel.kernels import choose_compute
 from slicewise.parallel.mesh import inference_mesh
 from slicewise.spec.config import ComputeConfig
@@ -50,6 +52,9 @@ def weight_reader(source: Source, mesh: Mesh, dtype: Any) -> Callable[[Collectio
     if not isinstance(source, Trained):
         return lambda paths: {path: read_pretrained(source, path, like[path]) for path in paths}
     if source.lora.rank:
+        recorded = source.adapted.get("identity")
+        if recorded and recorded != identity(source.base, jax.process_index(), gather):
+            raise source.without_base(f"{source.base.name} has other weights than it had")
         adapters, base = read_adapters(source, mesh), weight_reader(source.base, mesh, jnp.float32)
 
         def adapted(path: str) -> jax.Array:

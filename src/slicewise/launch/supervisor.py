@@ -61,7 +61,8 @@ class _Supervisor:
         out = subprocess.DEVNULL if self._terminal.muted else 2 if self._terminal.stderr else None
         while True:
             self._choose_slices()
-            command = [*train, "--", *settings, *self._layouts[len(self._using)]]
+            layout = [f"--layout={key}" for key in self._layouts[len(self._using)]]
+            command = [*train, *layout, "--", *settings]
             cores = [self._cores[one] for one in self._using]
             told, ending = attempt(command, cores, out, self._reason_to_stop)
             self._terminal.show_cursor()  # which host 0 may have died without doing

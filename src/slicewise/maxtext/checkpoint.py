@@ -2,14 +2,15 @@
 
 import hashlib
 import re
-from collections.abc import Iterator
+import zlib
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
-from slicewise.files.places import Place, is_file, locate
+from slicewise.files.places import Place, files_in, is_file, locate
 from slicewise.maxtext.line import Keys, Line, named_models, read_line
 from slicewise.maxtext.model import FOLDED_QUERIES, model_keys, pairs_are_neighbours
 from slicewise.spec.config import LoraConfig
@@ -22,6 +23,7 @@ from slicewise.spec.parameters import parameter_table
 _UNSEEN = re.compile(
     r"decoder_block|mlp_activations|normaliz.*|.*rope_.*|sliding_window_size|.*_soft_cap"
 )
+_CHECKED_ROWS = 4096
 
 
 def address_of(line: Line) -> str:
@@ -54,7 +56,7 @@ class Checkpoint:
     def __init__(self, name: str, items: Place, words: list[str]) -> None:
         from slicewise.maxtext.arrays import open_arrays
 
-        self.name = name
+        self.name, self._items = name, items
         self.remarks: list[str] = []
         self.origin: dict[str, Any] = {}
         with self._reading():
@@ -77,12 +79,30 @@ class Checkpoint:
 
     @cached_property
     def fingerprint(self) -> str:
-        """From the norms, which any training changes, and which are small."""
+        """From the norms, which are small enough for every host. `identity` covers the rest."""
         digest = hashlib.sha256()
         for path, one in self._table.items():
             if one.role == "scale":
                 digest.update(self._read(path, [slice(0, n) for n in one.shape]).tobytes())
         return digest.hexdigest()[:16]
+
+    @property
+    def files(self) -> list[Place]:
+        return [*files_in(self._items).values()]
+
+    def checksums(self) -> list[Callable[[], int]]:
+        """A function for each layer's part of a parameter, or some rows of it, which reads that."""
+
+        def checksum(path: str, first: slice) -> int:
+            rest = [slice(0, size) for size in self._table[path].shape[1:]]
+            return zlib.crc32(self._read(path, [first, *rest]).tobytes())
+
+        found: list[Callable[[], int]] = []
+        for path, one in self._table.items():
+            size, step = one.shape[0], 1 if one.layers else _CHECKED_ROWS
+            firsts = (slice(start, min(start + step, size)) for start in range(0, size, step))
+            found += [partial(checksum, path, first) for first in firsts]
+        return found
 
     def fill(self, target: np.ndarray, path: str, part: list[slice]) -> None:
         """With a part of one of our parameters. Only that part is read."""

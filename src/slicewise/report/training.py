@@ -1,6 +1,5 @@
 """What a run tells its user: before the first step, at each one, and at the end."""
 
-import os
 import shlex
 from collections.abc import Mapping
 from typing import Any
@@ -15,6 +14,7 @@ from slicewise.spec.config import Config, DataConfig
 from slicewise.spec.mesh import bubble, describe_mesh, microbatches, stages
 from slicewise.spec.parameters import active_parameters, adapter_table, parameter_count
 
+_NOISE = 0.01  # nats, between one evaluation and the next
 _OVERLONG = {"trim": "keep only the answers that fit", "refuse": "can't be trained on"}
 
 
@@ -122,19 +122,28 @@ def show_result(result: Mapping[str, Any], config: Config, terminal: Terminal) -
     ]
     ending = "Reached eval.target_loss" if result["status"] == "reached_target" else "Finished"
     terminal.say(f"{ending} at step {result['steps']:,}: {', '.join(parts)}", style="bold")
+    if _overfitted(result):
+        terminal.say(
+            f"The evaluation loss was lowest at step {result['best_step']:,}, at "
+            f"{result['best_eval_loss']:.4f}. That checkpoint is kept, and is the one to use"
+        )
     if result["goodput"]:
         terminal.paragraph(on_goodput(result))
 
 
 def show_next_steps(result: Mapping[str, Any], config: Config, terminal: Terminal) -> None:
-    folder = config.run.dir or os.path.relpath(result["dir"])
-    run = shlex.quote(folder)
+    folder = config.run.dir or result["dir"]
+    run = model = shlex.quote(folder)
+    if _overfitted(result):
+        model = shlex.quote(f"{folder.rstrip('/')}/checkpoints/{result['best_step']}")
     longer = f"{shlex.quote(folder.rstrip('/') + '/config.yaml')} run.steps={2 * config.steps}"
+    if result["status"] == "reached_target":
+        longer += " eval.target_loss=null"
     commands = {
-        "  Sample": f"slicewise generate {run} --prompt TEXT",
-        "  Evaluate": f"slicewise eval {run} --data PATH",
-        "  Export": f"slicewise export {run} DIR",
-        "  Train longer": f"slicewise train {longer}",
+        "  Sample": f"slicewise generate {model} --prompt TEXT",
+        "  Evaluate": f"slicewise eval {model} --data PATH",
+        "  Export": f"slicewise export {model} DIR",
+        **({} if _overfitted(result) else {"  Train longer": f"slicewise train {longer}"}),
         "  See curves": f"{shlex.quote(folder.rstrip('/') + '/report.html')}, "
         f"or tensorboard --logdir {run}",
     }
@@ -142,3 +151,8 @@ def show_next_steps(result: Mapping[str, Any], config: Config, terminal: Termina
         commands["  Use your text"] = "slicewise train data.train=PATH"
     terminal.say("\nNext", style="bold")
     terminal.facts(commands)
+
+
+def _overfitted(result: Mapping[str, Any]) -> bool:
+    last, best = result["eval_loss"], result["best_eval_loss"]
+    return None not in (last, best) and last > best + _NOISE

@@ -2,7 +2,9 @@
 
 import json
 import os
+import shutil
 import time
+import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -27,13 +29,13 @@ from slicewise.runs.mirror import INBOX, Mirror
 from slicewise.runs.saved import Saved
 from slicewise.spec.cache import cache_root
 from slicewise.spec.config import Config
-from slicewise.spec.config_file import dump_config, load_config
+from slicewise.spec.config_file import dump_config, flatten, make_config, read_keys
 from slicewise.spec.errors import InputError
 
-VERSION = 1
+VERSION = 2
 _WRITTEN = (
     *("config.yaml", "metrics.jsonl", "events.jsonl", "report.html", "mllog.txt"),
-    *("checkpoints", "tokenizer"),
+    *("checkpoints", "tokenizer", "base-weights"),
 )
 
 
@@ -72,20 +74,43 @@ class RunFolder:
     def info(self) -> dict[str, Any]:
         try:
             info: dict[str, Any] = json.loads((self.path / "run.json").read_bytes())
-            version = info["version"]
+            if info["version"] > VERSION:
+                raise InputError(
+                    f"{self.name} has format {info['version']}; upgrade Slicewise to open it"
+                )
+            if "data_fingerprint" in info:
+                return info
         except OSError:
             raise InputError(
                 f"{self.name} is not a run folder (it has no run.json); give a run's run.dir"
             ) from None
-        except (ValueError, KeyError, TypeError):
-            raise InputError(f"{self.name}/run.json is damaged; restore it from a copy") from None
-        if version > VERSION:
-            raise InputError(f"{self.name} has format {version}; upgrade Slicewise to open it")
-        return info
+        except InputError:
+            raise
+        except (ValueError, KeyError, TypeError, RecursionError):
+            pass
+        raise InputError(
+            f"{self.name}/run.json is another tool's, or is damaged; choose another folder, or "
+            "restore the file from a copy"
+        )
+
+    def keys(self) -> dict[str, Any]:
+        """Those of its config.yaml, which the user may have edited."""
+        migrated = {"data.version": 1} if self.info()["version"] == 1 else {}
+        own = {"run.dir": str(self.path), "compute.executable": None}
+        return read_keys(copy_of(self.path / "config.yaml")) | migrated | own
 
     def config(self) -> Config:
-        self.info()
-        return load_config(copy_of(self.path / "config.yaml"))
+        return make_config(self.keys())
+
+    def trained_config(self) -> Config:
+        """As of its last start. Version 1 kept it only in config.yaml."""
+        stored = self.info().get("config")
+        return make_config(flatten(stored)) if stored else self.config()
+
+    @property
+    def base(self) -> "RunFolder":
+        """Where a LoRA run keeps the weights of the run that it adapts."""
+        return RunFolder(self.path / "base-weights")
 
     @property
     def latest_step(self) -> int:
@@ -95,15 +120,17 @@ class RunFolder:
     def check_usable(self) -> None:
         """Refuse a folder that can't be made, or whose files a run would overwrite."""
         if isinstance(self.path, BucketPath):
-            (self.path / ".probe").write_bytes(b"")
-            (self.path / ".probe").unlink()
+            (probe := self.path / f".probe-{uuid.uuid4().hex}").write_bytes(b"")
+            probe.unlink()
         else:
             nearest = next(one for one in (self.path, *self.path.parents) if os.path.exists(one))
             if not nearest.is_dir() or not os.access(nearest, os.W_OK):
                 raise InputError(
                     f"run.dir={self.name}: {nearest} is not a folder that can be written"
                 )
-        if not self.exists and (taken := [n for n in _WRITTEN if (self.path / n).exists()]):
+        if self.exists:
+            self.info()
+        elif taken := [name for name in _WRITTEN if (self.path / name).exists()]:
             raise InputError(
                 f"run.dir={self.name} is not a run, and a run would overwrite its {taken[0]}; "
                 "choose another run.dir"
@@ -125,6 +152,8 @@ class RunFolder:
                     stack.callback((lease := Lease(self.path / ".lock")).release)
                     if not (mirror := Mirror(self.path, self._local, lease)).take():
                         raise taken
+                for log in (self.metrics, self.events):
+                    _unshare(log)
                 _drop_unfinished_line(self.events)
             except Timeout:
                 raise taken from None
@@ -150,16 +179,21 @@ class RunFolder:
             self._mirror.check()
 
     def describe(
-        self, config: Config, info: dict[str, Any], tokenizer: Mapping[str, bytes]
+        self, config: Config, info: dict[str, Any], tokenizer: Mapping[str, bytes | None]
     ) -> None:
-        # run.json goes first: it marks the folder as one that a later start may write to.
-        self.replace("run.json", json.dumps({"version": VERSION, **info}, indent=2).encode())
-        self.replace("config.yaml", dump_config(config).encode())
-        for stale in (self.path / "tokenizer").glob("*"):
-            if stale.name not in tokenizer:
-                stale.unlink()
+        """`tokenizer` has None for each file that another tokenizer may have left."""
+        config = config.replace("compute", executable=None)
+        info = {"version": VERSION, **info, "config": config.model_dump(mode="json")}
+        described = {"run.json": json.dumps(info, indent=2), "config.yaml": dump_config(config)}
+        # A new run's run.json goes first: it marks the folder as one that a later start may write
+        # to. Later it goes last, so that it never vouches for an older config.yaml.
+        for name in sorted(described, reverse=not self.exists):
+            self.replace(name, described[name].encode())
         for name, content in tokenizer.items():
-            self.replace(f"tokenizer/{name}", content)
+            if content is None:
+                (self.path / "tokenizer" / name).unlink(missing_ok=True)
+            else:
+                self.replace(f"tokenizer/{name}", content)
 
     def record(self, event: str, host: int = 0, **details: Any) -> None:
         row = {"event": event, "time": time.time(), "host": host, **details}
@@ -192,3 +226,10 @@ def _drop_unfinished_line(path: Path) -> None:
             end = start + file.read().rfind(b"\n") + 1
         if end < size:
             os.truncate(path, end)
+
+
+def _unshare(path: Path) -> None:
+    """A copy made with hard links shares its logs with the original, and they change in place."""
+    if path.exists() and path.stat().st_nlink > 1:
+        shutil.copy2(path, draft := path.with_name(f".{path.name}.draft"))
+        draft.replace(path)

@@ -1,7 +1,8 @@
-"""Whether a config may continue the run in a folder."""
+"""What a run remembers, and whether a config may continue it."""
 
 import hashlib
 import re
+from collections.abc import Collection, Mapping
 from pathlib import PurePath
 from typing import Any
 
@@ -12,7 +13,12 @@ from slicewise.spec.errors import InputError
 
 # With these changed, the checkpoint or its position in the data would mean something else.
 _FIXED = re.compile(
-    r"model\.(?!preset).*|lora\..*|data\.(seq_len|.*batch_size|ramp_steps)|run\.seed|optim\.name"
+    r"model\.(?!preset).*|lora\..*|run\.seed|optim\.name"
+    r"|data\.(seq_len|.*batch_size|ramp_steps|overlong|version)"
+)
+# These may change on the way. A run that has ended would have ended otherwise with them.
+_DECISIVE = re.compile(
+    r"optim\.(?!accumulate).*|diloco\..*|compute\.quantize|faults\.spike.*|eval\.target_loss"
 )
 # Paths may change, as when a run moves to another machine. What they hold is compared instead.
 _LOCATIONS = (
@@ -25,6 +31,7 @@ _LOCATIONS = (
     "data.prompt_field",
     "data.chat_template",
     "model.load",
+    "compute.executable",
 )
 
 
@@ -33,12 +40,47 @@ def settings(config: Config) -> dict[str, Any]:
     return {k: v for k, v in flatten(config.model_dump()).items() if k not in _LOCATIONS}
 
 
+def remembered(folder: RunFolder) -> dict[str, Any]:
+    """The keys that a start in this folder need not give. Until the first step, only those that
+    were given: the rest follow from them, and a start that failed is tried again with others."""
+    if not folder.exists:
+        return {}
+    given = folder.info().get("given", ())
+    if folder.has_steps:
+        return folder.keys()
+    if not (folder.path / "config.yaml").exists():
+        return {}
+    return {key: value for key, value in folder.keys().items() if key in given}
+
+
+def given(folder: RunFolder, typed: Mapping[str, Any]) -> list[str]:
+    """The keys that the user has set, in this start or an earlier one."""
+    before = folder.info().get("given", ()) if folder.exists else ()
+    return sorted(key for key in {*before, *typed} if typed.get(key, True) is not None)
+
+
+def kept(config: Config, given: Collection[str], typed: Collection[str]) -> list[str]:
+    """The settings that this start has from an earlier one, of those that it could change."""
+    usual, own = settings(Config()), settings(config)
+    keys = (key for key in given if key not in typed and not _FIXED.fullmatch(key))
+    return [f"{key}={own[key]}" for key in keys if own.get(key) not in (None, usual.get(key))]
+
+
+def keep_retention(folder: RunFolder, config: Config) -> None:
+    """A run that has ended still takes note of which checkpoints are to stay when it goes on."""
+    before = folder.trained_config()
+    if config.checkpoint != before.checkpoint:
+        info = {key: value for key, value in folder.info().items() if key != "version"}
+        moved = before.replace("run", dir=config.run.dir)
+        folder.describe(moved.model_copy(update={"checkpoint": config.checkpoint}), info, {})
+
+
 def check_config(folder: RunFolder, config: Config, slices: int) -> list[str]:
     """Refuse another model or data order. Returns the changes that are allowed."""
     if not folder.has_steps:
         return []
-    old, new = settings(folder.config()), settings(config)
-    changed = {key: f"{key}={new[key]} (was {old[key]})" for key in new if new[key] != old[key]}
+    before = folder.trained_config()
+    old, new, changed = settings(before), settings(config), _changes(before, config)
     refused = [text for key, text in changed.items() if _FIXED.fullmatch(key)]
     if new["optim.name"] == "sgd" and bool(old["optim.momentum"]) != bool(new["optim.momentum"]):
         refused.append(changed["optim.momentum"])
@@ -47,13 +89,38 @@ def check_config(folder: RunFolder, config: Config, slices: int) -> list[str]:
     elif config.diloco.sync_every and (was := folder.info()["hardware"]["slices"]) != slices:
         refused.append(f"DiLoCo on {slices} slice(s) (was {was})")  # each has a state of its own
     _refuse(folder, refused)
+    last = config.optim.schedule_steps
+    if last and last == before.optim.schedule_steps and before.steps <= last < config.steps:
+        raise InputError(
+            f"{folder.name} has optim.schedule_steps={last}, after which the rate is 0; to "
+            f"train for {config.steps} steps, raise it too, or set it to null"
+        )
     return list(changed.values())
+
+
+def check_ended(folder: RunFolder, config: Config, dtype: str, step: int) -> None:
+    """For a start with nothing to train, whose result must not pass for that of other settings."""
+    before = folder.trained_config()
+    changed = _changes(before, config)
+    unused = [text for key, text in changed.items() if _DECISIVE.fullmatch(key)]
+    # The command that a run was extended from may be given again. The result names its own step.
+    if config.steps != before.steps and not config.steps < before.steps <= step:
+        unused.insert(0, f"{config.steps:,} steps (was {before.steps:,})")
+    if "compute.dtype" in changed and dtype != folder.info()["compute"]["dtype"]:
+        unused.append(changed["compute.dtype"])
+    if unused:
+        on = f"raise run.steps above {step}" if step >= config.steps else "lower eval.target_loss"
+        raise InputError(
+            f"{folder.name} has nothing left to train at step {step:,}, and was not trained with "
+            f"{', '.join(unused)}. Choose another run.dir for these settings, or {on} to go on "
+            "with them"
+        )
 
 
 def check_data(folder: RunFolder, config: Config, fingerprints: dict[str, Any]) -> None:
     if not folder.has_steps:
         return
-    saved, before = folder.info()["data_fingerprint"], folder.config().data
+    saved, before = folder.info()["data_fingerprint"], folder.trained_config().data
     for key, fingerprint in fingerprints.items():
         if saved[key] != fingerprint:
             for cause in (key, "field", "prompt_field", "chat_template"):
@@ -62,9 +129,14 @@ def check_data(folder: RunFolder, config: Config, fingerprints: dict[str, Any]) 
             _refuse(folder, [f"the contents of data.{key}={getattr(before, key)} have changed"])
 
 
-def check_base(folder: RunFolder, config: Config, fingerprint: str | None) -> None:
-    if folder.has_steps and folder.info()["base"]["fingerprint"] != fingerprint:
-        old, new = folder.config().model.load, config.model.load
+def check_base(folder: RunFolder, config: Config, base: dict[str, Any]) -> None:
+    """`base` is what run.json would keep of it. Version 1 kept no `identity`."""
+    if not folder.has_steps:
+        return
+    before = folder.info()["base"]
+    key = "identity" if before.get("identity") else "fingerprint"
+    if before[key] != base.get(key):
+        old, new = folder.trained_config().model.load, config.model.load
         why = f"has other weights than {old} had" if old and new else f"(was {old})"
         _refuse(folder, [f"model.load={new} {why}"])
 
@@ -74,12 +146,17 @@ def default_folder(config: Config) -> str:
     # Without the defaults, a key that a later release adds leaves the name as it is.
     sections = {"model", "data", "optim", "lora", "diloco"}
     keys = flatten(config.model_dump(include=sections, exclude_defaults=True))
-    for key in ("optim.warmup_steps", "optim.accumulate", "data.cache"):
+    for key in ("optim.warmup_steps", "optim.accumulate", "data.cache", "data.version"):
         keys.pop(key, None)
     digest = hashlib.sha256(repr((sorted(keys.items()), config.run.seed)).encode()).hexdigest()
     source = config.data.train
     words = re.findall(r"[\w-]+", PurePath(source).name) if isinstance(source, str) else []
     return f"runs/{words[0] if words else 'run'}-{digest[:6]}"
+
+
+def _changes(before: Config, after: Config) -> dict[str, str]:
+    old, new = settings(before), settings(after)
+    return {key: f"{key}={new[key]} (was {old[key]})" for key in new if new[key] != old[key]}
 
 
 def _refuse(folder: RunFolder, differences: list[str]) -> None:

@@ -1,8 +1,10 @@
-"""A run's checkpoints as files: which are whole, which are damaged, and which are kept."""
+"""A run's checkpoints as files: which are whole, and which are damaged."""
 
 import json
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Collection, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +12,9 @@ import google_crc32c
 
 from slicewise.files.bucket import BucketPath
 from slicewise.files.places import AT_ONCE, Place, files_in, remove_folder, sync, write_whole
+from slicewise.runs.retention import Marks
 
-VERSION = 1
+VERSION = 2
 SEAL = "commit_success.txt"  # written last. Orbax, too, takes it as the mark of a whole checkpoint
 Checksums = dict[str, list[int]]  # each file's size and CRC-32C
 
@@ -22,7 +25,7 @@ class Saved:
 
     def __init__(self, folder: Place) -> None:
         self.folder = folder
-        self._milestones: set[int] = set()
+        self._marks: dict[int, Marks] = {}
 
     def __getitem__(self, step: int) -> Place:
         return self.folder / str(step)
@@ -34,9 +37,10 @@ class Saved:
     def draft(self, step: int) -> Place:
         return self.folder / f"{step}.tmp" if isinstance(self.folder, Path) else self[step]
 
-    def seal(self, step: int, files: Checksums, milestone: bool) -> None:
+    def seal(self, step: int, files: Checksums, marks: Marks) -> None:
         draft = self.draft(step)
-        about = json.dumps({"version": VERSION, "milestone": milestone, "files": files}).encode()
+        about = json.dumps({"version": VERSION, **marks._asdict(), "files": files}).encode()
+        self._marks.pop(step, None)
         write_whole(draft / SEAL, b"%b\n%d\n" % (about, google_crc32c.value(about)))
         if isinstance(draft, Path):
             # All is on the disk before an older step is removed, or a power cut could take both.
@@ -63,8 +67,24 @@ class Saved:
                 return f"{name} does not match its checksum"
         return None
 
-    def set_aside(self, step: int) -> Place:
-        source, aside = self[step], self.folder / f"{step}.damaged"
+    def checksums(self, step: int, item: str) -> Checksums:
+        """Of one item's files, as they were written."""
+        try:
+            files = self._sealed(step)["files"] or checksums(files_in(self[step]))
+        except (FileNotFoundError, ValueError):
+            return {}  # which `damage` names
+        return {name: files[name] for name in sorted(files) if name.startswith(f"{item}/")}
+
+    def marks(self) -> dict[int, Marks]:
+        """Of the whole steps. Each seal is read once."""
+        steps = self._numbers()
+        new = [step for step in steps if step not in self._marks and self._whole(step)]
+        with ThreadPoolExecutor(AT_ONCE) as pool:
+            self._marks |= zip(new, pool.map(self._marks_of, new), strict=True)
+        return {step: self._marks[step] for step in steps if step in self._marks}
+
+    def set_aside(self, step: int, why: str) -> Place:
+        source, aside = self[step], self.folder / f"{step}.{why}"
         remove_folder(aside)
         if isinstance(source, Path):
             return source.rename(str(aside))
@@ -77,25 +97,23 @@ class Saved:
 
     def remove_drafts(self, newest: int) -> None:
         """What a kill left of a save or of a removal."""
-        for draft in self.folder.glob("[0-9]*.*tmp*"):
-            remove_folder(draft)
+        for draft in self.folder.glob("*.tmp"):
+            if re.fullmatch(r"\d+\.tmp", draft.name):
+                remove_folder(draft)
         for step in self._numbers():
             if step > newest:
                 remove_folder(self[step])
 
-    def prune(self, keep: int) -> None:
-        """A milestone stays one, whatever a later start's config says."""
+    def prune(self, kept: Collection[int]) -> None:
         for step in self._numbers():
-            if keep:
-                keep -= self._whole(step)
-            elif step in self._milestones or self._is_milestone(step):
-                self._milestones.add(step)
-            else:
+            if step not in kept:
                 self._remove(step)
 
     def _numbers(self) -> list[int]:
         names = (path.name for path in self.folder.glob("*"))
-        return sorted((int(name) for name in names if name.isdecimal()), reverse=True)
+        return sorted(
+            (int(name) for name in names if re.fullmatch(r"[1-9]\d*", name)), reverse=True
+        )
 
     def _whole(self, step: int) -> bool:
         return isinstance(self.folder, Path) or (self[step] / SEAL).exists()
@@ -103,21 +121,21 @@ class Saved:
     def _sealed(self, step: int) -> dict[str, Any]:
         text = (self[step] / SEAL).read_bytes()
         if text.startswith(b"Checkpoint commit was successful"):  # Orbax's own lists no files
-            return {"milestone": False, "files": {}}
+            return {"files": {}}
         about = text.partition(b"\n")[0]
         if text != b"%b\n%d\n" % (about, google_crc32c.value(about)):
             raise ValueError(SEAL)
         return json.loads(about)
 
-    def _is_milestone(self, step: int) -> bool:
-        try:
-            return self._sealed(step)["milestone"]
-        except FileNotFoundError:
-            return False
-        except ValueError:
-            return True  # it may be one
+    def _marks_of(self, step: int) -> Marks:
+        """A step that says nothing of itself may be a run's end or another's base, and stays."""
+        with suppress(FileNotFoundError, ValueError, KeyError):
+            about = self._sealed(step)
+            return Marks(*(about[name] for name in Marks._fields))
+        return Marks(good=step - 1, milestone=True)
 
     def _remove(self, step: int) -> None:
+        self._marks.pop(step, None)
         if isinstance(folder := self[step], Path):
             folder.rename(str(self.draft(step)))
         else:

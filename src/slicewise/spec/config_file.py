@@ -4,6 +4,7 @@ import difflib
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +29,8 @@ def _keys(section: type[BaseModel], prefix: str = "") -> Iterator[str]:
 
 KEYS = tuple(_keys(Config))
 _SECTIONS = {key[: dot.start()] for key in KEYS for dot in re.finditer(r"\.", key)}
-_SOURCES = ("data.train", "data.eval")
+SOURCES = ("data.train", "data.eval")
+_LENGTHS = ("run.steps", "run.tokens")
 
 
 def load_config(source: ConfigSource = None, overrides: Overrides = ()) -> Config:
@@ -38,21 +40,47 @@ def load_config(source: ConfigSource = None, overrides: Overrides = ()) -> Confi
 
 def given_keys(source: ConfigSource, overrides: Overrides) -> dict[str, Any]:
     """From a file, a recipe's name or a mapping. Later keys win, and null unsets a key."""
+    return without_nulls(typed_keys(source, overrides))
+
+
+def typed_keys(source: ConfigSource, overrides: Overrides) -> dict[str, Any]:
+    """The same, with the keys that were set to null."""
     if source is None or isinstance(source, Mapping):
         keys = flatten(source or {})
     else:
-        keys = _read_file(config_path(source))
+        keys = read_config_file(config_path(source))
     changes = flatten(overrides) if isinstance(overrides, Mapping) else _parse(overrides)
-    if any(changes.get(key) is not None for key in ("run.steps", "run.tokens")):
-        keys |= {"run.steps": None, "run.tokens": None}
-    resolved = all(key in keys for key in KEYS if key.startswith("model."))
-    shapes = ["model.preset", *["model.load"] * resolved]
-    if any(key in keys and changes.get(key) not in (None, keys[key]) for key in shapes):
-        # A resolved config spells its whole shape out, which would hide the new model's.
-        if keys.get("data.tokenizer") == keys.get("model.load"):
-            keys.pop("data.tokenizer", None)
-        keys = {key: value for key, value in keys.items() if not key.startswith("model.")}
-    return {key: value for key, value in (keys | changes).items() if value is not None}
+    if is_resolved(keys) and changes.get("model.load") not in (None, keys["model.load"]):
+        keys = _without_model(keys)
+    return overlay(keys, changes)
+
+
+def overlay(under: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
+    """Both, but for the keys `under` that would contradict or hide those `over` them."""
+    keys = dict(under)
+    if any(over.get(key) is not None for key in _LENGTHS):
+        keys |= dict.fromkeys(_LENGTHS)
+    if "model.preset" in keys and over.get("model.preset") not in (None, keys["model.preset"]):
+        keys = _without_model(keys)
+    for network in ("mesh.ici.", "mesh.dcn."):
+        if any(key.startswith(network) and str(value) == "-1" for key, value in over.items()):
+            keys |= {k: None for k, v in keys.items() if k.startswith(network) and str(v) == "-1"}
+    return keys | dict(over)
+
+
+def without_nulls(keys: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in keys.items() if value is not None}
+
+
+def is_resolved(keys: Mapping[str, Any]) -> bool:
+    """As a run's config.yaml is, which spells the model's whole shape out."""
+    return all(key in keys for key in KEYS if key.startswith("model."))
+
+
+def _without_model(keys: Mapping[str, Any]) -> dict[str, Any]:
+    implied = keys.get("data.tokenizer") == keys.get("model.load")
+    gone = ("model.", "data.tokenizer") if implied else ("model.",)
+    return {key: value for key, value in keys.items() if not key.startswith(gone)}
 
 
 def config_path(source: str | os.PathLike[str]) -> Path:
@@ -101,7 +129,25 @@ def _unknown(key: str, value: Any) -> InputError:
     return InputError(f"unknown key {key}; use one of {', '.join(siblings or sorted(_SECTIONS))}")
 
 
-def _read_file(path: Path) -> dict[str, Any]:
+def read_config_file(path: Path, home: object = None) -> dict[str, Any]:
+    """A run's config stands for the folder that it lies in, wherever the run was first made. For a
+    copy of a bucket's files, that folder is `home`."""
+    keys, stored = read_keys(path), path.with_name("config.yaml")
+    if os.path.isfile(path.with_name("run.json")):
+        with suppress(InputError):  # the files may be another tool's
+            own = keys if path == stored else read_keys(stored)
+            if "run.dir" in own and keys.get("run.dir") == own["run.dir"] and "version" in own:
+                keys.pop("data.version", None)  # the run remembers it, and a new run takes today's
+                return keys | {"run.dir": str(home or path.parent), "compute.executable": None}
+    if keys.get("compute.executable"):
+        raise InputError(
+            f"{path}: compute.executable names code to run, which a config never does; "
+            "take it out, and give it on the command line"
+        )
+    return keys
+
+
+def read_keys(path: Path) -> dict[str, Any]:
     tree = read_yaml(path)
     try:
         keys = flatten(tree)
@@ -126,7 +172,7 @@ def _value(key: str, text: str) -> Any:
     """Only a list or a mapping is read as YAML, so that a path can hold `#`, `*` or `: `."""
     if text == "null":
         return None
-    if text[0] + text[-1] not in ("[]", "{}") or (key in KEYS and key not in _SOURCES):
+    if text[0] + text[-1] not in ("[]", "{}") or (key in KEYS and key not in SOURCES):
         return text
     try:
         # {a.txt:3,b.txt:1} needs no quotes around spaces, but YAML wants one after each colon.

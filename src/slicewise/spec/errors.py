@@ -17,7 +17,7 @@ class RunError(RuntimeError):
 
 
 class Diverged(RunError):
-    """The loss or the gradient has stopped being finite."""
+    """The loss or the gradient has stopped being finite, or the loss has blown up."""
 
     cause = "diverged"
 

@@ -22,6 +22,7 @@ from slicewise.files.clients import StorageError
 from slicewise.files.places import AT_ONCE, Place, files_in, remove_folder, write_whole, writing
 from slicewise.parallel.hosts import gather
 from slicewise.runs.folder import RunFolder
+from slicewise.runs.retention import Marks, best_step, kept_steps
 from slicewise.runs.saved import Saved, checksums
 from slicewise.spec.config import CheckpointConfig
 from slicewise.spec.errors import InputError, RunError
@@ -58,17 +59,43 @@ class Checkpoints:
         if folder.leads:
             with writing(folder.checkpoints):
                 for step, damage in self.damaged.items():
-                    self._saved.set_aside(step)
+                    self._saved.set_aside(step, "damaged")
                     folder.record("damage", step=step, error=damage)
                 self._saved.remove_drafts(self.latest)
-        gather(None)
+        self.good = self.marks().good  # the newest step whose weights led to an ordinary loss
 
-    def save(self, step: int, weights: Any, optimizer: Any, examples: int) -> None:
+    def marks(self, step: int | None = None) -> Marks:
+        """A step's, by default the newest's."""
+        step = self.latest if step is None else step
+        own = self._saved.marks()[step] if step and self._folder.leads else Marks(good=0)
+        return Marks(*gather(own)[0])
+
+    def best(self) -> tuple[int, float] | None:
+        """The step with the lowest evaluation loss, and that loss."""
+        marks = self._saved.marks() if self._folder.leads else {}
+        step, loss = gather(((step := best_step(marks)), step and marks[step].eval_loss))[0]
+        return (step, loss) if step else None
+
+    def set_aside_after(self, good: int) -> list[int]:
+        """The steps that a run must not go on from, since it diverged. None is deleted."""
+        steps = [*self._saved.steps()] if self._folder.leads else []
+        bad = [step for step in steps if step > good]
+        with writing(self._folder.checkpoints):
+            for step in bad:
+                self._saved.set_aside(step, "diverged")
+        self.latest, bad = gather((next((step for step in steps if step <= good), 0), bad))[0]
+        return bad
+
+    def save(
+        self, step: int, weights: Any, optimizer: Any, examples: int, marks: Marks | None = None
+    ) -> None:
         """Returns once the arrays are copied to the host. They are written in the background."""
         self.wait()
         if step == self.latest:
             return
-        draft, before = self._saved.draft(step), self.latest
+        draft, before, every = self._saved.draft(step), self.latest, self._config.keep_every
+        sealed = (marks or Marks(good=step))._replace(milestone=bool(every) and step % every == 0)
+        self.good = sealed.good
         handler, data = _handler(draft), {"version": VERSION, "examples": examples}
         _report_failures_once()
 
@@ -88,10 +115,10 @@ class Checkpoints:
                 if self._folder.leads:
                     for name in _ARRAYS:
                         handler.finalize(draft / name)
-                    self._seal(step, data)
+                    self._seal(step, data, sealed)
             if self._folder.leads:
                 with writing(self._folder.checkpoints):
-                    self._saved.prune(self._config.keep)
+                    self._saved.prune(kept_steps(self._saved.marks(), self._config, self.good))
             _wait_for_hosts()
 
         with self._saving(step, before):  # on a thread, since a notebook's has an event loop
@@ -115,8 +142,8 @@ class Checkpoints:
         if pending:
             pending.result()
 
-    def _seal(self, step: int, data: dict[str, int]) -> None:
-        draft, every = self._saved.draft(step), self._config.keep_every
+    def _seal(self, step: int, data: dict[str, int], marks: Marks) -> None:
+        draft = self._saved.draft(step)
         write_whole(draft / "data" / "metadata", json.dumps(data).encode())
         lists = [draft / "hosts" / str(host) for host in range(jax.process_count())]
         with ThreadPoolExecutor(AT_ONCE) as pool:
@@ -125,7 +152,7 @@ class Checkpoints:
         remove_folder(draft / "hosts")
         found |= checksums({n: file for n, file in files_in(draft).items() if n not in found})
         self._folder.flush()  # so that no checkpoint exists whose steps are missing from the log
-        self._saved.seal(step, found, milestone=bool(every) and step % every == 0)
+        self._saved.seal(step, found, marks)
 
     @contextmanager
     def _saving(self, step: int, before: int) -> Iterator[None]:

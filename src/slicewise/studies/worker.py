@@ -13,7 +13,7 @@ from collections.abc import Iterator
 
 import jax
 
-from slicewise.families.resolve import resolve
+from slicewise.families.request import resolve_run
 from slicewise.health.signals import StopRequest
 from slicewise.report.terminal import Terminal
 from slicewise.runs.folder import RunFolder
@@ -57,8 +57,9 @@ def _recent_loss(history: History, step: int) -> float:
 def run_trial(trial: Trial, rivals: list[Trial], devices: int | None) -> Outcome:
     stop = StopIfLosing(trial, [one for one in rivals if one is not trial])
     try:
-        base = resolve(trial.config.model_dump())[1]
-        result = train(trial.config, base, devices, Terminal(), time.time(), stop)
+        result = train(
+            resolve_run(trial.config.model_dump()), devices, Terminal(), time.time(), stop
+        )
     except Diverged as error:
         return Outcome("diverged", str(error).removeprefix("the run diverged: ").split(", and")[0])
     except (InputError, RunError) as error:

@@ -9,17 +9,16 @@ import jax
 from slicewise.analysis.goodput import measure_goodput
 from slicewise.data.packing import Span
 from slicewise.data.tokenizer import Bytes
-from slicewise.families.source import Source
+from slicewise.families.request import Request
 from slicewise.health.signals import StopRequest
 from slicewise.inference.trained import Model
 from slicewise.model.layer import Weights
 from slicewise.parallel.hosts import gather, lost_touch
 from slicewise.report import training as report
 from slicewise.report.analysis import analyze
-from slicewise.report.terminal import Terminal
+from slicewise.report.terminal import Terminal, counted
 from slicewise.runs.history import read_history
 from slicewise.runs.mllog import write_mllog
-from slicewise.spec.config import Config
 from slicewise.spec.errors import Diverged, HostLost, Interrupted, RunError
 from slicewise.spec.mesh import stages
 from slicewise.spec.parameters import parameter_count
@@ -31,20 +30,19 @@ _LARGEST_SAMPLED = 10**9  # parameters; a larger run has chips waiting to be giv
 
 
 def train(
-    config: Config,
-    base: Source | None,
+    request: Request,
     devices: int | None,
     terminal: Terminal,
     began: float,
     trial: StopRequest | None = None,
 ) -> dict[str, Any]:
-    """`base` is `model.load`, opened, and `began` the time before JAX was imported.
+    """`began` is the time before JAX was imported.
 
     A sweep's `trial` has its own reasons to stop, and gets neither a page nor a sample, which can
     take longer than its steps.
     """
     stop, weights = trial or StopRequest(), None
-    with _explained(), set_up(config, base, devices, terminal, began) as trainer:
+    with _explained(), set_up(request, devices, terminal, began) as trainer:
         folder, result = trainer.folder, trainer.result()
         if result["status"] == "interrupted":
             try:
@@ -54,13 +52,12 @@ def train(
             finally:
                 _write_reports(trainer, page=not trial)
         else:
-            terminal.say(
-                f"{folder.name} is complete; to go on, raise run.steps or lower the target"
-            )
+            on = "raise run.steps" if result["status"] == "finished" else "lower the target"
+            terminal.say(f"{folder.name} is complete, at step {result['steps']:,}; to go on, {on}")
         result |= _time_spent(trainer)
     if stop.signal:
         raise Interrupted(stop.signal, result)
-    report.show_result(result, config, terminal)
+    report.show_result(result, trainer.config, terminal)
     if weights is not None and not trial:
         _show_sample(weights, trainer)
     return result
@@ -70,15 +67,27 @@ def _recording_failure(trainer: Trainer, stop: StopRequest) -> Weights:
     try:
         with _explained():
             return train_to_end(trainer, stop)
+    except Diverged as error:
+        raise _after_divergence(trainer, error) from None
     except Exception as error:
         trainer.timeline.failed(error)
-        if not isinstance(error, Diverged):
-            raise
-        good = trainer.checkpoints.latest
-        kept = f"the last good checkpoint is step {good}" if good else "there is no checkpoint yet"
-        raise Diverged(
-            f"the run diverged: {error}, and {kept}; lower optim.lr or raise optim.warmup_steps"
-        ) from None
+        raise
+
+
+def _after_divergence(trainer: Trainer, error: Diverged) -> Diverged:
+    """The next start must go on from weights that were good."""
+    checkpoints, folder = trainer.checkpoints, trainer.folder
+    # A step that was good stays so, even if this start failed at once, as on a broken chip.
+    events = read_history(folder).events if folder.leads else []
+    earlier = [event["good"] for event in events if "good" in event][-1:]
+    aside = checkpoints.set_aside_after(max([checkpoints.good, *gather(earlier)[0]]))
+    trainer.timeline.failed(error, good=(good := checkpoints.latest))
+    kept = f"the last good checkpoint is step {good}" if good else "there is no good checkpoint"
+    moved = f" ({counted(len(aside), 'later one')} set aside as checkpoints/STEP.diverged)"
+    return Diverged(
+        f"the run diverged: {error}, and {kept}{moved * bool(aside)}; lower optim.lr or raise "
+        "optim.warmup_steps"
+    )
 
 
 @contextmanager

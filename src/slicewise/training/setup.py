@@ -1,10 +1,10 @@
 """From a config to a trainer, checking all that can be checked on the way."""
 
-import os
 import platform
 import time
 import uuid
 from collections.abc import Iterator
+from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from importlib.metadata import version
@@ -16,13 +16,14 @@ from slicewise.data.corpus import (
     Corpus,
     make_datasets,
     open_corpora,
-    tokenizer_for,
     with_vocabulary,
 )
-from slicewise.data.sources import absolute, renamed
+from slicewise.data.sources import absolute
+from slicewise.data.tokenizer import FILES as TOKENIZER_FILES
 from slicewise.data.tokenizer import Tokenizer
-from slicewise.families.resolve import outgrown
-from slicewise.families.source import Source
+from slicewise.families.intent import check_intent
+from slicewise.families.request import Request
+from slicewise.families.source import Source, Trained
 from slicewise.health.timeline import Timeline
 from slicewise.parallel.devices import start_devices
 from slicewise.parallel.hosts import require_agreement, together
@@ -36,7 +37,8 @@ from slicewise.spec.errors import InputError
 from slicewise.spec.hardware import usable_cores
 from slicewise.spec.parameters import parameter_count
 from slicewise.storage.checkpoints import Checkpoints
-from slicewise.training.executables import start_compiling
+from slicewise.training.base import check_named_base, describe_base, keep_base
+from slicewise.training.executables import Executables, start_compiling
 from slicewise.training.program import Program
 from slicewise.training.trainer import Trainer
 
@@ -45,7 +47,7 @@ _PACKAGES = ("slicewise", "jax", "jaxlib", "optax", "orbax-checkpoint", "numpy",
 
 @contextmanager
 def set_up(
-    config: Config, base: Source | None, devices: int | None, terminal: Terminal, began: float
+    request: Request, devices: int | None, terminal: Terminal, began: float
 ) -> Iterator[Trainer]:
     """Cheap checks come first. A run with steps in it is changed only once all have passed."""
     phases = {"began": began, "imports": time.time()}
@@ -55,78 +57,96 @@ def set_up(
     if not leads:
         terminal.mute()
 
-    with together():
-        tokenizer = tokenizer_for(config.data)
-        config = with_vocabulary(config, tokenizer)
-        if config.run.wandb and leads:
-            import_wandb()
-    saved = _with_absolute_paths(config)
-    folder = RunFolder(config.run.dir or resume.default_folder(saved), leads)
-    saved = saved.replace("run", dir=str(folder.path))
-    packages = {package: version(package) for package in _PACKAGES}
-    require_agreement(resume.settings(config) | packages | {"run.dir": saved.run.dir})
+    def program_for(request: Request) -> Program:
+        return Program.on(request.with_keys(request.layout).config, found)
+
+    def compile_for(program: Program) -> Future[Executables] | None:
+        return start_compiling(program) if folder.latest_step < program.config.steps else None
 
     with together():
-        program, changes = Program.on(config, found), []
+        tokenizer, folder = request.tokenizer(), RunFolder(request.folder.name, leads)
+        vocab_size = with_vocabulary(request.config, tokenizer).model.vocab_size
+        request = request.with_keys({"model.vocab_size": vocab_size})
+        if request.config.run.wandb and leads:
+            import_wandb()
+    packages = {package: version(package) for package in _PACKAGES}
+    require_agreement(resume.settings(request.config) | packages | {"run.dir": str(folder.path)})
+
+    with together():
+        program, changes = program_for(request), []
         if leads:
             folder.check_usable()
-            changes = resume.check_config(folder, saved, program.slices)
+            changes = resume.check_config(folder, request.config, program.slices)
         needed, remedy = program.memory.bytes_on_device, "use more devices, or a smaller model"
         program.check_fits(needed, "the weights and the optimizer need", remedy)
-        base, origin, saved = _starting_point(base, folder, saved)
-    require_agreement({"the fingerprint of model.load": origin["fingerprint"]})
+        if not request.resumes:
+            check_intent(request.config, request.keys, request.base, tokenizer)
+    origin = describe_base(request)
 
     with together():
-        compiling = start_compiling(program) if folder.latest_step < config.steps else None
+        resume.check_base(folder, request.config, origin)
+        # The compiler works while the data is tokenized, unless chats are to decide the length.
+        sized = "data.seq_len" in request.keys or request.config.data.field == "text"
+        compiling = compile_for(program) if sized else None
         phases["checks"] = time.time()
-        corpora = open_corpora(config.data, tokenizer, config.model.vocab_size, terminal.progress)
+        request = request.pinned()
+        corpora = open_corpora(request.config.data, tokenizer, vocab_size, terminal.progress)
+        config = (request := request.holding(corpora)).config
         train_set, eval_set = make_datasets(corpora, config.data, config.run.seed, tokenizer)
         eval_set = replace(eval_set, names=[*map(absolute, eval_set.names)])  # as in config.yaml
+        sized &= config.data.seq_len == program.config.data.seq_len
+        program = program_for(request := request.watching(eval_set))
+        compiling = compiling if sized else compile_for(program)
     phases["data"] = time.time()
+    saved = request.saved_config()
     info = _info(program, tokenizer, corpora) | {"base": origin, "packages": packages}
-    # A run that starts from this one can tell by the id if it is replaced.
-    info["id"] = folder.info()["id"] if folder.has_steps else uuid.uuid4().hex[:12]
     fingerprints = info["data_fingerprint"]
     require_agreement({f"the fingerprint of data.{k}": v for k, v in fingerprints.items()})
+
+    def describe() -> None:
+        files = {name: tokenizer.files.get(name) for name in TOKENIZER_FILES}
+        folder.describe(saved, info, files)
+        if config.lora.rank and not request.base_is_own:
+            keep_base(request.base, folder)
 
     with ExitStack() as stack:
         with together():
             if leads:
                 stack.enter_context(folder.locked())
+                if folder.has_steps != request.resumes:
+                    raise InputError(f"another process has just used {folder.name}; try again")
                 resume.check_data(folder, saved, fingerprints)
-                if not folder.has_steps:
-                    folder.describe(saved, info, tokenizer.files)
+                info["id"] = folder.info()["id"] if request.resumes else uuid.uuid4().hex[:12]
+                info["given"] = resume.given(folder, request.typed)
+                if not request.resumes:
+                    describe()
         checkpoints = _open_checkpoints(folder, config, terminal)
         timeline = Timeline(folder, checkpoints.latest, config.faults.hang_seconds)
         data = (tokenizer, train_set, eval_set)
+        base = _base_to_read(request)
         trainer = Trainer(program, compiling, base, *data, folder, checkpoints, timeline, terminal)
         phases["folder"] = time.time()
-        if trainer.result()["status"] == "interrupted":
-            if leads and folder.has_steps:
-                folder.describe(saved, info, tokenizer.files)
-            terminal.facts(_facts(trainer, changes, corpora))
+        goes_on = trainer.result()["status"] == "interrupted"
+        with together():
+            if leads and not goes_on:
+                resume.check_ended(folder, saved, program.compute.dtype, checkpoints.latest)
+                check_named_base(request)
+                resume.keep_retention(folder, saved)
+            elif leads and request.resumes:
+                describe()
+        if goes_on:
+            kept = resume.kept(saved, info.get("given", ()), request.typed)
+            terminal.facts(_facts(trainer, changes, kept, corpora))
             hardware = f"{program.chips} x {program.device.device_kind}"
             timeline.start(phases, hardware=hardware, changes=changes)
         yield trainer
 
 
-def _starting_point(
-    base: Source | None, folder: RunFolder, saved: Config
-) -> tuple[Source | None, dict[str, Any], Config]:
-    """The base if it is still needed, with every tensor checked; what run.json keeps of it; and
-    the config with the address that it is known by."""
-    if saved.lora.rank and not base:
-        raise InputError("lora.rank adapts a trained model; set model.load")
-    before = folder.info()["base"] if folder.has_steps else None
-    if base and before and before["fingerprint"] and outgrown(base, folder):
-        first = folder.config()
-        saved = saved.replace("model", load=first.model.load)
-        return None, before, saved.replace("data", tokenizer=first.data.tokenizer)
-    resume.check_base(folder, saved, base.fingerprint if base else None)
-    if not base:
-        return None, {"fingerprint": None, "origin": {}}, saved
-    origin = {"fingerprint": base.fingerprint, "origin": base.origin}
-    return base, origin, saved.replace("model", load=base.address)
+def _base_to_read(request: Request) -> Source | None:
+    """A full fine-tune's checkpoint takes its base's place, and a LoRA run reads its own copy."""
+    if not request.config.lora.rank:
+        return None if request.base_is_own else request.base
+    return Trained(request.folder.base) if request.folder.base.exists else request.base
 
 
 def _open_checkpoints(folder: RunFolder, config: Config, terminal: Terminal) -> Checkpoints:
@@ -143,19 +163,6 @@ def _open_checkpoints(folder: RunFolder, config: Config, terminal: Terminal) -> 
             "yellow",
         )
     return checkpoints
-
-
-def _with_absolute_paths(config: Config) -> Config:
-    """The config as the run folder keeps it, valid from any working folder."""
-    data = config.data
-    paths = {"train": data.train, "eval": data.eval, "cache": data.cache}
-    if data.tokenizer != "bytes" and os.path.exists(os.path.expanduser(data.tokenizer)):
-        paths["tokenizer"] = data.tokenizer
-    if data.chat_template and os.path.isfile(os.path.expanduser(data.chat_template)):
-        paths["chat_template"] = data.chat_template
-    return config.replace(
-        "data", **{key: renamed(path, absolute) for key, path in paths.items() if path}
-    )
 
 
 def _info(program: Program, tokenizer: Tokenizer, corpora: list[Corpus]) -> dict[str, Any]:
@@ -179,17 +186,21 @@ def _info(program: Program, tokenizer: Tokenizer, corpora: list[Corpus]) -> dict
             "slices": program.slices,
             "mesh": dict(program.mesh.shape),
         },
-        "compute": program.compute.model_dump(),
+        "compute": program.compute.model_dump(exclude={"executable"}),
         "python": platform.python_version(),
     }
 
 
-def _facts(trainer: Trainer, changes: list[str], corpora: list[Corpus]) -> dict[str, str]:
+def _facts(
+    trainer: Trainer, changes: list[str], kept: list[str], corpora: list[Corpus]
+) -> dict[str, str]:
     """What was derived, for the user."""
     program, config, step = trainer.program, trainer.config, trainer.checkpoints.latest
     facts = {"Run": trainer.folder.name + (f", resumed after step {step:,}" if step else "")}
     if changes:
         facts["Changed"] = "\n".join(changes)
+    if kept:
+        facts["Kept"] = " ".join(kept)
     facts |= report.model_facts(config)
     if base := trainer.base:
         facts["From"] = "; ".join([facts["From"], *base.remarks])

@@ -1,5 +1,6 @@
 """What the loop works with, and its pauses: loading, compiling, evaluating and rolling back."""
 
+import math
 import statistics
 import sys
 from collections import Counter
@@ -121,6 +122,14 @@ class Trainer:
         row = {"eval_loss": loss, "eval_bits_per_byte": bits}
         return row | {"eval_sources": sources} if len(sources) > 1 else row
 
+    def loss_to_beat(self) -> float:
+        """An evaluation below this is saved. A model that sees its data once does not overfit."""
+        config, best = self.config, self.checkpoints.best()
+        epochs = self.train_set.epochs(config.data.examples_by(config.steps))
+        if not (config.checkpoint.best and (config.model.load or max(epochs) > 1)):
+            return -math.inf
+        return best[1] if best else math.inf
+
     def roll_back(self, spike: int) -> None:
         """After this, `load` gives the checkpoint to go on from."""
         with self.timeline.timed("rollback", spike=spike):
@@ -140,12 +149,15 @@ class Trainer:
         paces = [row["step_seconds"] / config.tokens_at(row["step"]) for row in rows]
         speed = 1 / statistics.median(paces) if rows else None
         status = "finished" if step >= config.steps else "interrupted"
+        best, best_loss = self.checkpoints.best() or (None, None)
         own = {
             "steps": step,
             "parameters": parameter_count(config.model),
             "tokens": config.tokens_by(step),
             "loss": last.get("loss"),
             "eval_loss": last.get("eval_loss"),
+            "best_step": best,
+            "best_eval_loss": best_loss,
             "tokens_per_second": speed,
             **self.program.utilization(speed),
             "status": "reached_target" if config.eval.reached(last.get("eval_loss")) else status,

@@ -1,0 +1,196 @@
+"""What a command asks to train: its own keys, over those that its run folder remembers."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+from slicewise.data.corpus import Corpus, length_for, tokenizer_for, with_vocabulary
+from slicewise.data.datasets import EvalSet
+from slicewise.data.hub import unpinned
+from slicewise.data.hub_data import pinned_data_set
+from slicewise.data.sources import absolute, names_in, renamed
+from slicewise.data.tokenizer import TEMPLATE, Tokenizer
+from slicewise.families.resolve import base_defaults, config_on, open_base, read_settings
+from slicewise.families.source import Source, Trained, adapted_step
+from slicewise.files.places import in_bucket, is_file, locate
+from slicewise.runs import resume
+from slicewise.runs.folder import RunFolder
+from slicewise.spec.config import Config
+from slicewise.spec.config_file import (
+    SOURCES,
+    ConfigSource,
+    Overrides,
+    is_resolved,
+    overlay,
+    without_nulls,
+)
+from slicewise.spec.errors import InputError
+
+Keys = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Request:
+    keys: Keys  # the command's and the remembered ones, with no derived value
+    base: Source | None  # `model.load`, or what the run's folder has in its place
+    base_is_own: bool = False
+    typed: Keys = field(default_factory=dict)  # by this command, nulls too
+    resumes: bool = False
+    layout: Keys = field(default_factory=dict)  # for this start alone, and never saved
+
+    @cached_property
+    def config(self) -> Config:
+        if self.base and self.base_is_own:
+            return config_on(None, base_defaults(self.base) | dict(self.keys))
+        return config_on(self.base, self.keys)
+
+    @property
+    def folder(self) -> RunFolder:
+        return RunFolder(self.keys["run.dir"])
+
+    def with_keys(self, keys: Keys) -> "Request":
+        return replace(self, keys=without_nulls(overlay(self.keys, keys)))
+
+    def saved_config(self) -> Config:
+        """As the run folder keeps it: valid from any working folder, and on any day."""
+        config = _with_absolute_paths(self.config).replace("run", dir=str(self.folder.path))
+        if self.base and not self.base_is_own:
+            return config.replace("model", load=self.base.address)
+        return config
+
+    def pinned(self) -> "Request":
+        """With each data set from the hub at today's commit, unless it names one."""
+        sources = {"data.train": self.config.data.train, "data.eval": self.config.data.eval}
+        pins = {key: renamed(names, pinned_data_set) for key, names in sources.items() if names}
+        return self.with_keys({key: names for key, names in pins.items() if names != sources[key]})
+
+    def holding(self, corpora: list[Corpus]) -> "Request":
+        """Unless the length is set, with one that holds every example."""
+        config = self.config
+        if "data.seq_len" in self.keys or config.data.version == 1:
+            return self
+        length = length_for(corpora, config.data.seq_len, config.model, config.context)
+        return self.with_keys({"data.seq_len": length})
+
+    def watching(self, evaluation: EvalSet) -> "Request":
+        """A fine-tune can overfit within tens of steps. Unless `eval.every` is set, it evaluates
+        20 times; or as few as 4, where that would take over a third as long as its steps do."""
+        config = self.config
+        if "eval.every" in self.keys or not config.model.load or config.eval.target_loss:
+            return self
+        affordable = min(evaluation.rows // config.data.batch_size, config.steps // 4)
+        every = min(max(config.steps // 20, affordable, 1), config.eval.every)
+        return self.with_keys({"eval.every": every})
+
+    def tokenizer(self) -> Tokenizer:
+        """A run goes on with its own copy, unless a file was named that can be compared with it."""
+        data = self.config.data
+        if self.resumes:
+            saved, own = self.folder.config(), {}
+            implied = str(saved.model.load).startswith(data.tokenizer)
+            if data.tokenizer == saved.data.tokenizer and (implied or not _exists(data.tokenizer)):
+                own["tokenizer"] = str(self.folder.path)
+            template, copy = data.chat_template, self.folder.path / "tokenizer" / TEMPLATE
+            if template and template == saved.data.chat_template and not _exists(template):
+                own["chat_template"] = str(copy) if is_file(copy) else template
+            data = data.model_copy(update=own)
+        return tokenizer_for(data)
+
+
+def resolve_run(source: ConfigSource = None, overrides: Overrides = ()) -> Request:
+    request = _request(read_settings(source, overrides))
+    _ = request.config  # which checks it
+    return request
+
+
+def _request(typed: Keys) -> Request:
+    name = typed.get("run.dir") or _default_folder(without_nulls(typed))
+    folder = RunFolder(config_on(None, {"run.dir": name}).run.dir or "")
+    saved = resume.remembered(folder)
+    keys = without_nulls(overlay(saved, _as_saved(typed, saved)) | {"run.dir": folder.name})
+    if not folder.has_steps:
+        return Request(_with_own_tokenizer(keys, saved), open_base(keys), typed=typed)
+    base, own = _base_to_resume(folder, keys, saved)
+    if own:
+        keys = {"data.tokenizer": saved["data.tokenizer"]} | keys
+        keys["model.load"] = saved["model.load"]
+        if keys["data.tokenizer"] == typed.get("model.load"):
+            keys["data.tokenizer"] = saved["data.tokenizer"]
+    else:
+        keys = _with_own_tokenizer(keys, saved)
+    # A run's own config.yaml names the base that it had, whatever is there now.
+    typed = {k: v for k, v in typed.items() if k != "model.load" or not is_resolved(typed)}
+    return Request(keys, base, own, typed, resumes=True)
+
+
+def _with_absolute_paths(config: Config) -> Config:
+    data = config.data
+    paths = {"train": data.train, "eval": data.eval, "cache": data.cache}
+    if data.tokenizer != "bytes" and os.path.exists(os.path.expanduser(data.tokenizer)):
+        paths["tokenizer"] = data.tokenizer
+    if data.chat_template and os.path.isfile(os.path.expanduser(data.chat_template)):
+        paths["chat_template"] = data.chat_template
+    return config.replace(
+        "data", **{k: renamed(path, absolute) for k, path in paths.items() if path}
+    )
+
+
+def _default_folder(keys: Keys) -> str:
+    config = config_on(open_base(keys), keys)
+    if "vocab_size" not in config.model.model_fields_set:
+        config = with_vocabulary(config, tokenizer_for(config.data))
+    return resume.default_folder(_with_absolute_paths(config))
+
+
+def _as_saved(typed: Keys, saved: Keys) -> dict[str, Any]:
+    """A name that stands for what the run has saved, spelt as it is saved: a path from the root,
+    and a hub id with its commit."""
+    keys = dict(typed)
+    for key in SOURCES:
+        if saved.get(key) and keys.get(key) and isinstance(keys[key], str | list | dict):
+            keys[key] = _with_pins(keys[key], saved[key])
+    for key in ("model.load", "data.tokenizer", "data.chat_template"):
+        if saved.get(key) and isinstance(name := keys.get(key), str):
+            same = name == unpinned(saved[key]) or absolute(name) == saved[key]
+            keys[key] = saved[key] if same else name
+    return keys
+
+
+def _with_pins(source: Any, saved: Any) -> Any:
+    pins = {unpinned(name): name for name in names_in(saved)}
+    return renamed(source, lambda name: pins.get(str(name), name))
+
+
+def _with_own_tokenizer(keys: Keys, saved: Keys) -> dict[str, Any]:
+    """A tokenizer that came with the saved `model.load` does not outlast it."""
+    load, tokenizer = str(saved.get("model.load")), keys.get("data.tokenizer")
+    moved = keys.get("model.load") != saved.get("model.load")
+    stale = moved and tokenizer == saved.get("data.tokenizer") and load.startswith(str(tokenizer))
+    return {key: value for key, value in keys.items() if not (stale and key == "data.tokenizer")}
+
+
+def _base_to_resume(run: RunFolder, keys: Keys, saved: Keys) -> tuple[Source | None, bool]:
+    """And whether it is the run's own: its checkpoint, or its copy of the run that it adapts."""
+    if "model.load" not in keys or not saved["model.load"]:
+        return open_base(keys), False
+    home = run.base if run.trained_config().lora.rank else run
+    own = Trained(home) if home.exists and home.latest_step else None
+    if own and keys["model.load"] == run.trained_config().model.load:
+        return own, True
+    try:
+        base = open_base(keys)
+    except InputError:
+        if own:
+            return own, True
+        raise
+    if base and (step := adapted_step(base, run.info()["base"])):
+        assert isinstance(base, Trained)  # the same run, which may have moved or trained on
+        if own or step in base.folder.saved.steps():
+            return (own, True) if own else (Trained(base.folder, step), False)
+    return base, False
+
+
+def _exists(name: str) -> bool:
+    return locate(name).exists() if in_bucket(name) else os.path.exists(os.path.expanduser(name))

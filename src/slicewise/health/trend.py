@@ -1,0 +1,54 @@
+"""The level of the training loss, by which a blow-up is told from noise and from a spike."""
+
+import math
+import statistics
+from collections import deque
+from collections.abc import Iterable
+
+from slicewise.runs.retention import Marks
+from slicewise.spec.errors import Diverged
+
+_WINDOW = 32  # steps that a level is the median of
+_PATIENCE = 300  # steps out of line; a spike that a run recovers from is over sooner
+_PATIENCE_AT_END = 8
+
+
+class Trend:
+    """A loss is ordinary if it is at most `margin` above the lowest level so far. A step's loss
+    is that of the weights before it, so an ordinary one shows that those were good."""
+
+    def __init__(self, margin: float, marks: Marks, recent: Iterable[float]) -> None:
+        self.good, self._lowest = marks.good, marks.lowest
+        self._margin, self._losses = margin or math.inf, deque(recent, _WINDOW)
+
+    def see(self, step: int, loss: float) -> None:
+        """Each step whose loss and gradient are finite."""
+        if loss <= self._ceiling:
+            self.good = max(self.good, step - 1)
+        self._losses.append(loss)
+        # The median of the first few batches may be far below the true level.
+        level = statistics.median(self._losses) + max(3 / len(self._losses) ** 0.5 - 1, 0)
+        self._lowest = level if self._lowest is None else min(self._lowest, level)
+        if step - 1 - self.good >= _PATIENCE:
+            raise self._blown_up(f"it has been higher since step {self.good + 2}")
+
+    def see_end(self, step: int, eval_loss: float, vocab_size: int) -> None:
+        """A high evaluation loss alone may be overfitting, unless it is far worse than chance."""
+        streak, chance = step - 1 - self.good, math.log(vocab_size)
+        bound = 0 if streak >= _PATIENCE_AT_END else chance + 1 if streak > 0 else 5 * chance
+        if eval_loss > max(self._ceiling, bound):
+            raise self._blown_up(f"the run ends with an evaluation loss of {eval_loss:.3g}")
+        self.good = step
+
+    def marks(self) -> Marks:
+        level = statistics.median(self._losses) if self._losses else None
+        return Marks(self.good, level=level, lowest=self._lowest)
+
+    @property
+    def _ceiling(self) -> float:
+        return math.inf if self._lowest is None else self._lowest + self._margin
+
+    def _blown_up(self, how: str) -> Diverged:
+        return Diverged(
+            f"an ordinary loss was up to {self._ceiling:.3g} (faults.blow_up), but {how}"
+        )

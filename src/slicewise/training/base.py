@@ -1,0 +1,69 @@
+"""The model that a run starts from: whether it is the same one, and a LoRA run's copy of it."""
+
+from contextlib import suppress
+from typing import Any
+
+import jax
+
+from slicewise.families.identity import identity
+from slicewise.families.request import Request
+from slicewise.families.source import Source, Trained, open_source
+from slicewise.files.places import copy_file, files_in, locate, remove_folder, write_whole, writing
+from slicewise.parallel.hosts import gather, require_agreement, together
+from slicewise.runs.folder import RunFolder
+from slicewise.spec.errors import InputError
+
+
+def describe_base(request: Request) -> dict[str, Any]:
+    """What run.json keeps of `model.load`. Every host calls this."""
+    base, fingerprint = request.base, None
+    with together():
+        if request.config.lora.rank and not base:
+            raise InputError("lora.rank adapts a trained model; set model.load")
+        if base and not request.base_is_own:
+            fingerprint = base.fingerprint  # which checks every tensor's shape
+    require_agreement({"the fingerprint of model.load": fingerprint})
+    if request.base_is_own:
+        return request.folder.info()["base"]
+    if not base:
+        return {"fingerprint": None, "origin": {}}
+    whole = identity(base, jax.process_index(), gather)
+    return {"fingerprint": fingerprint, "identity": whole, "origin": base.origin}
+
+
+def check_named_base(request: Request) -> None:
+    """A run that has ended is no result of weights that its base has had only since."""
+    name, folder = request.typed.get("model.load"), request.folder
+    if not (request.base_is_own and name and locate(str(name)).exists()):
+        return
+    before, same = folder.info()["base"], True
+    with suppress(InputError):
+        now = open_source(str(name))
+        same = now.fingerprint == before["fingerprint"]
+        same = same and (not before.get("identity") or identity(now) == before["identity"])
+    if not same:
+        raise InputError(
+            f"{folder.name} is complete, and model.load={name} has other weights than it started "
+            "from; choose another run.dir for these, or raise run.steps to go on with that run"
+        )
+
+
+def keep_base(base: Source | None, run: RunFolder) -> None:
+    """A run trains on and prunes its checkpoints, so the adapters get its weights for their own:
+    as a run folder with one checkpoint, whose run.json is written last."""
+    kept = run.base
+    if kept.exists and isinstance(base, Trained) and Trained(kept).identity == base.identity:
+        return
+    with writing(kept.path):
+        (kept.path / "run.json").unlink(missing_ok=True)
+        remove_folder(kept.path)
+        if not isinstance(base, Trained):
+            return
+        if base.lora.rank:
+            keep_base(base.base, kept)
+        for name, file in files_in(base.folder.saved[base.step]).items():
+            if not name.startswith("optimizer/"):
+                copy_file(file, kept.saved[base.step] / name)
+        small = [f"tokenizer/{name}" for name in files_in(base.folder.path / "tokenizer")]
+        for name in (*small, "config.yaml", "run.json"):
+            write_whole(kept.path / name, (base.folder.path / name).read_bytes())
