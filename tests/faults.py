@@ -1,10 +1,13 @@
 """Faults to put into a run. As a script, `faults.py FAULT train ...` is a host that has one."""
 
 import itertools
+import os
+import signal
 import sys
 import threading
 import time
 from dataclasses import replace
+from functools import partial
 
 from slicewise.parallel.backend import restart_with_huge_pages
 
@@ -54,6 +57,12 @@ def hang():
 
 def bad_chip():
     before_steps(setattr, lambda call, state: change_replica(state, -1) if call == 3 else state)
+
+
+def killed():
+    """In its third step, with no chance to tidy up."""
+    die = partial(os.kill, os.getpid(), signal.SIGKILL)
+    before_steps(setattr, lambda call, state: state if call < 3 else die())
 
 
 def slow_data():

@@ -131,6 +131,21 @@ def train(*keys, devices=1):
     return slicewise.train(None, [*TINY, *keys], devices=devices, quiet=True)
 
 
+def resume(*keys, config=None):
+    """With none of the tests' usual keys."""
+    return slicewise.train(config, keys, devices=1, quiet=True)
+
+
+def saved_steps(folder="run"):
+    names = (path.name for path in Path(folder).glob("checkpoints/*"))
+    return sorted(int(name) for name in names if name.isdecimal())
+
+
+def contents(folder):
+    files = filter(Path.is_file, Path(folder).rglob("*"))
+    return {str(file.relative_to(folder)): file.read_bytes() for file in files}
+
+
 def rows_of(folder, name="metrics.jsonl"):
     path = Path(folder, name)
     lines = path.read_text().split("\n")[:-1] if path.exists() else []

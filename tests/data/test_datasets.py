@@ -152,3 +152,8 @@ def test_synthetic_draws_from_the_whole_vocabulary():
     batch = data.batch(range(100))
     assert set(batch.tokens.flat) == set(range(300))
     assert batch.counted.all()
+
+
+@given(st.integers(2, 40), st.integers(2, 9))
+def test_every_row_of_a_document_has_a_target(length, seq_len):
+    assert train_set(numbered([length]), seq_len).batch(range(60)).counted.any(1).all()

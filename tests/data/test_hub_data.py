@@ -1,11 +1,12 @@
 """Data sets lie in the hub's cache here, as after a download, and the hub is never asked."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pyarrow as pa
 import pytest
-from support import corpus_of, documents_of
+from support import corpus_of, documents_of, train
 
 from slicewise import InputError
 
@@ -89,3 +90,15 @@ def test_a_data_set_saved_to_disk_gives_one_split_and_none_of_its_caches():
                 file.write_table(table)
     assert texts_of("saved") == texts_of("saved/train") == ["train"]
     assert texts_of("saved:test") == ["test"]
+
+
+def test_a_run_stays_on_the_commit_that_it_began_with(tmp_path):
+    keys = ["run.dir=run", "data.train=hf://datasets/org/listed:en:train", "data.eval=synthetic"]
+    train(*keys, "run.steps=1")
+    assert f"listed@{'a' * 40}:en:train" in Path("run/config.yaml").read_text()
+    cached = tmp_path / "hub/datasets--org--listed"
+    shutil.copytree(cached / "snapshots" / ("a" * 40), newer := cached / "snapshots" / ("b" * 40))
+    write(newer / LISTED[0], json.dumps({"text": "edited"}))
+    write(cached / "refs/main", newer.name)
+    assert texts_of("hf://datasets/org/listed:en:train")[0] == "edited"
+    assert train(*keys, "run.steps=2")["steps"] == 2

@@ -4,7 +4,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from support import column, rows_of, train, write_corpus
+from support import column, rows_of, saved_steps, train, write_corpus
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import slicewise
@@ -17,10 +17,6 @@ from slicewise.training import program
 @pytest.fixture
 def keys():
     return ["run.dir=run", f"data.train={write_corpus()}"]
-
-
-def saved_steps(folder="run"):
-    return sorted(int(path.name) for path in Path(folder).glob("checkpoints/*"))
 
 
 def test_a_run_learns_and_leaves_the_documented_folder(keys):

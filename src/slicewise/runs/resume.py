@@ -59,10 +59,11 @@ def given(folder: RunFolder, typed: Mapping[str, Any]) -> list[str]:
     return sorted(key for key in {*before, *typed} if typed.get(key, True) is not None)
 
 
-def kept(config: Config, given: Collection[str], typed: Collection[str]) -> list[str]:
-    """The settings that this start has from an earlier one, of those that it could change."""
-    usual, own = settings(Config()), settings(config)
-    keys = (key for key in given if key not in typed and not _FIXED.fullmatch(key))
+def kept(folder: RunFolder, typed: Collection[str], resumes: bool) -> list[str]:
+    """The settings that a start has from an earlier one, of those that it could have changed."""
+    usual, own = settings(Config()), settings(folder.config())
+    keys = [key for key in folder.info()["given"] if key not in typed]
+    keys = [key for key in keys if not (resumes and _FIXED.fullmatch(key))]
     return [f"{key}={own[key]}" for key in keys if own.get(key) not in (None, usual.get(key))]
 
 
@@ -71,7 +72,7 @@ def keep_retention(folder: RunFolder, config: Config) -> None:
     before = folder.trained_config()
     if config.checkpoint != before.checkpoint:
         info = {key: value for key, value in folder.info().items() if key != "version"}
-        moved = before.replace("run", dir=config.run.dir)
+        moved = before.replace("run", dir=str(folder.path))
         folder.describe(moved.model_copy(update={"checkpoint": config.checkpoint}), info, {})
 
 

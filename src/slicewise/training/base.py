@@ -54,6 +54,8 @@ def keep_base(base: Source | None, run: RunFolder) -> None:
     kept = run.base
     if kept.exists and isinstance(base, Trained) and Trained(kept).identity == base.identity:
         return
+    if not (kept.exists or isinstance(base, Trained)):
+        return
     with writing(kept.path):
         (kept.path / "run.json").unlink(missing_ok=True)
         remove_folder(kept.path)

@@ -18,6 +18,7 @@ from slicewise.data.corpus import (
     open_corpora,
     with_vocabulary,
 )
+from slicewise.data.datasets import EvalSet, TrainSet
 from slicewise.data.sources import absolute
 from slicewise.data.tokenizer import FILES as TOKENIZER_FILES
 from slicewise.data.tokenizer import Tokenizer
@@ -89,25 +90,14 @@ def set_up(
         sized = "data.seq_len" in request.keys or request.config.data.field == "text"
         compiling = compile_for(program) if sized else None
         phases["checks"] = time.time()
-        request = request.pinned()
-        corpora = open_corpora(request.config.data, tokenizer, vocab_size, terminal.progress)
-        config = (request := request.holding(corpora)).config
-        train_set, eval_set = make_datasets(corpora, config.data, config.run.seed, tokenizer)
-        eval_set = replace(eval_set, names=[*map(absolute, eval_set.names)])  # as in config.yaml
-        sized &= config.data.seq_len == program.config.data.seq_len
-        program = program_for(request := request.watching(eval_set))
+        request, corpora, train_set, eval_set = _open_data(request, tokenizer, terminal)
+        sized &= request.config.data.seq_len == program.config.data.seq_len
+        program = program_for(request)
         compiling = compiling if sized else compile_for(program)
     phases["data"] = time.time()
-    saved = request.saved_config()
     info = _info(program, tokenizer, corpora) | {"base": origin, "packages": packages}
     fingerprints = info["data_fingerprint"]
     require_agreement({f"the fingerprint of data.{k}": v for k, v in fingerprints.items()})
-
-    def describe() -> None:
-        files = {name: tokenizer.files.get(name) for name in TOKENIZER_FILES}
-        folder.describe(saved, info, files)
-        if config.lora.rank and not request.base_is_own:
-            keep_base(request.base, folder)
 
     with ExitStack() as stack:
         with together():
@@ -115,31 +105,52 @@ def set_up(
                 stack.enter_context(folder.locked())
                 if folder.has_steps != request.resumes:
                     raise InputError(f"another process has just used {folder.name}; try again")
-                resume.check_data(folder, saved, fingerprints)
-                info["id"] = folder.info()["id"] if request.resumes else uuid.uuid4().hex[:12]
-                info["given"] = resume.given(folder, request.typed)
+                resume.check_data(folder, request.saved_config(), fingerprints)
                 if not request.resumes:
-                    describe()
-        checkpoints = _open_checkpoints(folder, config, terminal)
-        timeline = Timeline(folder, checkpoints.latest, config.faults.hang_seconds)
-        data = (tokenizer, train_set, eval_set)
-        base = _base_to_read(request)
-        trainer = Trainer(program, compiling, base, *data, folder, checkpoints, timeline, terminal)
+                    _describe(folder, request, info, tokenizer)
+        checkpoints = _open_checkpoints(folder, program.config, terminal)
+        timeline = Timeline(folder, checkpoints.latest, program.config.faults.hang_seconds)
+        inputs = (_base_to_read(request), tokenizer, train_set, eval_set)
+        trainer = Trainer(program, compiling, *inputs, folder, checkpoints, timeline, terminal)
         phases["folder"] = time.time()
         goes_on = trainer.result()["status"] == "interrupted"
         with together():
             if leads and not goes_on:
-                resume.check_ended(folder, saved, program.compute.dtype, checkpoints.latest)
+                resume.check_ended(folder, request.config, program.compute.dtype, timeline.step)
                 check_named_base(request)
-                resume.keep_retention(folder, saved)
+                resume.keep_retention(folder, request.config)
             elif leads and request.resumes:
-                describe()
+                _describe(folder, request, info, tokenizer)
         if goes_on:
-            kept = resume.kept(saved, info.get("given", ()), request.typed)
-            terminal.facts(_facts(trainer, changes, kept, corpora))
+            terminal.facts(_facts(trainer, request, changes, corpora))
             hardware = f"{program.chips} x {program.device.device_kind}"
             timeline.start(phases, hardware=hardware, changes=changes)
         yield trainer
+
+
+def _open_data(
+    request: Request, tokenizer: Tokenizer, terminal: Terminal
+) -> tuple[Request, list[Corpus], TrainSet, EvalSet]:
+    """The request gains the defaults that depend on the data."""
+    config = (request := request.pinned()).config
+    corpora = open_corpora(config.data, tokenizer, config.model.vocab_size, terminal.progress)
+    config = (request := request.holding(corpora)).config
+    train_set, eval_set = make_datasets(corpora, config.data, config.run.seed, tokenizer)
+    eval_set = replace(eval_set, names=[*map(absolute, eval_set.names)])  # as in config.yaml
+    return request.watching(eval_set), corpora, train_set, eval_set
+
+
+def _describe(
+    folder: RunFolder, request: Request, info: dict[str, Any], tokenizer: Tokenizer
+) -> None:
+    own = {
+        "id": folder.info()["id"] if request.resumes else uuid.uuid4().hex[:12],
+        "given": resume.given(folder, request.typed),
+    }
+    files = {name: tokenizer.files.get(name) for name in TOKENIZER_FILES}
+    folder.describe(request.saved_config(), info | own, files)
+    if request.config.lora.rank and not request.base_is_own:
+        keep_base(request.base, folder)
 
 
 def _base_to_read(request: Request) -> Source | None:
@@ -192,14 +203,14 @@ def _info(program: Program, tokenizer: Tokenizer, corpora: list[Corpus]) -> dict
 
 
 def _facts(
-    trainer: Trainer, changes: list[str], kept: list[str], corpora: list[Corpus]
+    trainer: Trainer, request: Request, changes: list[str], corpora: list[Corpus]
 ) -> dict[str, str]:
     """What was derived, for the user."""
     program, config, step = trainer.program, trainer.config, trainer.checkpoints.latest
     facts = {"Run": trainer.folder.name + (f", resumed after step {step:,}" if step else "")}
     if changes:
         facts["Changed"] = "\n".join(changes)
-    if kept:
+    if kept := trainer.folder.leads and resume.kept(trainer.folder, request.typed, request.resumes):
         facts["Kept"] = " ".join(kept)
     facts |= report.model_facts(config)
     if base := trainer.base:

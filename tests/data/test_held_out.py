@@ -1,0 +1,79 @@
+"""What is evaluated is never trained on."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from support import no_progress
+
+from slicewise import InputError
+from slicewise.data.corpus import make_datasets, open_corpora, tokenizer_for
+from slicewise.spec.config import DataConfig
+
+
+def write(name, count=1):
+    Path(name).parent.mkdir(parents=True, exist_ok=True)
+    rows = (json.dumps({"text": f"{name} {n} " * 3}) + "\n" for n in range(count))
+    Path(name).write_text("".join(rows))
+
+
+def sides(train, evaluation=None):
+    """The documents that are trained on, and those that are evaluated."""
+    data = DataConfig(train=train, eval=evaluation)
+    corpora = open_corpora(data, tokenizer_for(data), 257, no_progress)
+
+    def documents(spans):
+        ids = [token for span in spans for part in span.scored() for token in part.tolist()]
+        return set("".join("\n" if token == 256 else chr(token) for token in ids).splitlines())
+
+    return [documents(one.spans) for one in make_datasets(corpora, data, seed=0)]
+
+
+def files(documents):
+    return sorted({document.split()[0] for document in documents})
+
+
+def test_the_default_part_comes_from_every_file():
+    names = [f"corpus/{letter}.jsonl" for letter in "abcd"]
+    for name in names:
+        write(name, 200)
+    trained, held = sides("corpus")
+    assert (files(held), len(held), len(trained), trained & held) == (names, 16, 784, set())
+
+
+@pytest.mark.parametrize(
+    "train",
+    [["a.jsonl", "b.jsonl"], ["a.jsonl", "copy.jsonl"], ["a.jsonl", "link.jsonl"], "*.jsonl"],
+)
+def test_a_file_of_data_eval_is_left_out_under_any_name(train):
+    write("a.jsonl")
+    write("b.jsonl")
+    shutil.copy("b.jsonl", "copy.jsonl")
+    Path("link.jsonl").symlink_to("b.jsonl")
+    assert [*map(files, sides(train, "b.jsonl"))] == [["a.jsonl"], ["b.jsonl"]]
+
+
+def test_a_mixture_whose_part_is_evaluated_or_shared_is_refused():
+    write("web/a.jsonl", 9)
+    write("web/b.jsonl", 9)
+    with pytest.raises(InputError, match=r"all of web/b\.jsonl in data\.train is in data\.eval"):
+        sides({"web/a.jsonl": 1, "web/b.jsonl": 1}, "web/b.jsonl")
+    with pytest.raises(InputError, match="would train on what the other holds out"):
+        sides({"web": 1, "web/b.jsonl": 1})
+
+
+@pytest.mark.parametrize(
+    ("train", "test"),
+    [
+        ("data/train-00000-of-00001.jsonl", "data/test-00000-of-00001.jsonl"),
+        ("train/0.jsonl", "validation/0.jsonl"),
+        ("gsm_Train.jsonl", "gsm_Test.jsonl"),
+        ("text.jsonl", "val.jsonl"),
+    ],
+)
+def test_a_cloned_data_set_gives_each_key_its_own_split(train, test):
+    write(f"clone/{train}", 200)
+    write(f"clone/{test}")
+    assert [*map(files, sides("clone"))] == [[f"clone/{train}"]] * 2
+    assert [*map(files, sides("clone", "clone"))] == [[f"clone/{train}"], [f"clone/{test}"]]
