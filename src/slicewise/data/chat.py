@@ -1,15 +1,26 @@
 """Chats: their messages as people store them, and the template that a tokenizer has for them."""
 
 import json
+import re
 from datetime import date
 from typing import Any
 
+from slicewise.data.dialect import REASONING_KEYS
+from slicewise.data.rendering import Message
 from slicewise.data.sandbox import Template
 from slicewise.data.tokenizer import TEMPLATE, Tokenizer
 from slicewise.files.places import locate
 from slicewise.spec.errors import InputError
 
-Message = dict[str, Any]
+MEDIA = ("image", "images", "audio", "audios", "video", "videos")
+_BODIES = {"content", "tool_calls", "function_call", "function_calls", "refusal"}
+# Whether to train on a turn, as other trainers spell it. torchtune's `masked` says the opposite.
+_MARKS = {
+    *("weight", "loss_weight", "sample_weight", "loss", "loss_mask", "step_loss_mask", "learn"),
+    *("train", "training", "trainable", "train_on", "train_detail", "label", "kto_tag"),
+    *("masked", "mask"),
+}
+_OFF, _ON = r"-?0+(\.0*)?|false|no|off", r"1(\.0*)?|true|yes|on"
 
 # For a model that has none. It needs no new token.
 _SIMPLE = (
@@ -37,54 +48,90 @@ def with_template(tokenizer: Tokenizer, choice: str | None) -> Tokenizer:
 
 
 def turn_end(tokenizer: Tokenizer) -> list[int]:
-    """The special token after an answer, which a base model's `eos_token` often is not."""
+    """The tokens that end an answer, which a base model's `eos_token` often is not."""
     try:
-        text = Template(tokenizer, date.today()).ask("after_answer")
+        stops = Template(tokenizer, date.today()).ask("stops")
     except InputError:
         return []
-    ids = tokenizer.portable.encode([text.strip()])[0][:1]
-    return [] if tokenizer.portable.decode(ids) else ids
-
-
-def as_tools(value: Any) -> list[Any] | None:
-    """Data sets often hold the list as JSON text."""
-    tools = _parsed(value) or None
-    if not isinstance(tools, list | None):
-        raise InputError("tools should be a list of JSON schemas")
-    return tools
+    return [tokenizer.portable.model.token_to_id(stop) for stop in dict.fromkeys(stops)]
 
 
 def as_messages(value: Any) -> list[Message]:
-    """Checked, with null fields left out, as Parquet adds them, and text parts joined."""
+    """Checked, with null fields left out, as Parquet adds them, and text parts joined.
+
+    A turn that is marked as not to be trained on, in any way, gets a `weight` of 0.
+    """
     if not isinstance(value, list) or not all(isinstance(one, dict) for one in value):
         raise InputError('a chat should be a list such as [{"role": "user", "content": "Hi"}]')
-    messages = []
-    for one in value:
-        message = {key: part for key, part in one.items() if part is not None}
-        role, content = message.get("role"), message.get("content", "")
-        if not isinstance(role, str) or not message.keys() & {"content", "tool_calls"}:
-            raise InputError(f"a message needs role and content, and has {', '.join(message)}")
-        if isinstance(content, list) and all(isinstance(p, dict) and "text" in p for p in content):
-            content = "".join(str(part["text"] or "") for part in content)
-        if not isinstance(content, str):
-            raise InputError("a message's content should be text")
-        if calls := _parsed(message.pop("tool_calls", None)):
-            message["tool_calls"] = _with_arguments(calls)
-        messages.append(message | {"role": role.strip().lower(), "content": content})
-    return messages
+    return [_message({key: v for key, v in one.items() if v is not None}) for one in value]
 
 
-def _with_arguments(call: Any) -> Any:
-    """OpenAI's format has arguments as JSON text, which a template would quote a second time."""
-    if isinstance(call, list):
-        return [_with_arguments(one) for one in call]
-    if isinstance(call, dict):
-        return {k: (_parsed if k == "arguments" else _with_arguments)(v) for k, v in call.items()}
-    return call
+def is_trained(fields: Message) -> bool:
+    """By the marks of a message or a row."""
+    trained = True
+    for key in sorted(fields.keys() & _MARKS):
+        text = str(fields[key]).strip().lower()
+        if not text:
+            continue
+        if key == "mask":
+            raise InputError("mask can mean to train or not to; give a weight of 1 or 0 instead")
+        off, on = (re.fullmatch(pattern, text) for pattern in (_OFF, _ON))
+        if not (off or on):
+            raise InputError(
+                f"{key} is {fields[key]!r:.40}, and a turn is trained on in full or not at all; "
+                "make it 1 or 0, or remove it"
+            )
+        trained &= bool(off if key == "masked" else on)
+    return trained
 
 
-def _parsed(value: Any) -> Any:
+def parsed(value: Any) -> Any:
+    """What JSON text holds. Any other value is returned as it is."""
     try:
-        return json.loads(value)
-    except (TypeError, ValueError):
+        return json.loads(value) if isinstance(value, str) else value
+    except (ValueError, RecursionError):
         return value
+
+
+def _message(message: Message) -> Message:
+    role = message.get("role")
+    if not isinstance(role, str) or not message.keys() & _BODIES:
+        raise InputError(f"a message needs role and content, and has {', '.join(message)}")
+    if media := [key for key in MEDIA if message.get(key)]:
+        raise InputError(f"the model reads only text; remove {media[0]!r} from the messages")
+    role, content = role.strip().lower(), message.get("content") or message.get("refusal")
+    content = content or message.get("content", "")
+    if isinstance(content, list):
+        content, reasoning = _joined(content)
+        if reasoning:
+            message[next((k for k in REASONING_KEYS if not message.get(k)), "thinking")] = reasoning
+    for key, text in (("content", content), *((k, message.get(k) or "") for k in REASONING_KEYS)):
+        if not isinstance(text, str):
+            raise InputError(f"a message's {key} should be text")
+    calls, older = (parsed(message.pop(key, None)) for key in ("tool_calls", "function_call"))
+    if calls or older:
+        message["tool_calls"] = calls or [{"type": "function", "function": older}]
+    if role == "assistant" and not is_trained(message):
+        message["weight"] = 0
+    return message | {"role": role, "content": content}
+
+
+def _joined(parts: list[Any]) -> tuple[str, str]:
+    """A message's text and its reasoning, from a list of parts."""
+    texts, reasoning = [], []
+    for part in parts:
+        kind = (part.get("type") or "text") if isinstance(part, dict) else None
+        if kind in ("thinking", "reasoning") and (text := part.get(kind) or part.get("text")):
+            reasoning.append(_joined(text)[0] if isinstance(text, list) else str(text))
+        elif kind in ("text", "input_text", "output_text") and part.keys() <= {"type", "text"}:
+            texts.append(str(part.get("text") or ""))
+        elif kind in ("text", "input_text", "output_text") and "text" in part:
+            if not is_trained({key: value for key, value in part.items() if value is not None}):
+                raise InputError("a part of a message can't be left untrained; mark whole messages")
+            texts.append(str(part["text"] or ""))
+        else:
+            raise InputError(
+                f"a message's content should be text, and has the part {part!r:.50}; "
+                "remove it, or write it as text"
+            )
+    return "".join(texts), "".join(reasoning)

@@ -1,7 +1,7 @@
 """A data file as a stream of rows, or of text. Any error names the place that was being read."""
 
 import json
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from typing import Any, BinaryIO
 
@@ -15,6 +15,7 @@ from slicewise.spec import limits
 from slicewise.spec.errors import InputError
 
 Row = dict[str, Any]
+_Choose = Callable[[list[str]], list[str]]  # the columns to read, from those of a table
 _UNITS = {"text": "line", "jsonl": "line", "tfrecord": "record", "arrayrecord": "record"}
 _CHUNK = 2**16
 
@@ -67,15 +68,15 @@ class DataFile:
             yield chunk
             self.number += chunk.count("\n")
 
-    def rows(self, fields: list[str]) -> Iterator[Row]:
-        """Each has these fields, and may have others."""
+    def rows(self, fields: list[str], optional: Collection[str] = ()) -> Iterator[Row]:
+        """Each has these fields, the optional ones if the file does, and maybe others."""
         match self.format:
             case "jsonl":
                 rows = _json_lines(self._stream)
             case "json":
                 rows = _json_array(self._stream)
             case "parquet" | "arrow":
-                rows = _table(self.format, self._stream, fields)
+                rows = _table(self.format, self._stream, fields, optional)
             case "tfrecord":
                 rows = map(example_fields, tf_records(self._stream))
             case "arrayrecord":
@@ -119,10 +120,16 @@ def _json(text: str) -> Any:
         ) from None
 
 
-def _table(kind: str, file: BinaryIO, fields: list[str]) -> Iterator[Row]:
+def _table(
+    kind: str, file: BinaryIO, fields: list[str], optional: Collection[str]
+) -> Iterator[Row]:
+    def choose(names: list[str]) -> list[str]:
+        _require(fields, names)
+        return [name for name in names if name in (*fields, *optional)]
+
     size, unpacked = file.seek(0, 2), 0
     file.seek(0)
-    for batch in _parquet(file, fields, size) if kind == "parquet" else _arrow(file, fields):
+    for batch in _parquet(file, choose, size) if kind == "parquet" else _arrow(file, choose):
         unpacked += batch.nbytes
         check_expansion(unpacked, size)
         for row in batch.to_pylist():
@@ -131,11 +138,11 @@ def _table(kind: str, file: BinaryIO, fields: list[str]) -> Iterator[Row]:
             yield {name: _without_nulls(value) for name, value in row.items()}
 
 
-def _parquet(file: BinaryIO, fields: list[str], size: int) -> Iterator[Any]:
+def _parquet(file: BinaryIO, choose: _Choose, size: int) -> Iterator[Any]:
     from pyarrow.parquet import ParquetFile
 
     table = ParquetFile(file, buffer_size=2**20, pre_buffer=False)
-    columns = _columns(fields, table.schema_arrow.names)
+    columns = choose(table.schema_arrow.names)
     groups = [table.metadata.row_group(n).total_byte_size for n in range(table.num_row_groups)]
     check_expansion(sum(groups), size)
     # One value may be as large as its row group, and stand in every row.
@@ -143,19 +150,14 @@ def _parquet(file: BinaryIO, fields: list[str], size: int) -> Iterator[Any]:
     return table.iter_batches(rows, columns=columns, use_threads=False)
 
 
-def _arrow(file: BinaryIO, fields: list[str]) -> Iterator[Any]:
+def _arrow(file: BinaryIO, choose: _Choose) -> Iterator[Any]:
     """Hugging Face's data sets are saved as Arrow streams, and Feather files have an index."""
     indexed = file.read(6) == b"ARROW1"
     file.seek(0)
     table = pa.ipc.open_file(file) if indexed else pa.ipc.open_stream(file)
-    columns = _columns(fields, table.schema.names)
+    columns = choose(table.schema.names)
     batches = map(table.get_batch, range(table.num_record_batches)) if indexed else table
     return (batch.select(columns) for batch in batches)
-
-
-def _columns(fields: list[str], names: list[str]) -> list[str]:
-    _require(fields, names)
-    return [name for name in names if name in (*fields, "tools")]
 
 
 def _without_nulls(value: Any) -> Any:

@@ -14,6 +14,7 @@ from datetime import date
 from functools import cache
 from typing import Any
 
+from slicewise.data.chat_encoder import marker_tokens
 from slicewise.data.tokenizer import Tokenizer
 from slicewise.spec import limits
 from slicewise.spec.errors import InputError
@@ -28,14 +29,21 @@ class Template:
                 "the tokenizer has no chat template; for training or evaluation, set "
                 "data.chat_template=simple or name a Jinja file"
             )
-        special = tokenizer.portable.special_tokens
-        self._settings = [source, special, today.isoformat(), limits.TEMPLATE_SECONDS]
+        portable = tokenizer.portable
+        self._settings = [
+            source,
+            portable.special_tokens,
+            marker_tokens(portable),
+            today.isoformat(),
+        ]
 
     def ask(self, method: str, *arguments: Any) -> Any:
         """Call a method of `template.Renderer`."""
-        request = json.dumps([self._settings, method, arguments], default=str)
         with _TURN:
             child = _child()
+            fresh = None if child.settings == self._settings else self._settings
+            request = json.dumps([fresh, limits.TEMPLATE_SECONDS, method, arguments], default=str)
+            child.settings = self._settings
             try:
                 child.stdin.write(request.encode() + b"\n")
                 child.stdin.flush()
@@ -48,7 +56,7 @@ class Template:
                 error = (
                     f"took more than the limit of {limits.TEMPLATE_SECONDS} s or "
                     f"{limits.TEMPLATE_MEMORY // limits.MIB:,} MiB for one conversation; "
-                    "set data.chat_template to another"
+                    "split it into shorter ones, or set data.chat_template to another"
                 )
         if error:
             raise InputError(f"the chat template {error}")
@@ -58,7 +66,8 @@ class Template:
 @cache
 def _child() -> Any:
     command, pipe = [sys.executable, "-P", "-m", "slicewise.data.template"], subprocess.PIPE
-    child = subprocess.Popen(command, stdin=pipe, stdout=pipe, start_new_session=True)
+    child: Any = subprocess.Popen(command, stdin=pipe, stdout=pipe, start_new_session=True)
+    child.settings = None  # those that it was last sent
     atexit.register(_end, child)
     return child
 

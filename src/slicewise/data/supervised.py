@@ -7,8 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from slicewise.data.chat import as_messages, as_tools
+from slicewise.data import columns
+from slicewise.data.chat import as_messages, parsed
+from slicewise.data.chat_encoder import ChatEncoder
 from slicewise.data.readers import DataFile, Row, open_data
+from slicewise.data.rendering import ESCAPE
 from slicewise.data.sandbox import Template
 from slicewise.data.store import Tokens
 from slicewise.data.tokenizer import Tokenizer
@@ -32,36 +35,36 @@ def holds_chats(path: Place, field: str) -> bool:
     with open_data(path) as file:
         rows = () if file.format == "text" else file.rows([field])
         value = next((row[field] for row in rows if row[field]), None)
+    if isinstance(value, str | bytes) and field != "text":  # a chat may be stored as JSON text
+        value = parsed(value if isinstance(value, str) else value.decode(errors="replace"))
+        first = value[0] if isinstance(value, list) and value else None
+        return isinstance(first, dict) and bool(first.keys() & {"role", "from"})
     return isinstance(value, list) and isinstance(value[0], dict)
 
 
 class Supervised:
     def __init__(self, data: DataConfig, tokenizer: Tokenizer) -> None:
         self._data, self._tokenizer = data, tokenizer.portable
-        self._writes_calls = "tool_calls" in (tokenizer.chat_template or "")
+        self._fields = [name for name in (data.prompt_field, data.field) if name]
+        self._encoder = ChatEncoder(self._tokenizer)
+        self._has_template = bool(self._tokenizer.chat_template)
 
     def read(self, file: DataFile) -> Iterator[Rendered]:
-        fields = [name for name in (self._data.prompt_field, self._data.field) if name]
-        for row in file.rows(fields):
+        for row in file.rows(self._fields, columns.COLUMNS):
             for example in self._examples(row):
                 example.text.encode()  # fails here, where its row is known
                 yield example
 
     def encode(self, examples: list[Rendered]) -> Tokens:
         texts = [example.text for example in examples]
-        encoded = self._tokenizer.model.encode_batch(texts, add_special_tokens=False)
-        masks = []
-        for example, one in zip(examples, encoded, strict=True):
-            # A token that joins the prompt's last space to the answer's first word is the answer's.
-            ends = np.array(one.offsets).reshape(-1, 2)[:, 1]
-            ends = np.concatenate([np.zeros(len(example.start), int), ends])
-            masks.append(
-                np.any([(ends > low) & (ends <= high) for low, high in example.answers], 0)
-            )
+        ids, masks = [], []
+        for one, encoded in zip(examples, self._encoder.encode(texts), strict=True):
+            mask = self._encoder.loss_mask(one.text, encoded, one.answers)
+            ids += np.array(one.start, np.uint32), encoded[0]
+            masks.append(np.concatenate([np.zeros(len(one.start), bool), mask]))
         starts = np.cumsum([0] + [len(mask) for mask in masks[:-1]])
-        pairs = zip(examples, encoded, strict=True)
-        ids = np.concatenate([np.array([*one.start, *own.ids], np.uint32) for one, own in pairs])
-        return Tokens(ids, starts, sum(len(text.encode()) for text in texts), np.concatenate(masks))
+        size = sum(len(text.replace(ESCAPE, "").encode()) for text in texts)
+        return Tokens(np.concatenate(ids), starts, size, np.concatenate(masks))
 
     @cached_property
     def _template(self) -> Template:
@@ -74,32 +77,45 @@ class Supervised:
         prompt, answer = (v.decode() if isinstance(v, bytes) else v for v in (prompt, answer))
         if answer in (None, "", []):
             return []
+        others = columns.other_columns(row, self._fields)
+        if not columns.is_wanted(others):
+            return []
         for name, value in ((prompt_field, prompt), (self._data.field, answer)):
             if prompt_field and not isinstance(value, str | list):
                 raise InputError(f"{name!r} is {value!r:.40}; make it text or a list of messages")
+        question = None
         if isinstance(prompt, str):
-            if isinstance(answer, str) and not self._tokenizer.chat_template:
-                return [self._joined(prompt, answer)]
-            prompt = [{"role": "user", "content": prompt}]
-        if prompt_field and isinstance(answer, str):
-            answer = [{"role": "assistant", "content": answer}]
-        before = as_messages(prompt)
-        messages = before + as_messages(answer)
+            question = columns.whole_prompt(prompt, prompt_field, others)
+            prompt = [{"role": "user", "content": question}]
+        reply = answer
+        if isinstance(answer, str):
+            reply = [{"role": "assistant", "content": answer}] if prompt_field else parsed(answer)
+        before, after = as_messages(prompt), as_messages(reply)
+        opening = columns.opening(before + after, others)
+        variables = columns.template_variables(others)
+        only_texts = isinstance(answer, str) and not opening and not variables
+        if question is not None and only_texts and not self._has_template:
+            return [self._joined(question, answer)]
+        messages = opening + before + after
         if odd := [one["role"] for one in messages if one["role"] not in _ROLES]:
             raise InputError(f"the role {odd[0]!r} should be one of {', '.join(_ROLES)}")
-        template = self._template
-        if not self._writes_calls and any("tool_calls" in one for one in messages):
-            raise InputError(
-                "the chat template would drop tool_calls; set data.chat_template to a Jinja file "
-                "that writes them"
-            )
-        examples = template.ask("examples", messages, as_tools(row.get("tools")), len(before))
+        first = len(opening) + len(before)
+        examples = self._template.ask("examples", messages, variables, first, question)
         if not examples:
-            raise InputError("the assistant has no turn, so there is nothing to train on")
+            raise InputError("the assistant has no turn to train on; add one, or remove the row")
         return [Rendered(text, answers) for text, answers in examples]
 
     def _joined(self, prompt: str, answer: str) -> Rendered:
         """As text, the first token would change how some tokenizers read the word after it."""
         name: Any = self._tokenizer.model.id_to_token
-        text = prompt + answer + "".join(map(name, self._tokenizer.end))
+        start, end = (
+            "".join(map(name, ids)) for ids in (self._tokenizer.start, self._tokenizer.end)
+        )
+        if not end:
+            raise InputError(
+                "the tokenizer has no end token, so the model would never stop; name an "
+                "eos_token in its tokenizer_config.json"
+            )
+        prompt = prompt.removeprefix(start)
+        text = prompt + (answer.rstrip() if answer.rstrip().endswith(end) else answer + end)
         return Rendered(text, [(len(prompt), len(text))], self._tokenizer.start)

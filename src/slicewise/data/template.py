@@ -1,141 +1,140 @@
-"""The program in the sandbox: a chat template's text, and what in it the assistant wrote."""
+"""The program in the sandbox: a chat's prompt, or its examples, with nothing left out."""
 
 import json
-import os
+import re
 import resource
 import signal
 import sys
+from collections.abc import Callable, Collection
 from contextlib import suppress
-from datetime import datetime
+from functools import lru_cache
 from typing import Any
 
 import jinja2
-from jinja2 import nodes
-from jinja2.ext import Extension, loopcontrols
-from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from slicewise.data.dialect import Dialect
+from slicewise.data.markers import Markers
+from slicewise.data.omissions import StandIns, cut_short
+from slicewise.data.rendering import Marked, Message, Refusal, Render, compile_template
+from slicewise.data.turns import Turns
 from slicewise.spec import limits
 
-Message = dict[str, Any]
-Marked = tuple[str, list[tuple[int, int]]]  # a text, and the assistant's stretches of it
-
-# Non-characters, which no text has: one to find a place by, and two around what a template marks.
-_MARK, _OPEN, _CLOSE = "\U000fffff", "\U0010fffe", "\U0010ffff"
+_LISTS = ("tools", "documents")
+# Keys of a message that some templates have for tool use, beside `tool_calls`.
+_TOOL_KEYS = {"functions", "function_calls", "tools", "tool_plan", "tool_responses"}
+_REMEDY = "remove it, or set data.chat_template to a Jinja file that writes it"
 
 
 class Renderer:
-    def __init__(self, source: str, special: dict[str, str], today: str, seconds: float) -> None:
-        signal.setitimer(signal.ITIMER_PROF, seconds)  # compiling works out constants
-        sandbox = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _Generation]
+    def __init__(
+        self, source: str, named: dict[str, str], tokens: dict[str, bool], today: str
+    ) -> None:
+        self._template = compile_template(source, named, today)
+        self._names = set(re.findall(r"\w+", source))
+        self._markers = Markers(Render(self._template, {}), named, tokens)
+        self._dialect = lru_cache(64)(
+            lambda kwargs: Dialect(Render(self._template, json.loads(kwargs)))
         )
-        sandbox.filters["tojson"] = lambda value, **options: json.dumps(
-            value, **{"ensure_ascii": False} | options
-        )
-        known = {"raise_exception": _raise, "strftime_now": datetime.fromisoformat(today).strftime}
-        self._template = sandbox.from_string(source, {**special, **known, "documents": None})
-        self._template.globals = dict(self._template.globals)  # a ChainMap is slow to copy
-        self._seconds = seconds
+        self._complete: set[int] = set()  # the hashes of stand-ins that were all written
 
-    def prompt(self, messages: list[Message], tools: Any) -> str:
+    def stops(self) -> list[str]:
+        return self._markers.stops
+
+    def prompt(self, messages: list[Message]) -> str:
         """The text after which the assistant speaks."""
-        return self._render(messages, tools, asking=True)[0]
+        turns, messages = self._turns({}), self._markers.as_text(messages)
+        messages = [turns.dialect.adapted(one, trained=False) for one in messages]
+        text = turns.render.prompt(messages)
+        if part := self._omitted(messages, {}, 0, (), text, Render.prompt):
+            raise Refusal(f"would drop {part}; leave it out, or move it into a user message")
+        return text
 
-    def after_answer(self) -> str:
-        chat = [{"role": "user", "content": "a"}, {"role": "assistant", "content": _MARK}]
-        return self._last_turn(chat, None)[0].rpartition(_MARK)[2]
+    def examples(
+        self, messages: list[Message], variables: Message, first: int, raw_prompt: str | None
+    ) -> list[Marked]:
+        """The conversation, with the assistant's turns from message `first` on marked."""
+        if raw_prompt and self._markers.is_formatted(raw_prompt):
+            raise Refusal("has been applied to this prompt already; set data.chat_template=none")
+        self._check_names(messages, variables)
+        trained = {
+            n
+            for n in range(first, len(messages))
+            if messages[n]["role"] == "assistant" and messages[n].get("weight") != 0
+        }
+        turns, messages = self._turns(variables), self._markers.as_text(messages)
+        messages = [turns.dialect.adapted(one, n in trained) for n, one in enumerate(messages)]
 
-    def examples(self, messages: list[Message], tools: Any, first: int) -> list[Marked]:
-        """The conversation, with the assistant's turns from message `first` on marked.
+        def whole(render: Render, chat: list[Message]) -> str:
+            return Turns(render, turns.dialect, self._markers).up_to(chat, len(chat) - 1)[0]
 
-        Some templates rewrite a turn once another follows, as Qwen3's drops its reasoning. Such
-        a turn becomes an example of its own, so that each is learnt as it will be sampled.
-        """
-        examples: list[Marked] = []
-        for turn in reversed(range(first, len(messages))):
-            if messages[turn]["role"] == "assistant" and messages[turn].get("weight") != 0:
-                text, own = self._last_turn(messages[: turn + 1], tools)
-                if not examples or not examples[-1][0].startswith(text):
-                    examples.append((text, []))
-                examples[-1][1].extend(own)
-        return examples[::-1]
+        examples, start = turns.examples(messages, sorted(trained)), 0
+        for one in examples:
+            chat, variables = messages[: one.last + 1], turns.render.variables
+            if part := self._omitted(chat, variables, start, trained, one.text, whole):
+                raise Refusal(f"would drop {part}; {_REMEDY}")
+            start = one.last + 1
+        return [(one.text, one.spans) for one in examples]
 
-    def _last_turn(self, messages: list[Message], tools: Any) -> Marked:
-        """The prompt as it is in sampling, and then the last message."""
-        text, marked = self._render(messages, tools)
-        prompt, start = self._split(messages, tools, text)
-        # What follows the token that ends a turn, such as a new line, is not the assistant's.
-        spans = [span for span in marked if span[1] > start] or [(start, len(text.rstrip()))]
-        shift = len(prompt) - start
-        return prompt + text[start:], [(low + shift, high + shift) for low, high in spans]
+    def _turns(self, variables: Message) -> Turns:
+        kwargs = {name: value for name, value in variables.items() if name not in _LISTS}
+        lists = {name: self._markers.escaped(variables[name]) for name in variables.keys() & _LISTS}
+        render = Render(self._template, kwargs | lists)
+        return Turns(render, self._dialect(json.dumps(kwargs)), self._markers)
 
-    def _split(self, messages: list[Message], tools: Any, text: str) -> tuple[str, int]:
-        """The last message's prompt, and where that message starts in the whole chat's `text`."""
-        *earlier, last = messages
-        if not earlier:
-            start = _shared(text, self._render([last | {"content": _MARK}], tools)[0])
-            return text[:start], start
-        prompt = self.prompt(earlier, tools)
-        if text.startswith(prompt):
-            return prompt, len(prompt)
-        # Earlier text can differ too: Mistral's template writes the system message only while a
-        # user's turn is the last. So the two are lined up at the end of the message before.
-        earlier[-1] = earlier[-1] | {"content": earlier[-1]["content"] + _MARK}
-        asked = self.prompt(earlier, tools).rpartition(_MARK)[2]
-        whole = self._render([*earlier, last], tools)[0].rpartition(_MARK)[2]
-        if not (prompt.endswith(asked) and text.endswith(whole)):
-            asked, whole = prompt, text
-        header = _shared(asked, whole)
-        return prompt[: len(prompt) - len(asked) + header], len(text) - len(whole) + header
+    def _check_names(self, messages: list[Message], variables: Message) -> None:
+        for name in sorted(variables.keys() - self._names - {*_LISTS}):
+            if (name, variables[name]) != ("enable_thinking", False):  # it doesn't think anyway
+                raise Refusal(f"would drop {name}, of chat_template_kwargs; {_REMEDY}")
+        for number, message in enumerate(messages, 1):
+            for name in sorted(message.keys() & _TOOL_KEYS - self._names):
+                if message[name]:
+                    raise Refusal(f"would drop {name}, in message {number}; {_REMEDY}")
 
-    def _render(self, messages: list[Message], tools: Any, asking: bool = False) -> Marked:
-        signal.setitimer(signal.ITIMER_PROF, self._seconds)  # whose signal ends the process
-        text = self._template.render(messages=messages, tools=tools, add_generation_prompt=asking)
-        plain, *parts = text.split(_OPEN)
-        spans = []
-        for part in parts:
-            inside, _, after = part.partition(_CLOSE)
-            spans.append((len(plain), len(plain) + len(inside)))
-            plain += inside + after
-        return plain, spans
-
-
-class _Generation(Extension):
-    """`{% generation %}`, with which a template can mark the assistant's text itself."""
-
-    tags = {"generation"}  # noqa: RUF012
-
-    def parse(self, parser: Parser) -> list[nodes.Node]:
-        next(parser.stream)
-        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
-        return [nodes.Output([nodes.Const(_OPEN)]), *body, nodes.Output([nodes.Const(_CLOSE)])]
-
-
-def _shared(first: str, second: str) -> int:
-    return len(os.path.commonprefix([first, second]))  # noqa: RUF071
-
-
-def _raise(message: str) -> None:
-    raise jinja2.TemplateError(message)
+    def _omitted(
+        self,
+        messages: list[Message],
+        variables: Message,
+        start: int,
+        trained: Collection[int],
+        text: str,
+        write: Callable[[Render, list[Message]], str],
+    ) -> str | None:
+        """The first part of the chat, from message `start` on, that `write` left out of `text`."""
+        chat = StandIns(messages, variables, start, trained)
+        key = hash((json.dumps([chat.messages, chat.variables]), start, bool(trained)))
+        render = Render(self._template, chat.variables)
+        # A template that wants certain words in a message can't be tried with stand-ins.
+        if key not in self._complete and render.probe(chat.messages):
+            if part := chat.missing_from(write(render, chat.messages)):
+                return part
+            if len(self._complete) < 2**16:
+                self._complete.add(key)
+        return cut_short(messages, start, trained, text)
 
 
 def _serve() -> None:
-    """A line of JSON in, and one out: the result and an error."""
-    settings = renderer = None
+    """A line of JSON in, and one out: the result and an error. Settings come when they change."""
+    settings: Any = None
+    renderer = None
     for line in sys.stdin.buffer:
-        wanted, method, arguments = json.loads(line)
+        fresh, seconds, method, arguments = json.loads(line)
+        signal.setitimer(signal.ITIMER_PROF, seconds)  # whose signal ends the process
+        if fresh:
+            settings, renderer = fresh, None
         try:
-            if wanted != settings:
-                renderer, settings = Renderer(*wanted), wanted
+            renderer = renderer or Renderer(*settings)
             answer = getattr(renderer, method)(*arguments), ""
         except MemoryError:
             raise
+        except Refusal as error:
+            answer = None, str(error)
         except jinja2.TemplateSyntaxError as error:
             answer = None, f"is not valid Jinja: {error}"
         except Exception as error:  # a template can raise anything
-            answer = None, f"refused these messages: {str(error)[:500]}"
+            remedy = "change them, or set data.chat_template to another"
+            answer = None, f"refused these messages: {str(error)[:500].rstrip('.')}; {remedy}"
         print(json.dumps(answer), flush=True)
+        signal.setitimer(signal.ITIMER_PROF, 0)
 
 
 if __name__ == "__main__":

@@ -38,18 +38,20 @@ class Sampler:
     vocab_size: int  # the tokenizer's, which may be less than the model's
 
     def sample(self, prompts: list[list[int]], count: int, choice: Choice) -> Iterator[list[int]]:
-        """Each row's next token, `count` times.
+        """Each row's next token, `count` times. Each prompt must fit in the context.
 
-        When a row fills the context, the later half is read again from position 0.
+        When a row fills the context, its later half is read again from position 0.
         """
-        texts, done = [prompt[-self.context :] for prompt in prompts], 0
+        texts, done = [list(prompt) for prompt in prompts], 0
+        half = max(self.context // 2, 1)
         while done < count:
             room = min(self.context - max(map(len, texts)) + 1, count - done)
             for tokens in self._stretch(texts, range(done, done + room), choice):
                 for text, token in zip(texts, tokens, strict=True):
                     text.append(token)
                 yield tokens
-            texts, done = [text[-max(self.context // 2, 1) :] for text in texts], done + room
+            texts = [text[-half:] if len(text) > self.context else text for text in texts]
+            done += room
 
     def _stretch(self, texts: list[list[int]], draws: range, choice: Choice) -> Iterator[list[int]]:
         # Prompts are read in chunks of one size, into a cache of one of a few sizes. So two

@@ -15,7 +15,9 @@ import numpy as np
 from jax.sharding import Mesh
 from numpy.typing import ArrayLike
 
-from slicewise.data.chat import Message, as_messages, turn_end
+from slicewise.data.chat import as_messages, turn_end
+from slicewise.data.chat_encoder import ChatEncoder
+from slicewise.data.rendering import Message
 from slicewise.data.sandbox import Template
 from slicewise.data.tokenizer import Tokenizer, load_tokenizer
 from slicewise.families.source import open_source, stop_tokens
@@ -107,11 +109,23 @@ class Model:
         ends = {*tokenizer.end, *self._end_tokens}
         if isinstance(prompt, str):
             given, newline = tokenizer.encode([prompt.encode(errors="replace").decode(), "\n"])
-            ids = [*tokenizer.start, *map(int, given)] or [*map(int, newline)] or [0]
+            ids, start = [*map(int, given)], tokenizer.start
+            ids = (
+                (ids if ids[: len(start)] == start else start + ids) or [*map(int, newline)] or [0]
+            )
         else:
-            text = Template(tokenizer, date.today()).ask("prompt", as_messages(prompt), None)
-            ids = tokenizer.portable.encode([text.encode(errors="replace").decode()])[0]
+            text = Template(tokenizer, date.today()).ask("prompt", as_messages(prompt))
+            encoder = ChatEncoder(tokenizer.portable)
+            ids = encoder.encode([text.encode(errors="replace").decode()])[0][0].tolist()
             ends.update(self._turn_end)
+        if len(ids) > self._context:
+            what, remedy = "prompt", "shorten it"
+            if not isinstance(prompt, str):
+                what, remedy = "chat, with its template,", "shorten it or start a new one"
+            raise InputError(
+                f"the {what} has {len(ids):,} tokens, and the model's context holds "
+                f"{self._context:,}; {remedy}, or use a model with a longer context"
+            )
         self._check_ids(np.array(ids))
         # A special token decodes to no text, so as a stop it is known by its id.
         single = [int(one[0]) for one in tokenizer.encode(stops) if len(one) == 1]

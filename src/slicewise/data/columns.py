@@ -1,0 +1,102 @@
+"""The columns that chat formats have beside a row's prompt and answer."""
+
+from typing import Any
+
+from slicewise.data.chat import MEDIA, is_trained, parsed
+from slicewise.data.readers import Row
+from slicewise.data.rendering import Message
+from slicewise.spec.errors import InputError
+
+_SYSTEM = ("system", "system_prompt", "system_message")
+_WEIGHTS = ("weight", "loss_weight", "sample_weight", "train", "trainable", "loss_mask", "kto_tag")
+_VARIABLES = ("tools", "functions", "documents", "chat_template_kwargs")
+_PROMPTS = ("instruction", "input", "context", "history", "prompt")
+COLUMNS = (*_SYSTEM, *_WEIGHTS, *_VARIABLES, *_PROMPTS, *MEDIA, "label")
+
+
+def other_columns(row: Row, fields: list[str]) -> Row:
+    """Those that hold something. A tf.Example's strings are bytes."""
+    found = {name: row[name] for name in COLUMNS if name in row and name not in fields}
+    found = {name: value for name, value in found.items() if value not in (None, "", b"", [], {})}
+    if media := [name for name in MEDIA if name in found]:
+        raise InputError(
+            f"the model reads only text; remove {media[0]!r}, or the rows that have it"
+        )
+    return {name: v.decode() if isinstance(v, bytes) else v for name, v in found.items()}
+
+
+def is_wanted(columns: Row) -> bool:
+    if str(columns.get("label")).strip().lower() == "false":
+        raise InputError(
+            "label is false, which in KTO's format marks an answer to avoid; remove such rows, "
+            "or the column if it means something else"
+        )
+    return is_trained({name: columns[name] for name in _WEIGHTS if name in columns})
+
+
+def whole_prompt(prompt: str, field: str | None, columns: Row) -> str:
+    """Alpaca's instruction has an input after it, and Dolly's a context."""
+    if field == "instruction":
+        after = (_text(name, columns) for name in ("input", "context"))
+        return "\n\n".join([prompt, *(text for text in after if text.strip() not in prompt)])
+    if field in ("input", "context") and (before := _text("instruction", columns)) not in prompt:
+        return f"{before}\n\n{prompt}" if prompt else before
+    return prompt
+
+
+def opening(messages: list[Message], columns: Row) -> list[Message]:
+    """The system prompt, unless a message has it, and LLaMA-Factory's earlier exchanges."""
+    if not columns:
+        return []
+    if "prompt" in columns and all(one["role"] != "user" for one in messages):
+        raise InputError("the question is in 'prompt'; set data.prompt_field=prompt")
+    texts = dict.fromkeys(_text(name, columns) for name in _SYSTEM)
+    first = messages[0]["content"] if messages else ""
+    found = [{"role": "system", "content": text} for text in texts if text.strip() not in first]
+    history = parsed(columns.get("history", []))
+    if not isinstance(history, list) or not all(_is_exchange(one) for one in history):
+        raise InputError("history should be a list of [question, answer] pairs; or rename it")
+    said = {one["content"] for one in messages}
+    for question, answer in history:
+        if not said >= {question, answer}:
+            found.append({"role": "user", "content": question})
+            found.append({"role": "assistant", "content": answer})
+    return found
+
+
+def template_variables(columns: Row) -> dict[str, Any]:
+    """Data sets often hold these as JSON text."""
+    given = parsed(columns.get("chat_template_kwargs")) or {}
+    if isinstance(given, list) and all(isinstance(pair, tuple) for pair in given):
+        given = dict(given)  # Parquet's map type
+    if not isinstance(given, dict) or given.keys() & {"messages", "add_generation_prompt"}:
+        raise InputError(
+            'chat_template_kwargs should be an object such as {"enable_thinking": false}, '
+            "without messages or add_generation_prompt"
+        )
+    variables = {name: value for name, value in given.items() if value is not None}
+    functions = [{"type": "function", "function": one} for one in _list("functions", columns)]
+    for name, more in (("tools", functions), ("documents", [])):
+        own = _list(name, columns)
+        own = own + [one for one in _list(name, variables) + more if one not in own]
+        variables.pop(name, None)
+        if own:
+            variables[name] = own
+    return variables
+
+
+def _list(name: str, columns: Row) -> list[Any]:
+    value = parsed(columns.get(name)) or []
+    if not isinstance(value, list):
+        raise InputError(f"{name} should be a list of JSON objects")
+    return value
+
+
+def _text(name: str, columns: Row) -> str:
+    if not isinstance(value := columns.get(name, ""), str):
+        raise InputError(f"{name!r} is {value!r:.40}; make it text, or rename the column")
+    return value
+
+
+def _is_exchange(value: Any) -> bool:
+    return isinstance(value, list) and [type(text) for text in value] == [str, str]
