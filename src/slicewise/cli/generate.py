@@ -23,7 +23,7 @@ def generate(
     system: Annotated[str | None, typer.Option(help="A chat's system message.")] = None,
     max_tokens: Annotated[int, typer.Option(help="The most new tokens.")] = 200,
     temperature: Annotated[float, typer.Option(help="0 always takes the likeliest token.")] = 0.8,
-    top_k: Annotated[int, typer.Option(help="Draw from so many tokens; 0 for all.")] = 0,
+    top_k: Annotated[int, typer.Option(help="Draw from this many tokens; 0 for all.")] = 0,
     top_p: Annotated[float, typer.Option(help="Draw from this much of the probability.")] = 1.0,
     seed: Annotated[int, typer.Option(help="Another seed gives another sample.")] = 0,
     stop: Annotated[
@@ -72,8 +72,15 @@ def generate(
 
 def _show(sample: Callable[..., Any], prompts: list[Any], shown: list[str], output: Output) -> Any:
     """The first as it comes, and the others after it."""
-    output.write(shown[0])
-    results = sample(prompts, stream=output.write)
+    unshown = shown[0]  # until the first new text, so that a refused prompt is not printed
+
+    def stream(text: str) -> None:
+        nonlocal unshown
+        output.write(unshown + text)
+        unshown = ""
+
+    results = sample(prompts, stream=stream)
+    stream("")
     output.say()
     for text, result in zip(shown[1:], results[1:], strict=True):
         output.say(f"\n---\n\n{text}{result['text']}")

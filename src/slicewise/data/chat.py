@@ -1,11 +1,10 @@
 """Chats: their messages as people store them, and the template that a tokenizer has for them."""
 
 import json
-import re
 from datetime import date
 from typing import Any
 
-from slicewise.data.dialect import REASONING_KEYS
+from slicewise.data.dialect import REASONING_KEYS, map_arguments
 from slicewise.data.rendering import Message
 from slicewise.data.sandbox import Template
 from slicewise.data.tokenizer import TEMPLATE, Tokenizer
@@ -20,7 +19,10 @@ _MARKS = {
     *("train", "training", "trainable", "train_on", "train_detail", "label", "kto_tag"),
     *("masked", "mask"),
 }
-_OFF, _ON = r"-?0+(\.0*)?|false|no|off", r"1(\.0*)?|true|yes|on"
+_FLAGS = dict.fromkeys(("1", "1.0", "true", "yes"), True)
+_FLAGS |= dict.fromkeys(("0", "0.0", "false", "no"), False)
+_TEXT_PARTS = ("text", "input_text", "output_text")
+_REASONING_PARTS = ("thinking", "reasoning")
 
 # For a model that has none. It needs no new token.
 _SIMPLE = (
@@ -57,31 +59,33 @@ def turn_end(tokenizer: Tokenizer) -> list[int]:
 
 
 def as_messages(value: Any) -> list[Message]:
-    """Checked, with null fields left out, as Parquet adds them, and text parts joined.
+    """Checked, and in one form: no null fields, text as content, and arguments as objects.
 
     A turn that is marked as not to be trained on, in any way, gets a `weight` of 0.
     """
     if not isinstance(value, list) or not all(isinstance(one, dict) for one in value):
         raise InputError('a chat should be a list such as [{"role": "user", "content": "Hi"}]')
-    return [_message({key: v for key, v in one.items() if v is not None}) for one in value]
+    messages = [_message(without_nulls(one)) for one in value]
+    if any(one.get("function_call") for one in value):  # OpenAI's older form of tool use
+        return [one | {"role": "tool"} if one["role"] == "function" else one for one in messages]
+    return messages
 
 
 def is_trained(fields: Message) -> bool:
     """By the marks of a message or a row."""
     trained = True
     for key in sorted(fields.keys() & _MARKS):
-        text = str(fields[key]).strip().lower()
-        if not text:
+        if fields[key] in (None, "", []):
             continue
         if key == "mask":
             raise InputError("mask can mean to train or not to; give a weight of 1 or 0 instead")
-        off, on = (re.fullmatch(pattern, text) for pattern in (_OFF, _ON))
-        if not (off or on):
+        flag = _FLAGS.get(str(fields[key]).strip().lower())
+        if flag is None:
             raise InputError(
                 f"{key} is {fields[key]!r:.40}, and a turn is trained on in full or not at all; "
                 "make it 1 or 0, or remove it"
             )
-        trained &= bool(off if key == "masked" else on)
+        trained &= not flag if key == "masked" else flag
     return trained
 
 
@@ -93,45 +97,55 @@ def parsed(value: Any) -> Any:
         return value
 
 
+def without_nulls(fields: Message) -> Message:
+    """A file that was once a table gives each object the keys of all the others, as nulls."""
+    return {key: value for key, value in fields.items() if value is not None}
+
+
 def _message(message: Message) -> Message:
     role = message.get("role")
     if not isinstance(role, str) or not message.keys() & _BODIES:
         raise InputError(f"a message needs role and content, and has {', '.join(message)}")
     if media := [key for key in MEDIA if message.get(key)]:
         raise InputError(f"the model reads only text; remove {media[0]!r} from the messages")
-    role, content = role.strip().lower(), message.get("content") or message.get("refusal")
-    content = content or message.get("content", "")
-    if isinstance(content, list):
-        content, reasoning = _joined(content)
+    message["role"] = role.strip().lower()
+    message["content"] = message.get("content", "")
+    if message["content"] == "":
+        message["content"] = message.get("refusal", "")
+    if isinstance(message["content"], list):
+        message["content"], reasoning = _join_parts(message["content"])
         if reasoning:
-            message[next((k for k in REASONING_KEYS if not message.get(k)), "thinking")] = reasoning
-    for key, text in (("content", content), *((k, message.get(k) or "") for k in REASONING_KEYS)):
-        if not isinstance(text, str):
+            unused = [key for key in REASONING_KEYS if not message.get(key)]
+            message[unused[0] if unused else "thinking"] = reasoning
+    for key in ("content", *(key for key in REASONING_KEYS if message.get(key))):
+        if not isinstance(message[key], str):
             raise InputError(f"a message's {key} should be text")
     calls, older = (parsed(message.pop(key, None)) for key in ("tool_calls", "function_call"))
-    if calls or older:
-        message["tool_calls"] = calls or [{"type": "function", "function": older}]
-    if role == "assistant" and not is_trained(message):
+    if older and not calls:
+        calls = [{"type": "function", "function": older}]
+    if calls:
+        calls = calls if isinstance(calls, list) else [calls]
+        message["tool_calls"] = map_arguments(calls, parsed)
+    if message["role"] == "assistant" and not is_trained(message):
         message["weight"] = 0
-    return message | {"role": role, "content": content}
+    return message
 
 
-def _joined(parts: list[Any]) -> tuple[str, str]:
+def _join_parts(parts: list[Any]) -> tuple[str, str]:
     """A message's text and its reasoning, from a list of parts."""
     texts, reasoning = [], []
     for part in parts:
         kind = (part.get("type") or "text") if isinstance(part, dict) else None
-        if kind in ("thinking", "reasoning") and (text := part.get(kind) or part.get("text")):
-            reasoning.append(_joined(text)[0] if isinstance(text, list) else str(text))
-        elif kind in ("text", "input_text", "output_text") and part.keys() <= {"type", "text"}:
+        if kind in _REASONING_PARTS and part.keys() & {kind, "text"}:
+            text = part.get(kind) or part.get("text") or ""
+            reasoning.append(_join_parts(text)[0] if isinstance(text, list) else str(text))
+        elif kind in _TEXT_PARTS and ("text" in part or part.keys() == {"type"}):
             texts.append(str(part.get("text") or ""))
-        elif kind in ("text", "input_text", "output_text") and "text" in part:
-            if not is_trained({key: value for key, value in part.items() if value is not None}):
-                raise InputError("a part of a message can't be left untrained; mark whole messages")
-            texts.append(str(part["text"] or ""))
         else:
             raise InputError(
                 f"a message's content should be text, and has the part {part!r:.50}; "
                 "remove it, or write it as text"
             )
+        if not is_trained(part):
+            raise InputError("a part of a message can't be left untrained; mark whole messages")
     return "".join(texts), "".join(reasoning)

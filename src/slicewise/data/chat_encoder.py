@@ -17,17 +17,17 @@ _PRIVATE_USE = 0x100000
 
 
 def marker_tokens(tokenizer: HuggingFace) -> dict[str, bool]:
-    """The added tokens that could mark a turn, and whether each is flagged as special.
+    """The added tokens that could mark a turn, and whether each is a special token.
 
     Some markers are not, such as DeepSeek's. Other added tokens are words, or runs of spaces.
     """
     added = tokenizer.model.get_added_tokens_decoder().values()
     named = tokenizer.special_tokens.values()
+    special = {token.content: token.special or token.content in named for token in added}
     return {
-        token.content: token.special
-        for token in added
-        if len(token.content.strip()) > 1
-        and (token.special or token.content in named or re.fullmatch(r"[<[].+[]>]", token.content))
+        text: special[text]
+        for text in special
+        if len(text.strip()) > 1 and (special[text] or re.fullmatch(r"[<[].+[]>]", text))
     }
 
 

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from slicewise.data.chat import MEDIA, is_trained, parsed
+from slicewise.data.chat import MEDIA, is_trained, parsed, without_nulls
 from slicewise.data.readers import Row
-from slicewise.data.rendering import Message
+from slicewise.data.rendering import SYSTEM_ROLES, Message
 from slicewise.spec.errors import InputError
 
 _SYSTEM = ("system", "system_prompt", "system_message")
@@ -37,52 +37,52 @@ def is_wanted(columns: Row) -> bool:
 def whole_prompt(prompt: str, field: str | None, columns: Row) -> str:
     """Alpaca's instruction has an input after it, and Dolly's a context."""
     if field == "instruction":
-        after = (_text(name, columns) for name in ("input", "context"))
-        return "\n\n".join([prompt, *(text for text in after if text.strip() not in prompt)])
-    if field in ("input", "context") and (before := _text("instruction", columns)) not in prompt:
-        return f"{before}\n\n{prompt}" if prompt else before
-    return prompt
+        before, after = [], [_text("input", columns), _text("context", columns)]
+    elif field in ("input", "context") and not prompt.startswith(_text("instruction", columns)):
+        before, after = [_text("instruction", columns)], []
+    else:
+        return prompt
+    return "\n\n".join(text for text in (*before, prompt, *after) if text.strip()) or prompt
 
 
 def opening(messages: list[Message], columns: Row) -> list[Message]:
-    """The system prompt, unless a message has it, and LLaMA-Factory's earlier exchanges."""
+    """The system prompt and LLaMA-Factory's earlier exchanges, unless the messages repeat them."""
     if not columns:
         return []
     if "prompt" in columns and all(one["role"] != "user" for one in messages):
         raise InputError("the question is in 'prompt'; set data.prompt_field=prompt")
-    texts = dict.fromkeys(_text(name, columns) for name in _SYSTEM)
-    first = messages[0]["content"] if messages else ""
-    found = [{"role": "system", "content": text} for text in texts if text.strip() not in first]
+    found = []
+    instructions = "".join(one["content"] for one in messages if one["role"] in SYSTEM_ROLES)
+    for text in dict.fromkeys(_text(name, columns) for name in _SYSTEM):
+        if text.strip() not in instructions:
+            found.append({"role": "system", "content": text})
     history = parsed(columns.get("history", []))
     if not isinstance(history, list) or not all(_is_exchange(one) for one in history):
         raise InputError("history should be a list of [question, answer] pairs; or rename it")
-    said = {one["content"] for one in messages}
-    for question, answer in history:
-        if not said >= {question, answer}:
+    texts = [one["content"] for one in messages if one["role"] not in SYSTEM_ROLES]
+    earlier = [text for exchange in history for text in exchange]
+    if texts[:-1][: len(earlier)] != earlier:
+        for question, answer in history:
             found.append({"role": "user", "content": question})
             found.append({"role": "assistant", "content": answer})
     return found
 
 
 def template_variables(columns: Row) -> dict[str, Any]:
-    """Data sets often hold these as JSON text."""
-    given = parsed(columns.get("chat_template_kwargs")) or {}
-    if isinstance(given, list) and all(isinstance(pair, tuple) for pair in given):
-        given = dict(given)  # Parquet's map type
-    if not isinstance(given, dict) or given.keys() & {"messages", "add_generation_prompt"}:
+    """A row's template arguments, tools and documents. Data sets often hold these as JSON text."""
+    kwargs = parsed(columns.get("chat_template_kwargs")) or {}
+    if not isinstance(kwargs, dict) or kwargs.keys() & {"messages", "add_generation_prompt"}:
         raise InputError(
             'chat_template_kwargs should be an object such as {"enable_thinking": false}, '
             "without messages or add_generation_prompt"
         )
-    variables = {name: value for name, value in given.items() if value is not None}
+    variables = without_nulls(kwargs)
     functions = [{"type": "function", "function": one} for one in _list("functions", columns)]
     for name, more in (("tools", functions), ("documents", [])):
-        own = _list(name, columns)
-        own = own + [one for one in _list(name, variables) + more if one not in own]
-        variables.pop(name, None)
-        if own:
-            variables[name] = own
-    return variables
+        items = _list(name, columns)
+        items = items + [one for one in _list(name, variables) + more if one not in items]
+        variables[name] = items or None
+    return without_nulls(variables)
 
 
 def _list(name: str, columns: Row) -> list[Any]:

@@ -1,17 +1,23 @@
 """Messages in the form that one template reads, which is found by rendering made-up chats."""
 
 import json
-from contextlib import suppress
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
-from slicewise.data.markers import ANSWER, TOOL_ROLES, USER
-from slicewise.data.rendering import Message, Refusal, Render
+from slicewise.data.rendering import (
+    ANSWER,
+    SYSTEM_ROLES,
+    TOOL_ROLES,
+    USER,
+    Message,
+    Refusal,
+    Render,
+)
 
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 THINK, END_THINK = "<think>", "</think>"
 
-_SYSTEM_ROLES = ("system", "developer")
 _WORD = "zqxj"  # which no template has
 
 
@@ -19,6 +25,22 @@ def split_reasoning(content: str) -> tuple[str, str]:
     """An answer's inline reasoning, and the rest."""
     reasoning, _, rest = content.rpartition(END_THINK)
     return reasoning.replace(THINK, "", 1).strip(), rest
+
+
+def with_reasoning(reasoning: str, answer: str) -> str:
+    return f"{THINK}\n{reasoning}\n{END_THINK}\n\n{answer}"
+
+
+def map_arguments(calls: Any, change: Callable[[Any], Any]) -> Any:
+    """Tool calls with their arguments changed, whether or not they lie under `function`."""
+    if isinstance(calls, list):
+        return [map_arguments(one, change) for one in calls]
+    if not isinstance(calls, dict):
+        return calls
+    return {
+        key: change(value) if key == "arguments" else map_arguments(value, change)
+        for key, value in calls.items()
+    }
 
 
 class Dialect:
@@ -31,23 +53,24 @@ class Dialect:
         if role not in self._roles:
             self._roles[role] = self._role_for(role)
         message = message | {"role": self._roles[role]}
-        if trained:  # what the template does with other turns' reasoning is its own affair
-            message = self._with_reasoning(message)
+        if trained:  # a template may leave out other turns' reasoning, as it does in sampling
+            message = self._place_reasoning(message)
         if "tool_calls" in message:
             as_text, blank = self._call_form
-            message["tool_calls"] = _with_arguments(message["tool_calls"], as_text)
+            if as_text:
+                message["tool_calls"] = map_arguments(message["tool_calls"], _json_text)
             message["content"] = message["content"] or blank
         return message
 
     @cached_property
     def strips_reasoning(self) -> bool:
         """Even from the last turn, as DeepSeek-R1's template does."""
-        return not self._writes({"content": f"{THINK}\n{_WORD}\n{END_THINK}\n\nb"})
+        return not self._writes(ANSWER | {"content": with_reasoning(_WORD, "b")})
 
     def _role_for(self, role: str) -> str:
         """The role itself if the template knows it, or else another name for it."""
-        if role in _SYSTEM_ROLES:
-            names: tuple[str, ...] = _SYSTEM_ROLES
+        if role in SYSTEM_ROLES:
+            names: tuple[str, ...] = SYSTEM_ROLES
             before, after = [], [USER, ANSWER]
         elif role in TOOL_ROLES:
             names = TOOL_ROLES
@@ -56,9 +79,9 @@ class Dialect:
             return role
 
         def text(name: str) -> str:
-            message = {"role": name, "content": _WORD * 2, "name": "f", "tool_call_id": "call00001"}
+            message = {"role": name, "content": _WORD, "name": "f", "tool_call_id": "call00001"}
             found = self._render.probe([*before, message, *after])
-            return found if _WORD * 2 in found else ""
+            return found if _WORD in found else ""
 
         # A template's last `else` takes any role that it doesn't know for the assistant's.
         mistaken = {text("assistant")} - {text("user"), ""}
@@ -72,59 +95,51 @@ class Dialect:
             )
         return role
 
-    def _with_reasoning(self, message: Message) -> Message:
-        content, keys = message["content"] or "", self._reasoning_keys
+    def _place_reasoning(self, message: Message) -> Message:
+        """Under a key that the template reads, or else between think tags in the content."""
+        keys = self._reasoning_keys["tool_calls" in message]
         given = next((message[key] for key in REASONING_KEYS if message.get(key)), "")
-        inline, rest = split_reasoning(content)
-        if given.strip() and not inline:
-            if any(message.get(key) for key in keys):
-                return message
-            if keys:
-                return message | {keys[0]: given}
-            rest = rest.lstrip("\n")
-            return message | {"content": f"{THINK}\n{given.strip()}\n{END_THINK}\n\n{rest}"}
-        if inline and keys and self.strips_reasoning:
-            return message | {keys[0]: inline, "content": rest.lstrip("\n")}
-        return message
+        inline, rest = split_reasoning(message["content"])
+        answer = rest.lstrip("\n")
+        if inline:
+            if keys and self.strips_reasoning:
+                return message | {keys[0]: inline, "content": answer}
+            return message
+        if not given.strip() or any(message.get(key) for key in keys):
+            return message
+        if keys:
+            return message | {keys[0]: given}
+        return message | {"content": with_reasoning(given.strip(), answer)}
 
     @cached_property
-    def _reasoning_keys(self) -> list[str]:
-        return [key for key in REASONING_KEYS if self._writes({key: _WORD})]
+    def _reasoning_keys(self) -> dict[bool, list[str]]:
+        """Those that the template writes, by whether the turn calls a tool."""
+        turns = {False: ANSWER, True: _call(*self._call_form)}
+        return {
+            calls: [key for key in REASONING_KEYS if self._writes(turn | {key: _WORD})]
+            for calls, turn in turns.items()
+        }
 
     @cached_property
     def _call_form(self) -> tuple[bool, str | None]:
         """Whether arguments are JSON text, and the content of a message that only calls."""
         for blank in ("", None):
             for as_text in (False, True):
-                text = self._render.probe([USER, _call(as_text, blank)])
+                text = self._render.probe([USER, _call(as_text, blank, _WORD)])
                 if _WORD in text and "{'key'" not in text:  # as Python prints an object
                     return as_text, blank
         return False, ""
 
-    def _writes(self, fields: Message) -> bool:
-        return _WORD in self._render.probe([USER, ANSWER | fields])
+    def _writes(self, answer: Message) -> bool:
+        return _WORD in self._render.probe([USER, answer])
 
 
-def _call(as_text: bool, content: str | None) -> Message:
-    function = _with_arguments({"name": "f", "arguments": {"key": _WORD}}, as_text)
+def _call(as_text: bool, content: str | None, value: str = "c") -> Message:
+    arguments = {"key": value}
+    function = {"name": "f", "arguments": _json_text(arguments) if as_text else arguments}
     call = {"id": "call00001", "type": "function", "function": function, **function}
     return {"role": "assistant", "content": content, "tool_calls": [call]}
 
 
-def _with_arguments(call: Any, as_text: bool) -> Any:
-    if isinstance(call, list):
-        return [_with_arguments(one, as_text) for one in call]
-    if not isinstance(call, dict):
-        return call
-    return {
-        key: (_arguments if key == "arguments" else _with_arguments)(value, as_text)
-        for key, value in call.items()
-    }
-
-
-def _arguments(value: Any, as_text: bool) -> Any:
-    if not isinstance(value, str):
-        return json.dumps(value, ensure_ascii=False) if as_text else value
-    with suppress(ValueError):
-        return value if as_text else json.loads(value)
-    return value
+def _json_text(arguments: Any) -> str:
+    return arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)

@@ -6,11 +6,12 @@ all, however short the part is. The real words then show whether it writes the w
 
 import json
 import re
+from collections import defaultdict
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from slicewise.data.dialect import END_THINK, REASONING_KEYS, THINK, split_reasoning
-from slicewise.data.rendering import Message
+from slicewise.data.dialect import REASONING_KEYS, split_reasoning, with_reasoning
+from slicewise.data.rendering import TOOL_ROLES, Message
 
 # Templates rewrite tags such as <think>, and take out switches such as /no_think.
 _WORDS = re.compile(r"</?\w+>|/\w+|(\w+)")
@@ -24,17 +25,19 @@ class StandIns:
     ) -> None:
         """The messages before `start` have been seen in an earlier example."""
         self._parts: dict[str, str] = {}
+        self._speakers: dict[str, set[str]] = defaultdict(set)
+        for one in messages:
+            if one.get("name") and one["role"] not in TOOL_ROLES and "tool_calls" not in one:
+                self._speakers[one["role"]].add(str(one["name"]))
         self.messages = messages[:start] + [
             self._message(messages[n], n, n in trained) for n in range(start, len(messages))
         ]
         self.variables = dict(variables)
         # Some data sets describe their tools or quote their documents in the prompt as well.
-        said = (one["content"] or "" for one in messages if one["role"] != "assistant")
-        prompt = "".join(said) if variables and not start else ""
-        if (tools := variables.get("tools")) and not start:
-            self.variables["tools"] = [self._tool(one, prompt) for one in tools]
-        if (documents := variables.get("documents")) and not start:
-            self.variables["documents"] = [self._document(one, prompt) for one in documents]
+        for name, stand_in in (("tools", self._tool), ("documents", self._document)):
+            if variables.get(name) and not start:
+                prompt = "".join(m["content"] or "" for m in messages if m["role"] != "assistant")
+                self.variables[name] = [stand_in(one, prompt) for one in variables[name]]
 
     def missing_from(self, text: str) -> str | None:
         found = set(re.findall(r"zq\d+x", text.lower()))
@@ -54,9 +57,10 @@ class StandIns:
             word = self._word(_name("the reasoning", message, index))
             own |= {key: word for key in REASONING_KEYS if message.get(key)}
             if reasoning:
-                own["content"] = (
-                    f"{THINK}\n{word}\n{END_THINK}\n\n{own['content'] * bool(rest.strip())}"
-                )
+                own["content"] = with_reasoning(word, own["content"] if rest.strip() else "")
+        # A name says more than the role does only where the role has several.
+        if message.get("name") and len(self._speakers[message["role"]]) > 1:
+            own["name"] = self._word(_name("the name", message, index))
         if "tool_calls" in message:
             part = f"tool_calls, in message {index + 1}"
             own["tool_calls"] = self._calls(message["tool_calls"], part)

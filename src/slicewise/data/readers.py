@@ -164,7 +164,11 @@ def _without_nulls(value: Any) -> Any:
     """Parquet gives each object the keys of all the others in its column, as nulls."""
     if isinstance(value, dict):
         return {key: _without_nulls(part) for key, part in value.items() if part is not None}
-    return [_without_nulls(part) for part in value] if isinstance(value, list) else value
+    if not isinstance(value, list):
+        return value
+    if value and isinstance(value[0], tuple):  # Arrow's map type
+        return _without_nulls(dict(value))
+    return [_without_nulls(part) for part in value]
 
 
 def _require(fields: list[str], present: Collection[str]) -> None:

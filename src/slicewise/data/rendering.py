@@ -13,6 +13,12 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 Message = dict[str, Any]
 Marked = tuple[str, list[tuple[int, int]]]  # a text, and the assistant's spans of it
 
+SYSTEM_ROLES = ("system", "developer")
+TOOL_ROLES = ("tool", "ipython", "function")
+# For the made-up chats that show what a template does.
+USER = {"role": "user", "content": "a"}
+ANSWER = {"role": "assistant", "content": "b"}
+
 # Unicode's non-characters, which are for a program's own use.
 MARK, ANCHOR = "\U000fffff", "\U000efffe"  # to find a place by
 ESCAPE = "\U000ffffe"  # after the first character of a special token that is to stay text

@@ -26,7 +26,7 @@ _ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipyth
 
 class Rendered(NamedTuple):
     text: str
-    answers: Sequence[Sequence[int]]  # the stretches of it that are trained on
+    answers: Sequence[Sequence[int]]  # the spans of it that are trained on
     start: Sequence[int] = ()  # tokens that go before it
 
 
@@ -116,6 +116,9 @@ class Supervised:
                 "the tokenizer has no end token, so the model would never stop; name an "
                 "eos_token in its tokenizer_config.json"
             )
-        prompt = prompt.removeprefix(start)
-        text = prompt + (answer.rstrip() if answer.rstrip().endswith(end) else answer + end)
+        while start and prompt.lstrip().startswith(start):
+            prompt = prompt.lstrip().removeprefix(start)
+        while answer.rstrip().endswith(end):
+            answer = answer.rstrip().removesuffix(end)
+        text = prompt + answer + end
         return Rendered(text, [(len(prompt), len(text))], self._tokenizer.start)

@@ -22,7 +22,7 @@ from slicewise.spec import limits
 _LISTS = ("tools", "documents")
 # Keys of a message that some templates have for tool use, beside `tool_calls`.
 _TOOL_KEYS = {"functions", "function_calls", "tools", "tool_plan", "tool_responses"}
-_REMEDY = "remove it, or set data.chat_template to a Jinja file that writes it"
+_REMEDY = "move or remove it, or set data.chat_template to a Jinja file that writes it"
 
 
 class Renderer:
@@ -83,7 +83,9 @@ class Renderer:
 
     def _check_names(self, messages: list[Message], variables: Message) -> None:
         for name in sorted(variables.keys() - self._names - {*_LISTS}):
-            if (name, variables[name]) != ("enable_thinking", False):  # it doesn't think anyway
+            value = variables[name]
+            # A template with no switch for thinking has none to turn off.
+            if value not in ("", [], {}) and (name, value) != ("enable_thinking", False):
                 raise Refusal(f"would drop {name}, of chat_template_kwargs; {_REMEDY}")
         for number, message in enumerate(messages, 1):
             for name in sorted(message.keys() & _TOOL_KEYS - self._names):

@@ -1,4 +1,9 @@
-"""A chat as examples: its text, and the spans of it that the assistant wrote."""
+"""A chat as examples: its text, and the spans of it that the assistant wrote.
+
+A turn's spans are what the template adds to the turn's prompt. Rendering every turn's whole prompt
+takes quadratic time. So a later turn of a long chat is rendered with its neighbours only, and that
+text is looked for at an anchor: a place in the message before it, known from one more rendering.
+"""
 
 import os
 import re
@@ -6,8 +11,8 @@ from bisect import bisect_left
 from dataclasses import dataclass, field
 
 from slicewise.data.dialect import END_THINK, THINK, Dialect, split_reasoning
-from slicewise.data.markers import TOOL_ROLES, Markers
-from slicewise.data.rendering import ANCHOR, MARK, Marked, Message, Refusal, Render
+from slicewise.data.markers import Markers
+from slicewise.data.rendering import ANCHOR, MARK, TOOL_ROLES, Marked, Message, Refusal, Render
 from slicewise.spec import limits
 
 _SHORT = 64  # messages, up to which each turn is rendered with all that comes before it
@@ -31,8 +36,8 @@ class Turns:
         a turn becomes an example of its own, so that each is learnt as it will be sampled."""
         examples: list[Example] = []
         anchors: dict[int, int] | None = None
-        repeated = 0
-        for count, turn in reversed(list(enumerate(trained))):
+        repeated = 0  # characters, in all examples but the longest
+        for index, turn in reversed(list(enumerate(trained))):
             if anchors and (own := self._nearby(messages, turn, examples[-1].text, anchors)):
                 examples[-1].spans += own
                 continue
@@ -42,7 +47,7 @@ class Turns:
                 examples.append(Example(text, turn))
                 anchors = None
             elif anchors is None and turn > _SHORT:
-                anchors = self._anchors(messages, trained[:count], examples[-1])
+                anchors = self._anchors(messages, trained[:index], examples[-1])
             examples[-1].spans += own
             if repeated > limits.FREE_EXPANSION:
                 raise Refusal(

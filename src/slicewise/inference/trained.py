@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import date
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -32,7 +32,7 @@ from slicewise.spec.config import ComputeConfig
 from slicewise.spec.errors import InputError
 from slicewise.spec.model import ModelConfig
 
-Prompt = str | list[Message]
+Prompt = str | list[int] | list[Message]
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -71,15 +71,15 @@ class Model:
         stop: str | Sequence[str] = (),
         stream: Callable[[str], object] | None = None,
     ) -> Any:
-        """Continue a text, or answer a chat, which is a list of messages. Temperature 0 is greedy.
+        """Continue a text or a list of token ids, or answer a chat, which is a list of messages.
 
-        Returns a dict, or for a list of prompts a list of them. `stream` is given the first
-        prompt's text as it comes.
+        Returns a dict, or for a list of prompts a list of them. Temperature 0 is greedy. `stream`
+        is given the first prompt's text as it comes.
         """
         check_sampling(max_tokens, temperature, top_k, top_p, seed)
         if (tokenizer := self._tokenizer) is None:
             raise InputError("the model has no tokenizer; put a tokenizer.json in its folder")
-        alone = isinstance(prompt, str) or any(isinstance(one, dict) for one in prompt)
+        alone = isinstance(prompt, str) or any(isinstance(one, dict | int) for one in prompt)
         prompts: Any = [prompt] if alone else prompt
         stops = [text for text in ([stop] if isinstance(stop, str) else stop) if text]
         if not (rows := [self._start(tokenizer, one, stops, max_tokens) for one in prompts]):
@@ -106,22 +106,18 @@ class Model:
     def _start(
         self, tokenizer: Tokenizer, prompt: Prompt, stops: list[str], max_tokens: int
     ) -> Continuation:
-        ends = {*tokenizer.end, *self._end_tokens}
+        ends, what, remedy = {*tokenizer.end, *self._end_tokens}, "prompt", "shorten it"
         if isinstance(prompt, str):
-            given, newline = tokenizer.encode([prompt.encode(errors="replace").decode(), "\n"])
-            ids, start = [*map(int, given)], tokenizer.start
-            ids = (
-                (ids if ids[: len(start)] == start else start + ids) or [*map(int, newline)] or [0]
-            )
+            ids = _text_ids(tokenizer, prompt)
+        elif prompt and all(isinstance(token, int) for token in prompt):
+            ids = cast(list[int], prompt)
         else:
-            text = Template(tokenizer, date.today()).ask("prompt", as_messages(prompt))
-            encoder = ChatEncoder(tokenizer.portable)
-            ids = encoder.encode([text.encode(errors="replace").decode()])[0][0].tolist()
+            ids = _chat_ids(tokenizer, as_messages(prompt))
+            what, remedy = "chat, with its template,", "shorten it or start a new one"
             ends.update(self._turn_end)
+            # A text can go on from its later half. An answer would lose its question.
+            max_tokens = min(max_tokens, self._context - len(ids) + 1)
         if len(ids) > self._context:
-            what, remedy = "prompt", "shorten it"
-            if not isinstance(prompt, str):
-                what, remedy = "chat, with its template,", "shorten it or start a new one"
             raise InputError(
                 f"the {what} has {len(ids):,} tokens, and the model's context holds "
                 f"{self._context:,}; {remedy}, or use a model with a longer context"
@@ -151,6 +147,21 @@ class Model:
         wide = self._compute.dtype == "float32" or self._mesh.devices.flat[0].platform == "cpu"
         read = bytes_per_step(self._weights, self._shape, lengths, 4 if wide else 2)
         return {"tokens_per_second": speed, "mbu": read * speed / peak if peak else None}
+
+
+def _text_ids(tokenizer: Tokenizer, text: str) -> list[int]:
+    """With one start token, and never empty."""
+    given, newline = tokenizer.encode([text.encode(errors="replace").decode(), "\n"])
+    ids, start = [*map(int, given)], tokenizer.start
+    if ids[: len(start)] != start:
+        ids = start + ids
+    return ids or [*map(int, newline)] or [0]
+
+
+def _chat_ids(tokenizer: Tokenizer, messages: list[Message]) -> list[int]:
+    text = Template(tokenizer, date.today()).ask("prompt", messages)
+    [(ids, _)] = ChatEncoder(tokenizer.portable).encode([text.encode(errors="replace").decode()])
+    return ids.tolist()
 
 
 def check_sampling(

@@ -140,4 +140,5 @@ def _show_sample(weights: Weights, trainer: Trainer) -> None:
     model = Model(weights, config.model, config.context, program.compute, tokenizer, program.mesh)
     trainer.terminal.say("\nSample", style="bold")
     length = 240 if isinstance(tokenizer, Bytes) else 64
-    trainer.terminal.say(prompt + model.generate(prompt, max_tokens=length)["text"])
+    sample = model.generate(start[-config.context :], max_tokens=length)
+    trainer.terminal.say(prompt + sample["text"])
