@@ -11,7 +11,8 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 Message = dict[str, Any]
-Marked = tuple[str, list[tuple[int, int]]]  # a text, and the assistant's spans of it
+Spans = list[tuple[int, int]]
+Marked = tuple[str, Spans]  # a text, and the assistant's spans of it
 
 SYSTEM_ROLES = ("system", "developer")
 TOOL_ROLES = ("tool", "ipython", "function")

@@ -12,7 +12,16 @@ from dataclasses import dataclass, field
 
 from slicewise.data.dialect import END_THINK, THINK, Dialect, split_reasoning
 from slicewise.data.markers import Markers
-from slicewise.data.rendering import ANCHOR, MARK, TOOL_ROLES, Marked, Message, Refusal, Render
+from slicewise.data.rendering import (
+    ANCHOR,
+    MARK,
+    TOOL_ROLES,
+    Marked,
+    Message,
+    Refusal,
+    Render,
+    Spans,
+)
 from slicewise.spec import limits
 
 _SHORT = 64  # messages, up to which each turn is rendered with all that comes before it
@@ -22,7 +31,7 @@ _SHORT = 64  # messages, up to which each turn is rendered with all that comes b
 class Example:
     text: str
     last: int  # the message that it ends with
-    spans: list[tuple[int, int]] = field(default_factory=list)
+    spans: Spans = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -35,20 +44,30 @@ class Turns:
         """Some templates rewrite a turn once another follows, as Qwen3's drops its reasoning. Such
         a turn becomes an example of its own, so that each is learnt as it will be sampled."""
         examples: list[Example] = []
+        pending = list(trained)  # taken from the last one back
         anchors: dict[int, int] | None = None
+        assumed: list[tuple[int, Spans]] = []  # found at anchors since the last full rendering
         repeated = 0  # characters, in all examples but the longest
-        for index, turn in reversed(list(enumerate(trained))):
-            if anchors and (own := self._nearby(messages, turn, examples[-1].text, anchors)):
-                examples[-1].spans += own
+        while pending:
+            turn = pending.pop()
+            if anchors and turn in anchors:
+                place = anchors.pop(turn)  # so a turn that comes up again is rendered in full
+                if spans := self._nearby(messages, turn, examples[-1].text, place):
+                    assumed.append((turn, spans))
+                    continue
+            text, spans = self.up_to(messages, turn)
+            rewritten = not examples or not examples[-1].text.startswith(text)
+            if rewritten and assumed:  # then the next turn's prompt may be, too
+                pending += turn, assumed.pop()[0]
                 continue
-            text, own = self.up_to(messages, turn)
-            if not examples or not examples[-1].text.startswith(text):
+            if rewritten:
                 repeated += len(text) if examples else 0
                 examples.append(Example(text, turn))
                 anchors = None
             elif anchors is None and turn > _SHORT:
-                anchors = self._anchors(messages, trained[:index], examples[-1])
-            examples[-1].spans += own
+                anchors = self._anchors(messages, pending, examples[-1])
+            examples[-1].spans += spans + [span for _, found in assumed for span in found]
+            assumed.clear()
             if repeated > limits.FREE_EXPANSION:
                 raise Refusal(
                     "needs an example for each turn, and their repeated text passes the limit of "
@@ -119,7 +138,7 @@ class Turns:
         if turns and not unchanged(turns[0]):
             turns = turns[bisect_left(turns, True, key=unchanged) :]
         anchored = list(messages)
-        for turn in turns:
+        for turn in turns[1:]:  # the first is rendered in full, which confirms those after it
             if turn > _SHORT:
                 anchored[turn - 1] = _anchored(messages[turn - 1], f"{ANCHOR}{turn}{ANCHOR}")
         pieces = self.up_to(anchored, example.last)[0].split(ANCHOR)
@@ -131,15 +150,11 @@ class Turns:
             places[int(number)] = length
         return places
 
-    def _nearby(
-        self, messages: list[Message], turn: int, text: str, anchors: dict[int, int]
-    ) -> list[tuple[int, int]]:
+    def _nearby(self, messages: list[Message], turn: int, text: str, anchor: int) -> Spans:
         """A turn's spans in a long chat's `text`, from rendering only the messages around it.
 
         There are none if the text differs there.
         """
-        if turn not in anchors:
-            return []
         start = turn - 1
         while start and messages[start]["role"] not in ("user", "assistant"):
             start -= 1
@@ -151,9 +166,9 @@ class Turns:
             return []
         near, spans = self.up_to(chat + messages[turn : turn + 2], len(chat))
         before, found, after = near.partition(ANCHOR)
-        if not (found and spans[0][0] > len(before) and text.startswith(after, anchors[turn])):
+        if not (found and spans[0][0] > len(before) and text.startswith(after, anchor)):
             return []
-        shift = anchors[turn] - len(before) - 1
+        shift = anchor - len(before) - 1
         return [(low + shift, high + shift) for low, high in spans]
 
 
