@@ -61,8 +61,9 @@ def test_a_turn_that_the_template_rewrites_later_is_learnt_as_it_is_sampled():
 
 def test_a_template_can_mark_the_assistants_text_itself():
     write_chats("a.jsonl", [("a", "b", "c", "d")])
-    body = "{% if m.role == 'user' %}?{% else %}!{% generation %}{{ m.content }}{% endgeneration %}"
-    assert examples_of("a.jsonl", **with_template(body + "{% endif %}"))[0][0][1] == "bd"
+    body = "{% if m.role == 'user' %}{{ m.content }}{% else %}!"
+    body += "{% generation %}{{ m.content }}{% endgeneration %}{% endif %}"
+    assert examples_of("a.jsonl", **with_template(body))[0][0][1] == f"b{END}d{END}"
 
 
 def test_prompts_and_completions_go_through_the_template_if_there_is_one():
@@ -169,12 +170,13 @@ def test_tools_read_the_same_as_objects_as_json_text_and_from_parquet():
         call = {"role": "assistant", "tool_calls": [{"function": {"arguments": form({key: 1})}}]}
         return {"messages": [USER | {"tool_calls": []}, call], "tools": form([{key: 2}])}
 
-    keys = with_template("{{ (m.tool_calls[0].function if 'tool_calls' in m else tools)|tojson }}")
+    body = "{{ m.content }}{{ (m.tool_calls[0].function if 'tool_calls' in m else tools)|tojson }}"
+    keys = with_template(body)
     pq.write_table(pa.Table.from_pylist([row(key, lambda x: x) for key in "xy"]), "a.parquet")
     Path("a.jsonl").write_text("\n".join(json.dumps(row(key, json.dumps)) for key in "xy"))
     found, _ = examples_of("a.jsonl", **keys)
     assert found == examples_of("a.parquet", **keys)[0]
-    assert found[0][0] == f'[user][{{"x": 2}}]{END}\n[assistant]{{"arguments": {{"x": 1}}}}'
+    assert found[0][0] == f'[user]a[{{"x": 2}}]{END}\n[assistant]{{"arguments": {{"x": 1}}}}'
     with pytest.raises(InputError, match="line 1: the chat template would drop tool_calls"):
         corpus_of("a.jsonl", **CHAT)
 

@@ -1,13 +1,26 @@
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 import jax
 import numpy as np
 import plain_model
 import pytest
-from support import TINY, assert_close, mesh_of, on_mesh, random_weights, span_of, train
+from chat_support import chat_tokenizer, message, turns, user
+from support import (
+    TINY,
+    assert_close,
+    mesh_of,
+    on_mesh,
+    random_weights,
+    span_of,
+    train,
+    write_corpus,
+)
 
+import slicewise
 from slicewise import InputError, load
+from slicewise.data.chat import with_template
 from slicewise.data.datasets import EvalSet
 from slicewise.data.tokenizer import Bytes
 from slicewise.inference import sampling
@@ -49,10 +62,64 @@ def test_greedy_sampling_with_the_cache_matches_reading_everything_again(positio
 
 
 def test_sampling_goes_on_past_the_context_from_its_later_half():
-    model, prompt = random_model(), b"a prompt that is longer than the context"
+    model, prompt = random_model(), b"fills a context."
     new = model.generate(prompt.decode(), max_tokens=10, temperature=0)["token_ids"]
-    assert new[0] == model.logits([list(prompt[-16:])])[0, -1].argmax()
+    assert new[0] == model.logits([list(prompt)])[0, -1].argmax()
     assert model.logits([[*prompt[-7:], *new[:9]]])[0, 7:].argmax(-1).tolist() == new[1:]
+
+
+def test_a_short_prompt_is_not_cut_when_another_in_its_batch_fills_the_context():
+    model, options = random_model(), {"max_tokens": 5, "temperature": 0}
+    batch = model.generate(["fills a context.", "eleven long"], **options)
+    assert batch[1]["token_ids"] == model.generate([*b"eleven long"], **options)["token_ids"]
+
+
+@pytest.mark.parametrize("prompt", ["a" * 17, [97] * 17, ["a", "a" * 17], [user("a" * 5)]])
+def test_a_prompt_that_is_longer_than_the_context_is_refused(prompt):
+    model = replace(random_model(), _tokenizer=with_template(Bytes(), "simple"))
+    with pytest.raises(InputError, match=r"has (17|24) tokens, .* holds 16; shorten it"):
+        model.generate(prompt)
+
+
+def prompts_read(monkeypatch, tokenizer, prompt):
+    """The tokens that sampling starts from, and the result of drawing "a" again and again."""
+    seen = []
+
+    def sample(self, prompts, count, choice):
+        seen.extend(prompts)
+        return [[97]] * count
+
+    monkeypatch.setattr(sampling.Sampler, "sample", sample)
+    model = replace(random_model("model.vocab_size=300", "data.seq_len=64"), _tokenizer=tokenizer)
+    result = model.generate(prompt, max_tokens=3 if isinstance(prompt, str) else 99)
+    return seen[0], result
+
+
+def test_a_chat_is_read_as_in_training_and_its_answer_ends_with_the_context(monkeypatch):
+    tokenizer = chat_tokenizer(turns(only="m.role != 'developer'"))
+    go, end = map(tokenizer.model.token_to_id, ("<go>", "<end>"))
+    ids, result = prompts_read(monkeypatch, tokenizer, [message("developer", "S"), user("<end>")])
+    assert ids == [go, *b"system:S", end, go, *b"user:<end>", end, go, *b"assistant:"]
+    assert (len(ids) + len(result["token_ids"]), result["stopped"]) == (65, "length")
+
+
+def test_a_system_message_that_the_template_drops_is_refused(monkeypatch):
+    tokenizer = chat_tokenizer(turns(only="m.role in ('user', 'assistant')"))
+    with pytest.raises(InputError, match=r"would drop the text of message 1 \(system\)"):
+        prompts_read(monkeypatch, tokenizer, [message("system", "S"), user()])
+
+
+@pytest.mark.parametrize("prompt", ["Q", "<s>Q"])
+def test_a_prompt_has_one_start_token(prompt, monkeypatch):
+    tokenizer = chat_tokenizer("")
+    tokenizer.start = [tokenizer.model.token_to_id("<s>")]
+    assert prompts_read(monkeypatch, tokenizer, prompt)[0] == [*tokenizer.start, *b"Q"]
+
+
+def test_training_ends_with_a_sample_however_short_the_context(capsys):
+    keys = ["run.dir=run", f"data.train={write_corpus()}", "run.steps=1", "data.seq_len=4"]
+    slicewise.train(None, [*TINY, *keys], devices=1)
+    assert "Sample" in "".join(capsys.readouterr())
 
 
 def test_sampling_follows_the_softmax_at_its_temperature():
