@@ -17,9 +17,11 @@ from support import (
     train,
     write_corpus,
 )
+from typer.testing import CliRunner
 
 import slicewise
 from slicewise import InputError, load
+from slicewise.cli.app import app
 from slicewise.data.chat import with_template
 from slicewise.data.datasets import EvalSet
 from slicewise.data.tokenizer import Bytes
@@ -116,10 +118,14 @@ def test_a_prompt_has_one_start_token(prompt, monkeypatch):
     assert prompts_read(monkeypatch, tokenizer, prompt)[0] == [*tokenizer.start, *b"Q"]
 
 
-def test_training_ends_with_a_sample_however_short_the_context(capsys):
+def test_a_short_context_gives_a_sample_in_training_and_refuses_a_longer_prompt(capsys):
     keys = ["run.dir=run", f"data.train={write_corpus()}", "run.steps=1", "data.seq_len=4"]
     slicewise.train(None, [*TINY, *keys], devices=1)
     assert "Sample" in "".join(capsys.readouterr())
+
+    refused = CliRunner().invoke(app, ["generate", "run", "--prompt", "five!", "--devices", "1"])
+    assert (refused.exit_code, refused.stdout) == (2, "")
+    assert "the prompt has 5 tokens" in refused.stderr
 
 
 def test_sampling_follows_the_softmax_at_its_temperature():

@@ -55,7 +55,8 @@ def turn_end(tokenizer: Tokenizer) -> list[int]:
         stops = Template(tokenizer, date.today()).ask("stops")
     except InputError:
         return []
-    return [tokenizer.portable.model.token_to_id(stop) for stop in dict.fromkeys(stops)]
+    ids = map(tokenizer.portable.model.token_to_id, dict.fromkeys(stops))
+    return [token for token in ids if token is not None]
 
 
 def as_messages(value: Any) -> list[Message]:

@@ -72,7 +72,7 @@ class ChatEncoder:
         return np.array(ids, np.uint32), shifts + offsets
 
     @cached_property
-    def _renamed(self) -> tuple[Any, re.Pattern[str], dict[str, str], dict[int, int]]:
+    def _renamed(self) -> tuple[Any, re.Pattern[str], dict[str, str], dict[Any, int]]:
         """A copy of the tokenizer, a pattern of the markers, their names in it, and ids back."""
         original, markers = self._tokenizer.model, marker_tokens(self._tokenizer)
         names = {marker: chr(_PRIVATE_USE + n) + marker[1:] for n, marker in enumerate(markers)}

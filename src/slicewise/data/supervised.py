@@ -57,7 +57,8 @@ class Supervised:
 
     def encode(self, examples: list[Rendered]) -> Tokens:
         texts = [example.text for example in examples]
-        ids, masks = [], []
+        ids: list[np.ndarray] = []
+        masks = []
         for one, encoded in zip(examples, self._encoder.encode(texts), strict=True):
             mask = self._encoder.loss_mask(one.text, encoded, one.answers)
             ids += np.array(one.start, np.uint32), encoded[0]
