@@ -30,7 +30,7 @@ PAGES = {
 }
 COMMANDS = typer.main.get_command(app).commands
 FENCED = re.compile(r"^ *```(\w*)\n(.*?)^ *```", re.DOTALL | re.MULTILINE)
-SHORT = ["run.steps=2", "data.seq_len=16", "data.eval=validation.txt", "compute.dtype=float32"]
+SHORT = ["run.steps=2", "data.seq_len=64", "data.eval=validation.txt", "compute.dtype=float32"]
 NARROW = ["model.layers=1", "model.width=32", "model.heads=4", "model.mlp_width=32"]
 
 
