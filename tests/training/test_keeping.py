@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from faults import before_steps
-from model_support import llama_tensors, write_model
+from model_support import export, llama_tensors, write_model
 from support import (
     TINY,
     column,
@@ -107,4 +107,5 @@ def test_one_changed_weight_anywhere_makes_another_base():
     for use in (lambda: slicewise.load("lora"), lambda: resume("run.dir=lora", "run.steps=2")):
         with pytest.raises(InputError, match="has other weights"):
             use()
+    assert "has other weights" in export("lora", "out", "--adapter", code=2)
     assert resume("run.dir=lora", "model.load=copy", "run.steps=2")["steps"] == 2

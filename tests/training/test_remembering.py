@@ -69,6 +69,15 @@ def test_a_copy_trains_on_alone(run, link):
     assert (contents("run"), saved_steps("copy")) == (before, [4, 7])
 
 
+def test_a_copy_that_shares_its_checkpoints_through_a_link_is_refused(run):
+    Path("run/checkpoints").symlink_to(Path(shutil.move("run/checkpoints", "large")).absolute())
+    shutil.copytree("run", "copy", symlinks=True)
+    with pytest.raises(InputError, match="leads to the checkpoints of"):
+        resume("run.dir=copy", "run.steps=5")
+    shutil.move("run", "moved")
+    assert resume("run.dir=moved", "run.steps=5")["steps"] == 5
+
+
 def test_a_moved_runs_configs_mean_its_new_place(run):
     shutil.copy("run/config.yaml", "run/longer.yaml")
     shutil.move("run", "moved")

@@ -69,7 +69,7 @@ def test_lora_saves_only_adapters_resumes_exactly_and_needs_its_own_base():
     with pytest.raises(slicewise.InputError, match=r"own\.jinja \(was simple\)"):
         tune("data.chat_template=own.jinja", config="parts/config.yaml")
     write_model(rope_theta=77)
-    assert "can't hold model.rope_theta" in export("whole", "out", "--adapter")["notes"][0]
+    assert "can't hold model.rope_theta" in export("whole", "out", "--adapter", code=2)
 
     write_model(tensors=llama_tensors(seed=1))
     for use in (lambda: slicewise.load("whole"), lambda: tune(*keys, "run.dir=whole")):

@@ -173,17 +173,22 @@ class Trained:
     @cached_property
     def base(self) -> "Source":
         """What a LoRA run's adapters are for. All of its content is checked when it is read."""
-        if self.folder.base.exists:
-            return Trained(self.folder.base)
         try:
-            base = open_source(str(self.model.load))
-            if isinstance(base, Trained) and (step := adapted_step(base, self.adapted)):
-                base = Trained(base.folder, step)
-            if base.fingerprint != self.adapted["fingerprint"]:
+            base = self.named_base()
+            if base.fingerprint != self.adapted["fingerprint"] and not self.folder.base.exists:
                 raise InputError(f"{base.name} has other weights than it had")
             return base
         except InputError as error:
             raise self.without_base(str(error)) from None
+
+    def named_base(self) -> "Source":
+        """The run's own copy; or else `model.load`, which if it is a run may have trained on."""
+        if self.folder.base.exists:
+            return Trained(self.folder.base)
+        base = open_source(str(self.model.load))
+        if isinstance(base, Trained) and (step := adapted_step(base, self.adapted)):
+            return Trained(base.folder, step)
+        return base
 
     def without_base(self, cause: str) -> InputError:
         return InputError(

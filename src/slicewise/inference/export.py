@@ -3,9 +3,10 @@
 import json
 import math
 import os
+import shlex
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -26,7 +27,7 @@ from slicewise.families.peft import peft_adapter
 from slicewise.families.source import Pretrained, Source, Trained, open_source, stop_tokens
 from slicewise.families.tensor_files import INDEX
 from slicewise.files.places import in_bucket, locate
-from slicewise.inference.loading import read_adapters, weight_reader
+from slicewise.inference.loading import check_base, read_adapters, weight_reader
 from slicewise.parallel.devices import start_devices
 from slicewise.parallel.mesh import inference_mesh
 from slicewise.spec.cache import cache_root
@@ -50,11 +51,13 @@ def export(
         model = model.model_copy(update={"max_positions": source.context})
     family, config = write_model(model, source.origin.get("config", {}))
     tokenizer = load_tokenizer(source.tokenizer).portable if source.tokenizer else None
+    notes = _tokenizer_notes(family, tokenizer)
     with _whole_or_nothing(target) as folder:
         # transformers takes 8-bit tensors only with scales, and bf16 holds them exactly.
         dtype = precision_name(dtype or source.dtype)
         dtype = "bfloat16" if dtype.startswith("float8") else dtype
         if adapter and isinstance(source, Trained):
+            notes = _check_adapter(source)
             files = _write_adapter(source, family, dtype, folder)
         else:
             files = _write_weights(source, family, dtype, folder, shard_bytes, progress)
@@ -66,8 +69,7 @@ def export(
                 (folder / file).write_bytes(text)
         written = sorted(file.name for file in folder.iterdir())
     about = {"family": family.model_type, "dtype": dtype, "parameters": parameter_count(model)}
-    about["notes"] = _adapter_notes(source) if adapter else _tokenizer_notes(family, tokenizer)
-    return {"dir": str(locate(target)), **about, "files": written}
+    return {"dir": str(locate(target)), **about, "notes": notes, "files": written}
 
 
 def _tokenizer_notes(family: Family, tokenizer: Tokenizer | None) -> list[str]:
@@ -82,17 +84,25 @@ def _tokenizer_notes(family: Family, tokenizer: Tokenizer | None) -> list[str]:
     return []
 
 
-def _adapter_notes(run: Source) -> list[str]:
-    """PEFT puts the adapter on its base as transformers loads that."""
-    with suppress(InputError):  # an adapter can be written without its base
-        base = open_source(str(run.model.load))
-        notes = []
-        if not isinstance(base, Pretrained) or base.text_only:
-            notes.append(f"PEFT needs the base as this writes it: slicewise export {base.name} DIR")
-        if changed := differences(run.model, base.model):
-            notes.append(f"An adapter can't hold {', '.join(changed)}; a merged export does")
-        return notes
-    return []
+def _check_adapter(run: Trained) -> list[str]:
+    """PEFT puts the adapter on its base as transformers loads that, and checks nothing. An adapter
+    can be written without its base, and so with no download of its weights."""
+    start_devices(1)
+    try:
+        base = run.named_base()
+    except InputError:
+        return []
+    if locate(base.address).exists():
+        check_base(run)
+    if changed := differences(run.model, base.model):
+        raise InputError(
+            f"an adapter can't hold {', '.join(changed)}, which {run.name} has and its base has "
+            "not; leave --adapter out, to export the merged model"
+        )
+    if isinstance(base, Pretrained) and not base.text_only:
+        return []
+    name = base.address if isinstance(base, Trained) else base.name
+    return [f"PEFT needs the base as this writes it: slicewise export {shlex.quote(name)} DIR"]
 
 
 def _write_weights(

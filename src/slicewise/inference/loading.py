@@ -52,9 +52,7 @@ def weight_reader(source: Source, mesh: Mesh, dtype: Any) -> Callable[[Collectio
     if not isinstance(source, Trained):
         return lambda paths: {path: read_pretrained(source, path, like[path]) for path in paths}
     if source.lora.rank:
-        recorded = source.adapted.get("identity")
-        if recorded and recorded != identity(source.base, jax.process_index(), gather):
-            raise source.without_base(f"{source.base.name} has other weights than it had")
+        check_base(source)
         adapters, base = read_adapters(source, mesh), weight_reader(source.base, mesh, jnp.float32)
 
         def adapted(path: str) -> jax.Array:
@@ -75,6 +73,13 @@ def weight_reader(source: Source, mesh: Mesh, dtype: Any) -> Callable[[Collectio
             return {path: _as(saved.pop(path), like[path].dtype) for path in paths}
 
     return restored
+
+
+def check_base(run: Trained) -> None:
+    """Refuse a LoRA run's base if any one of its weights has changed."""
+    base, recorded = run.base, run.adapted.get("identity")  # which version 1 did not keep
+    if recorded and recorded != identity(base, jax.process_index(), gather):
+        raise run.without_base(f"{base.name} has other weights than it had")
 
 
 def read_adapters(run: Trained, mesh: Mesh) -> Weights:

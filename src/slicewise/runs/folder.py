@@ -130,10 +130,23 @@ class RunFolder:
                 )
         if self.exists:
             self.info()
+            self._check_own_checkpoints()
         elif taken := [name for name in _WRITTEN if (self.path / name).exists()]:
             raise InputError(
                 f"run.dir={self.name} is not a run, and a run would overwrite its {taken[0]}; "
                 "choose another run.dir"
+            )
+
+    def _check_own_checkpoints(self) -> None:
+        """Where `checkpoints` is a link to a larger disk, `cp -r` copies only the link."""
+        if not (isinstance(self.checkpoints, Path) and self.checkpoints.is_symlink()):
+            return
+        first = Path(read_keys(Path(f"{self.path}/config.yaml")).get("run.dir") or f"{self.path}")
+        shared = (first / "checkpoints").resolve() == self.checkpoints.resolve()
+        if shared and first.resolve() != self.path.resolve():
+            raise InputError(
+                f"{self.name}/checkpoints leads to the checkpoints of {first}, which training "
+                "would prune; copy the run with cp -rL"
             )
 
     @contextmanager
@@ -229,7 +242,7 @@ def _drop_unfinished_line(path: Path) -> None:
 
 
 def _unshare(path: Path) -> None:
-    """A copy made with hard links shares its logs with the original, and they change in place."""
-    if path.exists() and path.stat().st_nlink > 1:
+    """A copy made with links shares its logs with the original, and they change in place."""
+    if path.exists() and (path.is_symlink() or path.stat().st_nlink > 1):
         shutil.copy2(path, draft := path.with_name(f".{path.name}.draft"))
         draft.replace(path)

@@ -127,7 +127,13 @@ def check_data(folder: RunFolder, config: Config, fingerprints: dict[str, Any]) 
             for cause in (key, "field", "prompt_field", "chat_template"):
                 old, new = getattr(before, cause), getattr(config.data, cause)
                 _refuse(folder, [f"data.{cause}={new} (was {old})"] * (old != new))
-            _refuse(folder, [f"the contents of data.{key}={getattr(before, key)} have changed"])
+            changed = f"the contents of data.{key}={getattr(before, key)} have changed"
+            if before.version == 1 and key != "tokenizer" and before.field != "text":
+                changed += (
+                    ", or release 1 left out parts of its chats and that token store is gone (a "
+                    "new run can start from these weights, with model.load)"
+                )
+            _refuse(folder, [changed])
 
 
 def check_base(folder: RunFolder, config: Config, base: dict[str, Any]) -> None:
