@@ -39,11 +39,6 @@ def test_a_tpu_host_leaves_the_search_to_jax_unless_it_simulates(monkeypatch):
     assert find_job({"JAX_PLATFORMS": "cpu"}) is None
 
 
-def test_a_loopback_coordinator_listens_only_there():
-    job = find_job(EXPLICIT | {"SLICEWISE_COORDINATOR": "127.0.0.1:5"})
-    assert job["coordinator_bind_address"] == "127.0.0.1:5"
-
-
 @pytest.mark.parametrize(
     "change", [{"SLICEWISE_COORDINATOR": "a"}, {"SLICEWISE_HOST_ID": "4"}, {"SLICEWISE_HOSTS": ""}]
 )

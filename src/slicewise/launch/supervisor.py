@@ -15,6 +15,7 @@ from slicewise.launch.attempt import Failure, attempt
 from slicewise.launch.elastic import Slices, layouts
 from slicewise.report.terminal import Terminal, counted
 from slicewise.runs.folder import RunFolder
+from slicewise.spec import limits
 from slicewise.spec.config import Config
 from slicewise.spec.errors import Corrupted, Diverged, InputError, Interrupted, RunError
 from slicewise.spec.hardware import usable_cores
@@ -138,6 +139,8 @@ class _Supervisor:
 
 
 def _check(job: Job) -> None:
+    limits.check(job.hosts, limits.PROCESSES, f"--hosts {job.hosts}")
+    limits.check(job.devices, limits.SIMULATED_DEVICES, f"--devices {job.devices}")
     for name in ("hosts", "devices", "cores", "min_hosts", "restarts"):
         value, least = getattr(job, name), int(name != "restarts")
         if value is not None and value < least:

@@ -8,6 +8,7 @@ import jax
 
 from slicewise.parallel.backend import set_compiler_flags
 from slicewise.parallel.hosts import join_job
+from slicewise.spec import limits
 from slicewise.spec.cache import cache_root
 from slicewise.spec.errors import InputError
 
@@ -24,6 +25,7 @@ def start_devices(simulated: int | None = None, join: bool = False) -> list[Devi
     if simulated is not None:
         if simulated < 1:
             raise InputError(f"--devices {simulated} should be 1 or more")
+        limits.check(simulated, limits.SIMULATED_DEVICES, f"--devices {simulated}")
         with suppress(RuntimeError):  # if JAX has started, its devices are fixed
             jax.config.update("jax_num_cpu_devices", simulated)
             jax.config.update("jax_platforms", "cpu")

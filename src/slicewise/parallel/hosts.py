@@ -1,13 +1,11 @@
 """Many hosts: finding and joining a job, and making sure that its hosts agree."""
 
 import json
-import logging
 import os
 import re
 import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from functools import partial
 from glob import glob
 from importlib.util import find_spec
 from typing import Any
@@ -16,10 +14,13 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
+from slicewise.parallel import addresses
+from slicewise.spec import limits
 from slicewise.spec.errors import HostLost, InputError
 
 _EXPLICIT = ("SLICEWISE_COORDINATOR", "SLICEWISE_HOSTS", "SLICEWISE_HOST_ID")
-_LOOPBACK = ("127.0.0.1", "localhost")
+_SEARCHED = ("coordinator_address", "num_processes", "process_id", "local_device_ids")
+_JOIN_SECONDS = 300
 # JAX, its collective libraries and Orbax raise no type of their own when a peer goes.
 _LOST = re.compile(
     r"Gloo|NCCL|DEADLINE_EXCEEDED|[Cc]oordination[ _]?[Ss]ervice|MegaScale|[Bb]arrier"
@@ -35,13 +36,12 @@ def find_job(environment: Mapping[str, str]) -> dict[str, Any] | None:
     given: dict[str, Any] = {}
     if address:
         name, _, port = address.rpartition(":")
-        if not (name and port.isdecimal() and int(port) < 2**16):
+        if not (name and 0 < limits.whole(port) < 2**16):
             raise InputError(f"the coordinator {address!r} should be HOST:PORT, host 0's address")
         given["coordinator_address"] = address
-        if name in _LOOPBACK:  # or it would listen on every interface
-            given["coordinator_bind_address"] = address
     if hosts or host:
-        if not (address and hosts.isdecimal() and host.isdecimal() and int(host) < int(hosts)):
+        limits.check(limits.whole(hosts), limits.CHIPS, f"--hosts {hosts}")
+        if not (address and host.isdecimal() and limits.whole(host) < limits.whole(hosts)):
             raise InputError(
                 "an explicit job needs --coordinator HOST:PORT, --hosts N and --host-id from 0 to "
                 f"N-1, or the same in {', '.join(_EXPLICIT)}"
@@ -71,12 +71,15 @@ def join_job(simulated: bool = False) -> None:
     job = find_job(os.environ | ({"JAX_PLATFORMS": "cpu"} if simulated else {}))
     if job is None or jax.distributed.is_initialized():
         return
-    if "coordinator_bind_address" in job:
-        _stay_on_loopback()
     # JAX would swallow SIGTERM from here on. The run takes it itself, and has the hosts agree.
     jax.config.update("jax_enable_preemption_service", False)
     try:
-        jax.distributed.initialize(**job)
+        job = with_addresses(job)
+        if addresses.is_loopback(job["coordinator_address"]):
+            addresses.stay_on_loopback(job["coordinator_address"])
+        jax.distributed.initialize(**job, initialization_timeout=_JOIN_SECONDS)
+    except InputError:
+        raise
     except (RuntimeError, ValueError) as error:
         if lost_touch(error):
             raise HostLost(f"not all hosts joined the job: {str(error).strip()}") from None
@@ -87,6 +90,25 @@ def join_job(simulated: bool = False) -> None:
     tasks = os.getenv("OMPI_COMM_WORLD_LOCAL_SIZE") or os.getenv("SLURM_STEP_TASKS_PER_NODE")
     if str(tasks).partition("(")[0] == "1" and "JAX_LOCAL_DEVICE_IDS" not in os.environ:
         jax.config.update("jax_cuda_visible_devices", "all")
+
+
+def with_addresses(job: dict[str, Any]) -> dict[str, Any]:
+    """Where the coordinator is, and where it listens: left to JAX, on every interface."""
+    if (method := job.get("cluster_detection_method")) != "deactivate":
+        # The search that `initialize` makes. It has no public way to tell the address beforehand.
+        from jax._src.clusters import ClusterEnv
+
+        address = job.get("coordinator_address") or os.getenv("JAX_COORDINATOR_ADDRESS")
+        found = ClusterEnv.auto_detect_unset_distributed_params(
+            address, None, None, None, method, _JOIN_SECONDS
+        )
+        job = dict(zip(_SEARCHED, found, strict=True), cluster_detection_method="deactivate")
+        if os.getenv("JAX_LOCAL_DEVICE_IDS"):
+            del job["local_device_ids"]
+    if not (address := job["coordinator_address"]):
+        raise ValueError("the platform names no coordinator")
+    listening = addresses.bind_address(address) if job["process_id"] == 0 else address
+    return job | {"coordinator_bind_address": listening}
 
 
 def lost_touch(error: BaseException | None) -> bool:
@@ -150,13 +172,3 @@ def _is_tpu_host(environment: Mapping[str, str]) -> bool:
     # A machine that says it is outside the cloud, and names no other workers, is on its own.
     alone = "TPU_SKIP_MDS_QUERY" in environment and "TPU_WORKER_HOSTNAMES" not in environment
     return bool(wanted and chips and not alone and find_spec("libtpu"))
-
-
-def _stay_on_loopback() -> None:
-    from jaxlib import _jax
-
-    # The hosts must not look for each other through a proxy. JAX's warning that they may is moot.
-    os.environ["no_grpc_proxy"] = ",".join(_LOOPBACK)  # noqa: SIM112
-    logging.getLogger("jax._src.distributed").addFilter(lambda r: "proxy" not in r.getMessage())
-    # Gloo listens on the address of the machine's name, and JAX has no setting to change that.
-    _jax.make_gloo_tcp_collectives = partial(_jax.make_gloo_tcp_collectives, hostname="127.0.0.1")

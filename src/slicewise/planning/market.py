@@ -11,7 +11,7 @@ from slicewise.analysis.numbers import by_accelerator
 from slicewise.analysis.sheet import Form, read_sheet
 from slicewise.analysis.unknown import Unknown
 from slicewise.planning.clusters import Cluster, cpu_cluster
-from slicewise.spec import hardware
+from slicewise.spec import hardware, limits
 from slicewise.spec.cluster import parse_slice
 from slicewise.spec.errors import InputError
 from slicewise.spec.hardware import Accelerator, Price
@@ -54,6 +54,9 @@ class Market:
         family = name.strip().lower().rpartition("-")[0]
         target = parse_slice(name, self.chips.get(_own_name(family)))
         chip = self.chips[target.accelerator.name]
+        limits.check(
+            target.chips * slices, limits.CHIPS, f"the number of chips in {slices} x {name}"
+        )
         if family == "cpu":
             simulated = cpu_cluster(target.chips, slices)
             return replace(simulated, chip=replace(simulated.chip, price=chip.price))
@@ -88,6 +91,7 @@ def _accelerator(given: dict[str, Any], file_name: str) -> Accelerator:
     if missing := [column for column in (link, *(() if listed else _NEEDED)) if not row[column]]:
         raise InputError(f"the catalogue lacks {name}'s {', '.join(missing)}; give them")
     chip = hardware.accelerator_from(row | {"hbm_unit": unit})
+    limits.check(chip.largest_slice, limits.CHIPS, "max_slice_or_domain_chips")
     if usd := given.get("usd_per_chip_hour"):
         return replace(chip, price=Price(usd, f"from {file_name}"))
     return chip

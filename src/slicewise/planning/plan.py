@@ -25,6 +25,7 @@ from slicewise.spec.config_file import flatten, given_keys, nested
 from slicewise.spec.errors import InputError
 from slicewise.spec.mesh import divisors
 from slicewise.spec.parameters import parameter_count
+from slicewise.spec.section import MOST_SIZE
 
 _TOKENS_A_DEVICE = 8192  # in a batch that is the planner's to choose
 _OTHER_BATCHES = (4, 2, 1 / 2, 1 / 4, 1 / 8, 1 / 16, 1 / 32, 1 / 64)  # times that
@@ -47,6 +48,7 @@ class Plan:
     def as_yaml(self, row: Row) -> str:
         """The user's keys and the layout's. The rest keep their defaults."""
         keys = given_keys(self.given.fixed, row["overrides"])
+        keys.pop("compute.executable", None)  # which no config file may name
         typed = flatten(resolve_config(keys).model_dump(mode="json"))
         tree = nested({key: value for key, value in typed.items() if key in keys})
         heading = f"# Planned for {row['slices']} x {row['cluster']}.\n"
@@ -112,12 +114,13 @@ def _searches(plan: Plan, cluster: Cluster, precision: Keys) -> list[tuple[Searc
     chips idle, or the critical batch size says what a larger one costs."""
     data, fixed, critical = plan.config.data, plan.given.fixed, plan.given.critical
     unit = cluster.devices * cluster.slices * plan.config.optim.accumulate
-    usual = unit * max(_TOKENS_A_DEVICE // data.seq_len, 1)
+    usual = unit * max(min(_TOKENS_A_DEVICE // data.seq_len, MOST_SIZE // unit), 1)
     if cluster.is_cpu:
         usual = data.batch_size + -data.batch_size % unit
     sizes = [usual, *(int(usual * times) for times in _OTHER_BATCHES if critical)]
-    options = [{"data.batch_size": size} | precision for size in dict.fromkeys(sizes) if size]
-    if "data.batch_size" in fixed or (data.batch_size % unit == 0 and not critical):
+    sizes = [size for size in dict.fromkeys(sizes) if 0 < size <= MOST_SIZE]
+    options = [{"data.batch_size": size} | precision for size in sizes]
+    if "data.batch_size" in fixed or not sizes or (data.batch_size % unit == 0 and not critical):
         options = [precision]
     return [(Search(Workload(with_keys(plan.config, k)), cluster, fixed), k) for k in options]
 
@@ -154,12 +157,16 @@ def _usable(row: Row) -> bool:
 def _rank(plan: Plan) -> None:
     """The fastest first, or with a deadline the cheapest that meets it."""
     deadline, budget, rows = plan.question.deadline, plan.question.budget, plan.layouts
+    bases: dict[tuple[str, str], Row] = {}
+    for row in sorted(rows, key=lambda row: (row["chips"], pace(row))):
+        bases.setdefault((row["accelerator"], row["precision"]), row)
+    fastest = math.inf  # of those that are as cheap
+    for row in sorted(rows, key=lambda row: (price(row), pace(row))):
+        row["on_frontier"], fastest = pace(row) <= fastest, min(fastest, pace(row))
     for row in rows:
         in_time = not deadline or row["hours"] <= deadline
         row["within_limits"] = in_time and (not budget or row["cost_usd"] <= budget)
-        row["on_frontier"] = not any(price(o) <= price(row) and pace(o) < pace(row) for o in rows)
-        alike = [o for o in rows if all(o[k] == row[k] for k in ("accelerator", "precision"))]
-        base = min(alike, key=lambda other: (other["chips"], pace(other)))
+        base = bases[row["accelerator"], row["precision"]]
         known = plan.given.critical or base["global_batch"] == row["global_batch"]
         scaling = pace(base) * base["chips"] / (pace(row) * row["chips"])
         row["convergence_scaling"] = scaling if known else None

@@ -12,6 +12,7 @@ from slicewise.planning.clusters import Cluster
 from slicewise.planning.job import Job, Placement, Workload
 from slicewise.planning.market import Market
 from slicewise.planning.memory import saved_bytes
+from slicewise.spec import limits
 from slicewise.spec.config import Config
 from slicewise.spec.config_file import make_config
 from slicewise.spec.errors import InputError
@@ -110,6 +111,8 @@ def _job(given: dict[str, Any], market: Market, notes: list[str]) -> Job:
     }
     if missing := [column for column in _NEEDED if column not in row]:
         raise InputError(f"the row has no {missing[0]}")
+    for column in ("chips", "slices", *_AXES):
+        limits.check(row.get(column), limits.CHIPS, f"{column}={row.get(column)}")
     if not (chip := market.find(row["accelerator"])):
         raise InputError(f"{row['accelerator']} is not in the catalogue; add it with --hardware")
     # For GPUs a slice is a host, whatever the table says.
@@ -194,15 +197,21 @@ def _config(row: dict[str, Any]) -> Config:
     keys["model.tie_embeddings"] = _flag(row.get("tied_embeddings", False))
     extra = row.get("arch_extra", "")
     if dense := re.search(r"first (\d+ )?layers? (is |are )?dense", extra):
-        keys["model.dense_layers"] = tuple(range(int(dense[1] or 1)))
+        keys["model.dense_layers"] = tuple(range(_layers(dense[1] or "1")))
     if every := re.search(r"every (\d+|other|second)\D*layer", extra if "experts" in row else ""):
         keys["model.experts_every"] = every[1] if every[1].isdecimal() else 2
     if window := re.search(r"(window|chunked attention)\D*(\d+)", extra):
         ratio = re.search(r"(\d+)( local)? ?: ?1\b", extra)
         keys["model.window"] = window[2]
         mixed = ratio or re.search("local|alternat|chunked", extra)
-        keys["model.window_pattern"] = "L" * (int(ratio[1]) if ratio else 1) + "G" * bool(mixed)
+        keys["model.window_pattern"] = "L" * (_layers(ratio[1]) if ratio else 1) + "G" * bool(mixed)
     return make_config(keys)
+
+
+def _layers(text: str) -> int:
+    count = limits.whole(text.strip())
+    limits.check(count, limits.LAYERS, "a number of layers in arch_extra")
+    return count
 
 
 def _flag(cell: Any) -> str:

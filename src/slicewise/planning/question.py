@@ -7,6 +7,7 @@ from typing import Any
 
 from slicewise.analysis.numbers import positive
 from slicewise.analysis.sweep import critical_tokens
+from slicewise.spec import limits
 from slicewise.spec.errors import InputError
 from slicewise.spec.hardware import precision_name
 
@@ -33,15 +34,19 @@ class Question:
         if not self.on:
             raise InputError("name a cluster, as in --on v6e-256, or a table with --check RUNS.csv")
         for count in _words(self.slices):
-            if not (count.isdecimal() and 0 < int(count) <= 10**6):
+            if not limits.whole(count):
                 raise InputError(f"--slices {count} should be counts from 1 up, as in 1,2,4")
-        self.slices = [int(count) for count in _words(self.slices)]
+            limits.check(limits.whole(count), limits.CHIPS, f"--slices {count}")
+        self.slices = [limits.whole(count) for count in _words(self.slices)]
         self.precision = list(dict.fromkeys(map(precision_name, _words(self.precision))))
         if others := set(self.precision) - {"bfloat16", "int8", "fp8"}:
             raise InputError(f"--precision {min(others)} should be any of bf16, int8 and fp8")
+        limits.check(self.top, limits.PLANNED_LAYOUTS, f"--top {self.top}")
         for name in ("deadline", "budget", "mtbf", "top"):
             if (value := getattr(self, name)) is not None and not positive(value):
-                raise InputError(f"--{name} {value} should be a positive number")
+                raise InputError(f"--{name} {value} should be a positive number below 1e18")
+        clusters = len(self.on) * max(len(self.slices), 1)
+        limits.check(clusters, limits.PLANNED_CLUSTERS, f"--on x --slices, {clusters:,} clusters,")
 
     def critical_sequences(self, seq_len: int) -> float | None:
         """A sweep's critical batch carries over in tokens."""

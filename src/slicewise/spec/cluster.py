@@ -4,6 +4,7 @@ import itertools
 import math
 from dataclasses import dataclass
 
+from slicewise.spec import limits
 from slicewise.spec.errors import InputError
 from slicewise.spec.hardware import Accelerator, find_accelerator
 
@@ -22,17 +23,18 @@ class Slice:
 def parse_slice(name: str, accelerator: Accelerator | None = None) -> Slice:
     """Of an accelerator in the catalogue, unless one is given."""
     family, _, number = name.strip().rpartition("-")
-    if not (family and number.isdecimal() and int(number)):
+    if not (family and (count := limits.whole(number))):
         raise InputError(f"{name!r} is not a slice's name, such as v6e-256 or v5p-4096")
     accelerator = accelerator or find_accelerator(family)
     # v4 and v5p are named by their cores, two to a chip.
     units = accelerator.name_units_per_chip
     sizes = [chips * units for chips in tori(accelerator)]
-    if sizes and int(number) not in sizes:
-        nearest = min(sizes, key=lambda size: abs(size - int(number)))
-        several = ", and --slices for more chips" * (int(number) > max(sizes))
+    if sizes and count not in sizes:
+        nearest = min(sizes, key=lambda size: abs(size - count))
+        several = ", and --slices for more chips" * (count > max(sizes))
         raise InputError(f"there is no {name} slice; use {family}-{nearest}{several}")
-    return Slice(accelerator, int(number) // units)
+    limits.check(count // units, limits.CHIPS, f"the number of chips in {name}")
+    return Slice(accelerator, count // units)
 
 
 def tori(chip: Accelerator) -> dict[int, tuple[int, ...]]:

@@ -1,14 +1,17 @@
 """A sweep's axes, from `key=a,b,c` or from the `sweep` section of a YAML file."""
 
 import json
+import math
 import os
 import re
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from slicewise.spec import limits
 from slicewise.spec.config import Config
 from slicewise.spec.config_file import config_path, flatten, given_keys
 from slicewise.spec.errors import InputError
@@ -62,19 +65,28 @@ def read_grid(source: str | None, overrides: Sequence[str]) -> Grid:
     ]
     if "run.dir" in swept:
         raise InputError("run.dir holds all of a sweep's trials; give it one value")
-    if twice := [key for key in swept if swept.count(key) > 1]:
+    if "compute.executable" in swept or keys.get("compute.executable") is not None:
+        raise InputError(
+            "compute.executable loads a pickle, so a sweep takes it only from the command line, "
+            "with one value; give it there"
+        )
+    if twice := [key for key, count in Counter(swept).items() if count > 1]:
         raise InputError(f"{twice[0]} is on two axes of the sweep; keep one")
     if not axes:
         raise InputError("there is nothing to sweep; give a key several values: optim.lr=1e-3,3e-3")
+    sizes = [len(axis) for _, axis in axes]
+    trials = f"the number of trials, {' x '.join(map(str, sizes))},"
+    limits.check(math.prod(sizes), limits.TRIALS, trials)
     return Grid(keys, fixed, dict(axes))
 
 
 def _axes(section: Mapping[str, Any], seed: str) -> Iterator[tuple[str, Axis]]:
     for name, values in section.items():
         if str(name).lower() == "seeds":
-            if not (str(values).isdecimal() and int(values) and seed.isdecimal()):
+            if not ((count := limits.whole(str(values))) and seed.isdecimal()):
                 raise InputError(f"seeds: {values} should be a number of repeats, such as 3")
-            yield "run.seed", _axis("run.seed", [int(seed) + n for n in range(int(values))])
+            limits.check(count, limits.TRIALS, f"seeds: {values}")
+            yield "run.seed", _axis("run.seed", [limits.whole(seed) + n for n in range(count)])
         elif isinstance(values, list) and values and all(map(_is_setting, values)):
             choices = [[f"{k}={_text(v)}" for k, v in flatten(one).items()] for one in values]
             labels = (" ".join(one.rpartition("=")[2] for one in choice) for choice in choices)
@@ -106,12 +118,13 @@ def _range(key: str, ends: Mapping[str, Any]) -> list[str]:
     ends = {str(name).lower(): value for name, value in ends.items()}
     try:
         start, stop, count = (float(ends[name]) for name in ("from", "to", "count"))
-        if len(ends) > 3 or not (0 < start < np.inf and 0 < stop < np.inf and 1 < count < 1000):
+        if len(ends) > 3 or not (0 < start < np.inf and 0 < stop < np.inf and 1 < count < np.inf):
             raise ValueError(ends)
     except (KeyError, TypeError, ValueError):
         raise InputError(
             f"{key}: a range is {{from: a, to: b, count: 5}}, with ends above 0"
         ) from None
+    limits.check(int(count), limits.TRIALS, f"{key}: a count of {ends['count']}")
     whole = start.is_integer() and stop.is_integer() and not isinstance(_DEFAULTS[key], float)
     return [f"{x:.0f}" if whole else f"{x:.3g}" for x in np.geomspace(start, stop, int(count))]
 

@@ -15,8 +15,13 @@ _ASSUMED_MFU, _ASSUMED_CORE_FLOPS = 0.4, 25e9
 
 
 def trials_table(trials: list[Trial], left: list[Trial]) -> Table:
+    to_run = {one.folder for one in left}
     rows = [
-        [*one.values.values(), f"{one.config.steps:,}", "to run" if one in left else "done"]
+        [
+            *one.values.values(),
+            f"{one.config.steps:,}",
+            "to run" if one.folder in to_run else "done",
+        ]
         for one in trials
     ]
     return Table([*trials[0].values, "Steps", ""], rows)
