@@ -44,7 +44,9 @@ def test_a_saved_step_is_run_without_compiling_and_only_for_its_own_config(monke
     )
     keys += ("optim.beta1=0.87",)  # like no other test's steps, so that these are not in the cache
     program = Program.on(load_config(None, [*TINY, *keys]), jax.devices()[:2])
-    executables.save(program, executables.compile_all(program), "step.zip")
+    compiled = executables.compile_all(program)
+    for _ in range(2):  # an earlier one is replaced
+        executables.save(program, compiled, "step.zip")
     keys += ("optim.lr=0.01", "run.seed=3")
     train(*keys, "run.dir=compiled", devices=2)
     monkeypatch.setattr(Program, "_compile", None)

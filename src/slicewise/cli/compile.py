@@ -1,12 +1,12 @@
 """`slicewise compile`."""
 
-import os
 from typing import Annotated
 
 import typer
 
 from slicewise.cli.from_maxtext import translated
 from slicewise.cli.shared import Json, MaxText, Settings, command, read_config
+from slicewise.spec import limits
 from slicewise.spec.errors import InputError
 
 
@@ -38,6 +38,8 @@ def compile_step(
         from slicewise.data.tokenizer import load_tokenizer
         from slicewise.parallel.topology import absent_devices, prepare_compiler
         from slicewise.report.compiled import show_compiled
+        from slicewise.report.formats import is_saved_step
+        from slicewise.report.outputs import option_output
         from slicewise.report.terminal import counted
         from slicewise.report.training import mesh_facts, model_facts
         from slicewise.spec.cluster import parse_slice
@@ -49,14 +51,16 @@ def compile_step(
             raise InputError("say which slice to compile for, as in --on v6e-256")
         config, target = read_config(settings), parse_slice(on)
         count = slices or config.mesh.slices or 1
+        chips = f"the number of chips in {count} x {on}"
+        limits.check(target.chips * count, limits.COMPILED_CHIPS, chips)
         config = config.replace("mesh", slices=count)
         shape = mesh_shape(config, target.chips * count, count)
         if "vocab_size" not in config.model.model_fields_set:
             config = with_vocabulary(config, load_tokenizer(config.data.tokenizer))
         if save and not target.accelerator.torus_axes:
             raise InputError("--save is for TPUs; a GPU's step is tuned on the GPU that runs it")
-        if save and not os.path.isdir(os.path.dirname(os.path.expanduser(save)) or "."):
-            raise InputError(f"--save {save} is in no folder; make the folder first")
+        if save:
+            option_output("save", save).check(is_saved_step)
         prepare_compiler(target)
 
         from slicewise.training.ahead import compile_ahead

@@ -24,6 +24,7 @@ from slicewise.report.figures import (
     whole,
 )
 from slicewise.report.findings import caveats, findings, scaled
+from slicewise.report.formats import PAGE, TABLE
 from slicewise.report.outputs import AnyPath, Outputs
 from slicewise.report.terminal import amount, counted, printable
 
@@ -79,7 +80,8 @@ def analyze(
     csv: AnyPath | None = None,
 ) -> Document:
     inputs = [paths] if isinstance(paths, str | os.PathLike) else list(paths)
-    outputs, overrides = Outputs(inputs, html=html, csv=csv), Overrides(prices, peaks, precision)
+    outputs = Outputs(inputs, html=(html, PAGE), csv=(csv, TABLE))
+    overrides = Overrides(prices, peaks, precision)
     found = study(inputs, [base] if isinstance(base, str) else base, overrides, target_loss)
     add_predictions(found)
     document = as_document(found)
@@ -114,7 +116,9 @@ def _tables(rows: list[Row]) -> list[Table]:
     tables = [tabulate(rows, _MEASURES)]
     if scaled(rows):
         chips = next(counted(row["chips"], "chip") for row in rows if row["is_base"])
-        tables.append(tabulate(rows, {"name": (f"Scaling from {chips}", str), **_SCALING}))
+        grew = len({row["chips"] for row in rows if row["chips"]}) > 1
+        title = f"Scaling from {chips}" if grew else f"Against the base, on {chips}"
+        tables.append(tabulate(rows, {"name": (title, str), **_SCALING}))
     return tables
 
 

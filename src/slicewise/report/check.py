@@ -10,6 +10,7 @@ from slicewise.planning.step import fitted
 from slicewise.report.chart import Chart, Dot, colour, log_axis
 from slicewise.report.document import Document, Section
 from slicewise.report.figures import Columns, figure, percent, tabulate
+from slicewise.report.formats import PAGE
 from slicewise.report.outputs import Outputs
 
 _PREDICTIONS: Columns = {"id": ("Run", str), "predicted_step_seconds": ("Predicted s", figure)}
@@ -24,7 +25,7 @@ _ERRORS: Columns = {
 
 
 def check_table(file: str, hardware: str | None, html: str | None) -> Document:
-    outputs = Outputs([file, hardware], html=html)
+    outputs = Outputs([file, hardware], html=(html, PAGE))
     result = check(read_runs(file, Market(hardware)))
     runs, left_out = result["runs"], fitted()["left_out"]
     if result["compared"]:

@@ -12,6 +12,7 @@ from slicewise.planning.step import fitted
 from slicewise.report.chart import COLOURS, GREY, Chart, Dot, axis, colour, log_axis, stacked_bars
 from slicewise.report.document import Document, Section
 from slicewise.report.figures import Columns, dollars, duration, figure, percent, tabulate, whole
+from slicewise.report.formats import LAYOUT, PAGE
 from slicewise.report.outputs import AnyPath, Outputs
 from slicewise.report.terminal import amount, counted
 from slicewise.report.training import model_facts
@@ -52,7 +53,7 @@ def plan(
     html: AnyPath | None = None,
     waiting: Callable[[str], Any] = nullcontext,
 ) -> Document:
-    outputs = Outputs([source, question.hardware], html=html, yaml=yaml)
+    outputs = Outputs([source, question.hardware], html=(html, PAGE), yaml=(yaml, LAYOUT))
     found = make_plan(given_keys(source, overrides), question, waiting)
     document, best = _as_document(found), found.best
     if yaml and not best:

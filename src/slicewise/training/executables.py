@@ -1,5 +1,6 @@
 """All that a run executes: compiled while the run loads, or read from a saved file."""
 
+import io
 import json
 import time
 import zipfile
@@ -13,6 +14,8 @@ from typing import Any
 import jax
 from jax.experimental.serialize_executable import deserialize_and_load, serialize
 
+from slicewise.report.formats import is_saved_step
+from slicewise.report.outputs import option_output
 from slicewise.spec.config_file import flatten
 from slicewise.spec.errors import InputError
 from slicewise.training.program import Program
@@ -55,14 +58,15 @@ def save(program: Program, executables: Executables, file: str) -> None:
     named = {str(size): step for size, step in executables.steps.items()}
     figures = {name: list(step.out_info[1]) for name, step in named.items()}
     header = {"version": VERSION, "made_for": _made_for(program), "figures": figures}
-    try:
-        with zipfile.ZipFile(Path(file).expanduser(), "w", zipfile.ZIP_DEFLATED) as archive:
-            archive.writestr("header.json", json.dumps(header, indent=2))
-            for name, compiled in (named | {_OUTER: executables.outer}).items():
-                if compiled:
-                    archive.writestr(name, serialize(compiled)[0])
-    except OSError as error:
-        raise InputError(f"{file} can't be written: {error.strerror}") from None
+    content = io.BytesIO()
+    with zipfile.ZipFile(content, "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("header.json", json.dumps(header, indent=2))
+        for name, compiled in (named | {_OUTER: executables.outer}).items():
+            if compiled:
+                archive.writestr(name, serialize(compiled)[0])
+    output = option_output("save", file)
+    output.check(is_saved_step)
+    output.write(content.getvalue())
 
 
 def _made_for(program: Program) -> dict[str, Any]:
