@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 from mlperf_support import by_name
-from support import rows_of, train, write_corpus
+from support import TINY, rows_of, train, write_corpus
 
-from slicewise import analyze
+from slicewise import InputError, analyze, plan
 from slicewise.analysis.run_folder import read_run
 from slicewise.spec.config_file import dump_config, load_config
 
@@ -145,6 +145,48 @@ def test_runs_on_other_data_or_hardware_are_not_passed_off_as_alike(runs):
     assert rows["other"]["weak_scaling"] and "other data" in str(rows["other"]["unknown"])
     assert rows["moved"]["unknown"]["chips"] == "the run moved between 2 x cpu and 8 x cpu"
     assert "run.json is damaged" in rows["damaged"]["unknown"]["minutes_to_train"]
+    with pytest.raises(InputError, match="--calibrate moved: the run moved between"):
+        plan(None, TINY, on="cpu-2", calibrate="moved")
+
+    # A table of them keeps them as far apart.
+    analyze([runs / "one", "other", runs / "strong"], csv="table.csv")
+    rows = by_name(analyze("table.csv"))
+    assert rows["strong"]["convergence_scaling"] and not rows["other"]["convergence_scaling"]
+
+
+def test_runs_on_the_same_chips_have_no_scaling(runs):
+    shutil.copytree(runs / "strong", "twin")
+    result = analyze([runs / "strong", "twin", runs / "weak"], html="page.html")
+    for row in result["systems"]:
+        assert [row[f"{kind}_scaling"] for kind in ("strong", "weak", "convergence")] == [None] * 3
+    assert "on the same number of chips" in result["findings"][0]
+    assert "scaling" not in result["findings"][0]
+
+    rows = by_name(analyze([runs / "one", runs / "strong", "twin"], base="strong"))
+    assert [rows[name]["strong_scaling"] is None for name in ("one", "twin")] == [False, True]
+
+
+@pytest.mark.parametrize("name", ["run.json", "metrics.jsonl", "events.jsonl", "checkpoints/1"])
+def test_no_output_takes_the_place_of_a_runs_file_even_if_that_is_empty_or_to_come(runs, name):
+    shutil.copytree(runs / "one", "run")
+    Path("run/events.jsonl").write_text("")
+    with pytest.raises(InputError, match=f"--csv run/{name} would overwrite"):
+        analyze("run", csv=f"run/{name}")
+
+
+def test_another_optimizer_is_not_credited_to_the_chips(runs):
+    shutil.copytree(runs / "strong", "muon")
+    config = Path("muon/config.yaml")
+    config.write_text(config.read_text().replace("name: adamw", "name: muon"))
+    row = by_name(analyze([runs / "one", "muon"]))["muon"]
+    assert "optimizer" in row["unknown"]["convergence_scaling"]
+
+
+def test_a_run_with_steps_missing_has_no_time_to_train(runs):
+    shutil.copytree(runs / "one", "run")
+    rewrite("run", "metrics.jsonl", rows_of("run")[2:])
+    (row,) = analyze("run", html="run/report.html")["systems"]
+    assert "leave out 2 of the steps" in row["unknown"]["minutes_to_train"]
 
 
 @pytest.mark.parametrize(

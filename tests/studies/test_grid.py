@@ -57,8 +57,8 @@ def test_a_list_or_a_mixture_is_one_value():
     mixtures = ["data.train={a.jsonl:1,synthetic:3}", "data.train=[a.jsonl,d.jsonl]"]
     found = overrides(f"{mixtures[0]},[a.jsonl,d.jsonl],{a}", f"data.eval={b}")
     assert found == [[one] for one in (*mixtures, f"data.train={a}")]
-    Path("sweep.yaml").write_text(f"sweep: {{data.eval: [{{{a}: 1, '{b}': 3}}, {a}]}}")
-    assert len(overrides("sweep.yaml", "data.train=synthetic")) == 2
+    Path("sweep.yaml").write_text(f"sweep: {{data.train: [{{{a}: 1, '{b}': 3}}, {a}]}}")
+    assert len(overrides("sweep.yaml", "data.eval=d.jsonl")) == 2
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ def test_a_cluster_gets_a_job_and_a_config_for_each_count(flags, batches):
     for hosts, batch, job in zip((2, 3, 8), batches, result["jobs"], strict=True):
         script = Path(job.removeprefix("sbatch ")).read_text()
         assert f"#SBATCH --nodes={hosts}\n" in script and job in said
-        config = load_config(script.split()[-1])
+        config = load_config(f"{result['dir']}/hosts-{hosts}.yaml")
         assert (config.data.batch_size, config.steps) == (batch, 20)
         assert config.run.dir == f"{result['dir']}/hosts-{hosts}"
 

@@ -1,5 +1,6 @@
 """The measures of one system, and its scaling against a base."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from slicewise.analysis.chips import Chip
@@ -64,7 +65,7 @@ def measure(system: System, chip: Chip) -> Row:
     return row
 
 
-def scale(system: System, base: System) -> Row:
+def scale(system: System, base: System, series: Sequence[System]) -> Row:
     """Each is a speed-up over the base, divided by the growth in chips: 1 is ideal."""
     growth = system.chips / _of_base(base.chips)
     other_unit = Unknown("the base counts its progress in another unit")
@@ -74,11 +75,17 @@ def scale(system: System, base: System) -> Row:
     throughput = either(steady, overall)
     convergence = 1 / (system.minutes_to_train / _of_base(base.minutes_to_train)) / growth
     if convergence and system.goal != base.goal:
-        convergence = Unknown("the base has another target loss, or other data")
+        convergence = Unknown("the base has another target loss or optimizer, or other data")
     batch_growth = system.global_batch / _of_base(base.global_batch)
     kind = growth and batch_growth and _kind(growth, batch_growth)
 
+    others = [one for one in series if one is not base] if system is base else [system]
+    unscaled = growth and others and all(one.chips == base.chips for one in others)
+    same_chips = Unknown("it has as many chips as the systems that it is measured against")
+
     def if_it_is(wanted: str) -> object:
+        if unscaled:
+            return same_chips
         if system is base or kind == wanted:
             return throughput
         return kind and Unknown(f"against the base, this is {kind} scaling")
@@ -93,7 +100,7 @@ def scale(system: System, base: System) -> Row:
         "throughput_scaling": throughput,
         "scaling_basis": throughput and ("steady" if steady else "end_to_end"),
         "scaling_range": Unknown("this is the base") if system is base else extremes,
-        "convergence_scaling": convergence,
+        "convergence_scaling": convergence and (same_chips if unscaled else convergence),
         "throughput_part": convergence and overall,
         # What is left is the base's tokens over this system's, with any MLPerf scaling factor.
         "sample_efficiency_part": convergence / overall,
@@ -103,7 +110,7 @@ def scale(system: System, base: System) -> Row:
 def _kind(chips: float, batch: float) -> str:
     if batch == 1:
         return "strong"
-    return "weak" if (chips - 1) * (batch - 1) >= 0 else "neither weak nor strong"
+    return "weak" if (chips - 1) * (batch - 1) > 0 else "neither weak nor strong"
 
 
 def _of_base(value: Maybe[T]) -> Maybe[T]:

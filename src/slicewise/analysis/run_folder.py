@@ -6,7 +6,7 @@ from slicewise.analysis.goodput import measure_goodput
 from slicewise.analysis.numbers import positive
 from slicewise.analysis.system import Point, System
 from slicewise.analysis.unknown import Unknown
-from slicewise.files.places import Place
+from slicewise.files.places import Place, digest
 from slicewise.runs.folder import RunFolder
 from slicewise.runs.history import History, read_history
 from slicewise.spec.config import ComputeConfig, Config
@@ -33,8 +33,10 @@ def _system(folder: RunFolder, target: float | None) -> System:
     if not all(isinstance(count, int | float) and positive(count) for count in counts):
         raise TypeError(counts)
     precision = ComputeConfig(**info["compute"]).precision
-    data = str([*info["data_fingerprint"].values()])
+    data = (*info["data_fingerprint"].values(), config.data.version, config.data.overlong)
     model = (config.model.model_dump_json(exclude={"preset", "load"}), config.data.seq_len)
+    base = str(info["base"]["fingerprint"])
+    task = f"task-{digest((model, data, base, config.lora, config.optim.name))}"
     system = System(
         folder.path.name,
         str(folder.path),
@@ -42,10 +44,12 @@ def _system(folder: RunFolder, target: float | None) -> System:
         benchmark=config.model.name,
         accelerator=str(hardware["device_kind"]),
         variant=(model, info["flops_per_token"], precision),
-        goal=(model, target, data, str(info["base"]["fingerprint"]), config.lora),
+        goal=(target or None, task),
+        task=task,
         chips=hardware["chips"],
         slices=hardware["slices"],
         global_batch=config.data.batch_size,
+        is_ramped=bool(config.data.ramp[1:]),
         precision=precision,
         flops_per_token=info["flops_per_token"],
         target_loss=target or Unknown("the run has no eval.target_loss; give --target-loss"),
@@ -93,6 +97,8 @@ def _measure(system: System, history: History, target: float | None, config: Con
 
     if missing := last - len(steps):
         system.notes.append(f"the times leave out {missing:,} of the steps, not in metrics.jsonl")
+        if reached:
+            system.minutes_to_train = Unknown(system.notes[-1])
 
     if history.attempts and (found := measure_goodput(history.events)):
         system.wall_time = found

@@ -57,13 +57,15 @@ def study(
     series: dict[str, list[Member]] = {}
     for members in sorted(groups.values(), key=lambda members: _title(members[0])):
         members.sort(key=lambda member: _size(member.system))
-        title, base = _title(members[0]), _base([member.system for member in members], chosen)
+        alike = [member.system for member in members]
+        title, base = _title(members[0]), _base(alike, chosen)
         if twins := sum(_title(others[0]) == title for others in series.values()):
             title += f" ({twins + 1})"
-        fit = _critical_batch([member.system for member in members], base)
+        fit = _critical_batch(alike, base)
         series[title] = []
         for system, row in members:
-            row = {"name": system.name, "series": title} | row | scale(system, base) | fit
+            row = {"name": system.name, "series": title} | row | scale(system, base, alike)
+            row |= fit | {"task": system.task}
             series[title].append(Member(system, _plain(row)))
     comparisons = [one for pair in combinations(series.values(), 2) for one in _compare(*pair)]
     return Study(series, comparisons, problems)
@@ -121,7 +123,7 @@ def _critical_batch(systems: list[System], base: System) -> Row:
             curve = [(point.tokens, point.loss) for point in system.curves["evaluation"]]
             progress = crossing(curve, system.target_loss)
         alike = (system.goal, system.unit) == (base.goal, base.unit)
-        if alike and batch and progress:
+        if alike and batch and progress and not system.is_ramped:
             steps[batch] = min(steps.get(batch, math.inf), progress / batch)
     fit = fit_trade_off(steps)
     return {

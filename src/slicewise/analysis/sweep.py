@@ -3,16 +3,16 @@
 import math
 import os
 import statistics
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from slicewise.analysis.critical_batch import TradeOff, crossing, fit_trade_off
 from slicewise.analysis.unknown import Maybe, Unknown
+from slicewise.analysis.yardstick import Yardstick, yardstick_for
 from slicewise.runs.folder import RunFolder
 from slicewise.runs.history import History, read_history
-from slicewise.runs.metrics import recent_rows
 from slicewise.runs.trials import FINISHED, Outcome, Trial, read_trials
 from slicewise.spec.config import Config
 from slicewise.spec.errors import InputError
@@ -27,7 +27,11 @@ class Result(NamedTuple):
     eval_loss: float | None = None
     tokens_to_target: float | None = None
     is_timed: bool = False  # whether an evaluation came before the target, to interpolate from
-    noise_scale: float | None = None  # as the run ended
+    last_evaluation: Mapping[str, Any] = {}  # its row of metrics.jsonl
+
+    @property
+    def noise_scale(self) -> float | None:
+        return self.last_evaluation.get("noise_scale")
 
 
 class Setting(NamedTuple):
@@ -75,14 +79,34 @@ class Sweep:
         }
 
     @cached_property
+    def yardstick(self) -> Maybe[Yardstick]:
+        """Unknown unless it measures every finished trial, since any of them may be the best."""
+        found = yardstick_for([one.trial for one in self.results])
+        for one in self.finished:
+            if found and found.of(one.last_evaluation) is None:
+                return Unknown(
+                    f"they rank by {found.name}, which {one.trial.folder.path.name} did not log; "
+                    "give the sweep a new run.dir, or compare its trials with slicewise eval"
+                )
+        return found
+
+    @property
+    def finished(self) -> list[Result]:
+        return [one for one in self.results if one.eval_loss is not None]
+
+    def measure(self, result: Result) -> float | None:
+        """How good the trial's model is at its end, on the same scale as every other's."""
+        return self.yardstick.of(result.last_evaluation) if self.yardstick else None
+
+    @cached_property
     def target(self) -> float | None:
         """Trials that stop at one loss are scored by the tokens that it took them."""
         targets = {one.trial.config.eval.target_loss for one in self.results}
         reached = any(one.tokens_to_target for one in self.results)
-        return targets.pop() if reached and len(targets) == 1 else None
+        return targets.pop() if self.yardstick and reached and len(targets) == 1 else None
 
     def score(self, result: Result) -> float | None:
-        return result.tokens_to_target if self.target else result.eval_loss
+        return result.tokens_to_target if self.target else self.measure(result)
 
     @cached_property
     def settings(self) -> list[Setting]:
@@ -102,18 +126,19 @@ class Sweep:
         return settings
 
     def _rank(self, results: list[Result]) -> tuple[float, ...]:
-        losses = [one.eval_loss for one in results]
+        losses = [*map(self.measure, results)]
         return *_lacking_then_mean([*map(self.score, results)]), *_lacking_then_mean(losses)
 
     @property
     def best(self) -> Result | None:
         first = self.settings[0].results[0]
-        return None if first.eval_loss is None else first
+        return None if self.measure(first) is None else first
 
     def fate(self, setting: Setting) -> str:
         """Why it has no score, if it has none."""
+        unscored = "missed the target" if self.yardstick else "not ranked"
         fates = [
-            one.outcome.status if one.eval_loss is None else "missed the target"
+            one.outcome.status if one.eval_loss is None else unscored
             for one in setting.results
             if self.score(one) is None
         ]
@@ -147,6 +172,8 @@ class Sweep:
             return Unknown("the batch is ramped; leave data.start_batch_size out")
         if any(_task(config) != _task(configs[0]) for config in configs):
             return Unknown("the trials differ in their model, data or target; sweep each alone")
+        if isinstance(self.yardstick, Unknown):
+            return self.yardstick
         return fit_trade_off({b: one.steps for b, one in self.by_batch.items() if one.is_timed})
 
 
@@ -181,11 +208,13 @@ def _lacking_then_mean(values: list[float | None]) -> tuple[float, float]:
 
 def read_result(trial: Trial) -> Result:
     outcome, history = trial.outcome(), read_history(trial.folder)
-    if outcome.status not in FINISHED or not history.evaluations:
+    # A trial that was trained further on its own counts as it stood at the sweep's end.
+    evaluations = [one for one in history.evaluations if one.step <= trial.config.steps]
+    if outcome.status not in FINISHED or not evaluations:
         return Result(trial, outcome, history)
-    last, target = history.evaluations[-1], trial.config.eval.target_loss
+    last, target = evaluations[-1], trial.config.eval.target_loss
     reached = history.reached(target)
-    between = crossing([(one.tokens, one.loss) for one in history.evaluations], target or 0)
-    tokens = (between or reached.tokens) if reached else None
-    noise_scale = recent_rows(trial.folder.metrics, last.step)[-1].get("noise_scale")
-    return Result(trial, outcome, history, last.loss, tokens, bool(between), noise_scale)
+    between = crossing([(one.tokens, one.loss) for one in evaluations], target or 0)
+    tokens = (between or reached.tokens) if reached and reached.step <= last.step else None
+    row = history.eval_rows[last.step]
+    return Result(trial, outcome, history, last.loss, tokens, bool(between), row)

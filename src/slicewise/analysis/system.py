@@ -35,9 +35,11 @@ class System:
     variant: Hashable = None  # a run's model, length and precision; an MLPerf division
 
     goal: Hashable = None  # within a benchmark, times to train compare only where this is equal
+    task: Maybe[str] = _UNSAID  # a digest of what a run trains, which a table can carry
     chips: Maybe[int] = _UNSAID
     slices: Maybe[int] = _UNSAID
     global_batch: Maybe[int] = _UNSAID
+    is_ramped: bool = False  # the batch grew to that size
     precision: Maybe[str] = _NO_PRECISION
     flops_per_token: Maybe[float] = _UNSAID
 

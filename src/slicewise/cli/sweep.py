@@ -55,5 +55,5 @@ def sweep(
         if signal:
             output.say("\nStopped; the same command resumes")
             raise typer.Exit(128 + signal)
-        if not (result["best"] or slurm or dry_run):
+        if not (slurm or dry_run) and all(run["eval_loss"] is None for run in result["runs"]):
             raise RunError(f"no trial finished; the first: {result['runs'][0]['reason']}")

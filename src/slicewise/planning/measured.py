@@ -36,7 +36,8 @@ def corrections(paths: Sequence[Any], market: Market) -> dict[str, float]:
     for folder in map(RunFolder, paths):
         try:
             cluster, predicted = _predicted_rate(folder, market)
-            if isinstance(measured := read_run(folder.path).steady_rate, Unknown):
+            run = read_run(folder.path)
+            if isinstance(measured := run.chips and run.steady_rate, Unknown):
                 raise InputError(measured.reason)
         except InputError as error:
             raise InputError(f"--calibrate {folder.name}: {error}") from None

@@ -36,7 +36,8 @@ def caveats(study: Study) -> list[str]:
         remarks += [note[0].upper() + note[1:] for note in row["notes"] if note not in reasons]
         if row["skipped_lines"]:
             remarks.append(f"Skipped {counted(row['skipped_lines'], 'corrupt line')}")
-        if row["scaling_basis"] == "end_to_end" and not row["is_base"]:
+        is_scaled = (row["weak_scaling"] or row["strong_scaling"]) and not row["is_base"]
+        if is_scaled and row["scaling_basis"] == "end_to_end":
             remarks.append("Weak and strong scaling are end to end, for lack of a steady rate")
         for remark in remarks:
             named.setdefault(remark, []).append(row["name"])
@@ -91,11 +92,15 @@ def scaled(rows: list[Row]) -> list[Row]:
 def _on_scaling(title: str, rows: list[Row]) -> str:
     """From the base to the system that is furthest from it."""
     base, others = next(row for row in rows if row["is_base"]), scaled(rows)
+    others = [row for row in others if row["chips"] != base["chips"]] or others
     end = others[-1] if others[-1]["chips"] >= base["chips"] else others[0]
     throughput, convergence = end["throughput_scaling"], end["convergence_scaling"]
     span, claims = f"from {base['chips']:,} to {counted(end['chips'], 'chip')}", []
     if twins := end["chips"] == base["chips"]:
         span = f"from {base['name']} to {end['name']}, on the same number of chips"
+        convergence = (
+            end["throughput_part"] and end["throughput_part"] * end["sample_efficiency_part"]
+        )
     if throughput and twins:
         claims.append(f"throughput is {throughput:.2f} times as high")
     elif throughput:

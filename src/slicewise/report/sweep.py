@@ -7,6 +7,7 @@ from typing import Any
 
 from slicewise.analysis.critical_batch import convergence_scaling
 from slicewise.analysis.sweep import BATCH, Setting, Sweep
+from slicewise.analysis.unknown import Unknown
 from slicewise.report.document import Document, Section
 from slicewise.report.figures import Columns, Table, figure, tabulate, whole
 from slicewise.report.findings import on_critical_batch
@@ -16,6 +17,7 @@ from slicewise.runs.folder import RunFolder
 
 _GROWTHS = (2, 4, 8)
 _MOST_NAMED = 4
+_EQUAL_TOKENS = 1.1  # a length in tokens is rounded to whole steps
 _BATCHES: Columns = {
     "batch_size": ("Batch", whole),
     "lr": ("Best rate", "{:g}".format),
@@ -41,7 +43,9 @@ def as_document(sweep: Sweep, folder: RunFolder) -> Document:
             "overrides": one.trial.overrides,
             **one.outcome._asdict(),
             "eval_loss": one.eval_loss,
+            "eval_bits_per_byte": one.last_evaluation.get("eval_bits_per_byte"),
             "tokens_to_target": one.tokens_to_target,
+            "score": sweep.score(one),
         }
         for one in sweep.results
     ]
@@ -49,6 +53,7 @@ def as_document(sweep: Sweep, folder: RunFolder) -> Document:
         "dir": str(folder.path),
         "runs": runs,
         "best": sweep.best and str(sweep.best.trial.folder.path),
+        "ranked_by": score_name(sweep).lower() if sweep.yardstick else None,
         "critical_batch_size": fit and fit.critical,
         "critical_batch_range": fit and [fit.low, fit.high],
         "batches": batches,
@@ -102,13 +107,25 @@ def _ranking(sweep: Sweep) -> Table:
 
 
 def _findings(sweep: Sweep) -> list[str]:
+    if isinstance(yardstick := sweep.yardstick, Unknown):
+        return [f"The trials can't be ranked: {yardstick.reason}."]
     if not sweep.best:
         return ["No trial has finished."]
-    best, loss = sweep.settings[0], sweep.best.eval_loss
-    lines = [f"The best is {best.name}, with an evaluation loss of {best.score or loss:.4f}."]
+    best = sweep.settings[0]
+    score = f"{best.score or sweep.measure(sweep.best):.4f}"
+    score = f"{score} bits per byte" if yardstick.per_byte else f"an evaluation loss of {score}"
+    weights = " when the sources are weighted equally" * yardstick.equal_weights
+    lines = [f"The best is {best.name}, with {score}{weights}."]
     if sweep.target:
         tokens = amount(best.score or sweep.best.tokens_to_target or 0)
         lines = [f"The best is {best.name}: a loss of {sweep.target:g} in {tokens} tokens."]
+    elif best.score and not {"run.steps", "run.tokens"} & {*best.results[0].trial.values}:
+        least = min((one for one in sweep.settings if one.score), key=_trained_tokens)
+        if (times := _trained_tokens(best) / _trained_tokens(least)) > _EQUAL_TOKENS:
+            lines[0] = (
+                f"{lines[0][:-1]}, after {times:.3g} times the tokens of {least.name}. "
+                "run.tokens in place of run.steps gives all the same."
+            )
     if close := [one.name for one in sweep.settings[1:] if one.within_spread_of(best)]:
         whose = "; ".join(close) if len(close) <= _MOST_NAMED else counted(len(close), "setting")
         lines.append(f"Its lead is within the spread of the seeds over {whose}.")
@@ -126,6 +143,10 @@ def _findings(sweep: Sweep) -> list[str]:
                 "a better one may lie beyond it."
             )
     return [*lines, *_on_batches(sweep)]
+
+
+def _trained_tokens(setting: Setting) -> int:
+    return setting.config.tokens_by(setting.config.steps)
 
 
 def _on_batches(sweep: Sweep) -> Iterator[str]:

@@ -1,12 +1,14 @@
 """The charts of a sweep."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 
 import numpy as np
 
 from slicewise.analysis.run_folder import smoothed
-from slicewise.analysis.sweep import Setting, Sweep, numeric
+from slicewise.analysis.sweep import Result, Setting, Sweep, numeric
+from slicewise.analysis.yardstick import Yardstick
 from slicewise.report.chart import (
     COLOURS,
     GREY,
@@ -25,7 +27,17 @@ _HEAT = [[0, "#4a97e6"], [1, "#eef4fb"]]  # all light enough for dark figures
 
 
 def score_name(sweep: Sweep) -> str:
-    return f"Tokens to a loss of {sweep.target:g}" if sweep.target else "Evaluation loss"
+    if sweep.target:
+        return f"Tokens to a loss of {sweep.target:g}"
+    return _yardstick(sweep).name.capitalize()
+
+
+def _yardstick(sweep: Sweep) -> Yardstick:
+    return sweep.yardstick or Yardstick()
+
+
+def _unit(sweep: Sweep) -> str:
+    return "Bits per byte" if _yardstick(sweep).per_byte else "Loss"
 
 
 def score_text(sweep: Sweep, value: float | None) -> str:
@@ -34,7 +46,11 @@ def score_text(sweep: Sweep, value: float | None) -> str:
 
 def result_charts(sweep: Sweep) -> Iterator[Chart]:
     if sweep.best:
-        yield from (_curves(sweep, kind) for kind in ("Evaluation", "Training"))
+        yardstick = _yardstick(sweep)
+        yield _curves(sweep, yardstick.name.capitalize(), partial(_evaluations, yardstick))
+        trained_on = {str(one.trial.config.data.train) for one in sweep.results}
+        if yardstick.is_loss and len(trained_on) == 1:  # or the training losses don't compare
+            yield _curves(sweep, "Training loss", lambda result: result.history.losses)
         yield from (_against(sweep, name) for name in sweep.axes)
         if len(sweep.axes) > 1:
             yield _heat_map(sweep)
@@ -45,17 +61,21 @@ def _hover(sweep: Sweep, setting: Setting) -> str:
     return f"{setting.name}\n{sweep.fate(setting) or score_text(sweep, setting.score) + spread}"
 
 
-def _curves(sweep: Sweep, kind: str) -> Chart:
+def _evaluations(yardstick: Yardstick, result: Result) -> np.ndarray:
+    """For each step, and NaN where there was none."""
+    rows, steps = result.history.eval_rows, result.history.steps.tolist()
+    return np.array([yardstick.of(rows[n]) if n in rows else None for n in steps], float)
+
+
+def _curves(sweep: Sweep, name: str, values: Callable[[Result], np.ndarray]) -> Chart:
     """The best few settings have a colour each, and the rest are grey behind them."""
-    y = axis("Loss")
-    title = f"{kind} loss, by {' and '.join(sweep.axes)}"
+    y = axis(_unit(sweep))
+    title = f"{name}, by {' and '.join(sweep.axes)}"
     chart = Chart(title, axis("Tokens", rangemode="tozero"), y)
     for rank, setting in reversed(list(enumerate(sweep.settings))):
         leads = rank < len(COLOURS)
         for result in reversed(setting.results):
-            history = result.history
-            losses = history.losses if kind == "Training" else history.eval_losses
-            points = smoothed([history.tokens, losses], _CURVE_POINTS)
+            points = smoothed([result.history.tokens, values(result)], _CURVE_POINTS)
             chart.add(
                 ", ".join(setting.values.values()),
                 COLOURS[rank] if leads else GREY,
@@ -81,7 +101,7 @@ def _against(sweep: Sweep, name: str) -> Chart:
     on_log_scale = numeric(values) and float(values[0]) > 0
     places = {one: math.log(float(one)) if on_log_scale else n for n, one in enumerate(values)}
     x = named_axis(name, values, list(places.values()))
-    y = log_axis("Tokens") if sweep.target else axis("Loss")
+    y = log_axis("Tokens") if sweep.target else axis(_unit(sweep))
     chart = Chart(f"{score_name(sweep)} against {name}", x, y)
     for index, value in enumerate(sweep.axes[other] if other else [""]):
         dots: dict[float, Dot] = {}

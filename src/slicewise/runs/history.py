@@ -34,6 +34,7 @@ class History:
     eval_losses: np.ndarray  # NaN where there was no evaluation
     events: list[Event] = field(default_factory=list)
     skipped_lines: int = 0
+    eval_rows: dict[int, dict[str, Any]] = field(default_factory=dict)  # whole, by step
 
     @property
     def clock(self) -> np.ndarray:
@@ -68,7 +69,7 @@ def attempts(events: list[Event]) -> list[list[Event]]:
 
 
 def read_history(folder: RunFolder) -> History:
-    rows, events, skipped = {}, [], 0
+    rows, eval_rows, events, skipped = {}, {}, [], 0
     for line in _whole_lines(folder.logs("metrics.jsonl")):
         try:
             row = json.loads(line)
@@ -77,6 +78,8 @@ def read_history(folder: RunFolder) -> History:
                 raise ValueError(line)
             losses = [row.get(key) for key in ("loss", "eval_loss")]
             rows[counts[0]] = (*counts, *(math.nan if x is None else float(x) for x in losses))
+            if losses[1] is not None:
+                eval_rows[int(counts[0])] = row
         except (ValueError, KeyError, TypeError, OverflowError):
             skipped += 1
     for line in _whole_lines(folder.logs("events.jsonl")):
@@ -90,7 +93,7 @@ def read_history(folder: RunFolder) -> History:
         except (ValueError, KeyError, TypeError, AttributeError, OverflowError):
             skipped += 1
     steps, tokens, seconds, loss, eval_loss = np.array(sorted(rows.values())).reshape(-1, 5).T
-    return History(steps, tokens, seconds, loss, eval_loss, events, skipped)
+    return History(steps, tokens, seconds, loss, eval_loss, events, skipped, eval_rows)
 
 
 def _whole_lines(paths: list[Place]) -> Iterator[bytes]:

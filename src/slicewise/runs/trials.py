@@ -1,7 +1,9 @@
 """A sweep's folder: the list of its trials, and how each of them ended."""
 
 import json
-from typing import NamedTuple
+import os
+import re
+from typing import Any, NamedTuple
 
 from slicewise.runs.folder import RunFolder
 from slicewise.spec.config import Config
@@ -22,6 +24,7 @@ class Trial(NamedTuple):
     values: dict[str, str]  # its place on each axis, as the user wrote it
     overrides: list[str]
     config: Config
+    tokenizer: str  # its fingerprint
 
     @property
     def label(self) -> str:
@@ -44,28 +47,51 @@ def write_trials(sweep: RunFolder, trials: list[Trial]) -> None:
             "name": trial.folder.path.name,
             "values": trial.values,
             "overrides": trial.overrides,
-            "config": trial.config.model_dump(mode="json"),
+            "tokenizer": trial.tokenizer,
+            "config": trial.config.replace("compute", executable=None).model_dump(mode="json"),
         }
         for trial in trials
     ]
     sweep.replace("sweep.json", json.dumps({"version": VERSION, "trials": rows}).encode())
 
 
+def check_sweep(sweep: RunFolder) -> None:
+    """Other tools write a sweep.json too, and theirs is never replaced."""
+    if os.path.lexists(str(sweep.path / "sweep.json")):
+        _read_rows(sweep)
+
+
 def read_trials(sweep: RunFolder) -> list[Trial]:
+    return [_trial(sweep, row) for row in _read_rows(sweep)]
+
+
+def _read_rows(sweep: RunFolder) -> list[dict[str, Any]]:
     try:
         stored = json.loads((sweep.path / "sweep.json").read_bytes())
-        if stored["version"] <= VERSION:
-            return [
-                Trial(
-                    RunFolder(sweep.path / row["name"]),
-                    row["values"],
-                    row["overrides"],
-                    load_config(row["config"]),
-                )
-                for row in stored["trials"]
-            ]
+        version, rows = stored["version"], stored["trials"]
+        if not (rows and all(map(_is_row, rows))):
+            raise ValueError(rows)
+        if version <= VERSION:
+            return list(rows)
     except OSError:
         raise InputError(f"{sweep.name} has no sweep.json; give a sweep's run.dir") from None
-    except (ValueError, KeyError, TypeError):
-        raise InputError(f"{sweep.name}/sweep.json is damaged; give the sweep again") from None
-    raise InputError(f"{sweep.name} has format {stored['version']}; upgrade Slicewise to open it")
+    except (ValueError, KeyError, TypeError, RecursionError):
+        raise InputError(
+            f"{sweep.name}/sweep.json is another tool's, or is damaged; move it away and give the "
+            "sweep again, or choose another run.dir"
+        ) from None
+    raise InputError(f"{sweep.name} has format {version}; upgrade Slicewise to open it")
+
+
+def _is_row(row: dict[str, Any]) -> bool:
+    kinds = {"name": str, "values": dict, "overrides": list, "config": dict}
+    typed = all(isinstance(row[key], kind) for key, kind in kinds.items())
+    return typed and bool(re.fullmatch(r"[^/]*_[0-9a-f]{8}", row["name"]))
+
+
+def _trial(sweep: RunFolder, row: dict[str, Any]) -> Trial:
+    """It lies in this folder, wherever the sweep was made, and never names a pickle to load."""
+    folder = RunFolder(sweep.path / row["name"])
+    config = load_config(row["config"], {"run.dir": str(folder.path), "compute.executable": None})
+    tokenizer = row.get("tokenizer", config.data.tokenizer)
+    return Trial(folder, row["values"], row["overrides"], config, tokenizer)

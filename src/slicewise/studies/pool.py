@@ -114,7 +114,9 @@ def _ending(trial: Trial) -> str:
     if result.tokens_to_target:
         return f"reached the target in {amount(result.tokens_to_target)} tokens"
     if result.eval_loss is not None:
-        return f"evaluation loss {result.eval_loss:.4f}"
+        bits = result.last_evaluation.get("eval_bits_per_byte")
+        per_byte = f", {bits:.4f} bits per byte" if bits else ""
+        return f"evaluation loss {result.eval_loss:.4f}{per_byte}"
     return ": ".join(filter(None, result.outcome))
 
 

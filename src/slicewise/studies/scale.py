@@ -1,7 +1,6 @@
 """A scaling study: one config at several host counts, here or as jobs for a cluster."""
 
 import shlex
-import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,16 +9,19 @@ from slicewise.families.resolve import resolve_config
 from slicewise.launch.supervisor import Job, supervise
 from slicewise.planning.measured import add_predictions
 from slicewise.report.analysis import as_document
+from slicewise.report.formats import JOB_CONFIG, PAGE
+from slicewise.report.outputs import study_output
 from slicewise.report.terminal import Terminal, counted
 from slicewise.runs.folder import RunFolder
 from slicewise.runs.history import read_history
 from slicewise.runs.trials import FINISHED
+from slicewise.spec import limits
 from slicewise.spec.config import Config
 from slicewise.spec.config_file import dump_config, given_keys
 from slicewise.spec.errors import InputError
 from slicewise.spec.hardware import usable_cores
 from slicewise.spec.mesh import mesh_shape
-from slicewise.studies.slurm import srun, write_job
+from slicewise.studies.slurm import JobScript, srun
 from slicewise.studies.trials import blamed_on, digest, read_inputs, study_folder
 
 _STEPS = 20  # enough for a median
@@ -34,11 +36,15 @@ def scale(
     slurm: bool,
     terminal: Terminal,
 ) -> dict[str, Any]:
+    limits.check(counts[-1], limits.CHIPS if slurm else limits.PROCESSES, f"--hosts {counts[-1]}")
+    limits.check(devices, limits.SIMULATED_DEVICES, f"--devices {devices}")
     keys = given_keys(source, overrides)
+    if "compute.executable" in keys:
+        raise InputError("compute.executable suits one count of hosts only; leave it out")
     if not keys.keys() & {"run.steps", "run.tokens", "eval.target_loss"}:
         keys["run.steps"] = _STEPS
     base, top = resolve_config(keys), study_folder(keys.get("run.dir", "runs/scale"))
-    configs = {}
+    page, configs = study_output(top, "report.html", PAGE), {}
     for hosts in counts:
         with blamed_on(counted(hosts, "host")):
             grown = {} if strong else _grown_batch(base, counts[0], hosts)
@@ -55,23 +61,26 @@ def scale(
         terminal.paragraph(problems[0])
     vocab_size, contents = read_inputs(base, terminal.progress)
     # Times compare only within one study, so a change of any setting starts another.
-    name = digest(base, [*contents, repr((counts[0], devices, slurm, cores))])
-    folder, jobs = RunFolder(top.path / f"{'strong' if strong else 'weak'}_{name}"), []
+    key = digest(base, [*contents, repr((counts[0], devices, slurm, cores))])
+    folder, jobs = RunFolder(top.path / f"{'strong' if strong else 'weak'}_{key}"), []
     runs = {hosts: RunFolder(folder.path / f"hosts-{hosts}") for hosts in counts}
+    left = {hosts: f"hosts-{hosts}" for hosts, run in runs.items() if not _is_complete(run)}
+    files = {name: study_output(folder, f"{name}.yaml", JOB_CONFIG) for name in left.values()}
+    scripts = {name: JobScript(folder, name, f"{name}.yaml") for name in files if slurm}
     with folder.locked():
-        for hosts, run in runs.items():
-            if _is_complete(run):
-                continue
-            config = configs[hosts].replace("run", dir=str(run.path))
-            config, file = config.replace("model", vocab_size=vocab_size), f"{run.path}.yaml"
-            folder.replace(f"{run.path.name}.yaml", dump_config(config).encode())
+        for hosts, name in left.items():
+            config = configs[hosts].replace("run", dir=str(runs[hosts].path))
+            configs[hosts] = config.replace("model", vocab_size=vocab_size)
+            files[name].write(dump_config(configs[hosts]))
+        for hosts, name in left.items():
             if slurm:
-                train = srun([sys.executable, "-m", "slicewise", "train", file])
-                jobs.append(write_job(folder, run.path.name, [f"nodes={hosts}"], train))
+                train = f'{srun("slicewise")} train "$folder/{name}.yaml" "run.dir=$folder/{name}"'
+                jobs.append(scripts[name].write([f"nodes={hosts}"], train))
             else:
                 pinned = f", with {counted(cores, 'core')} each" if cores else ""
                 terminal.say(f"{counted(hosts, 'host')}{pinned}", style="bold")
-                supervise([file], config, Job(hosts, devices, cores or None), terminal)
+                job = Job(hosts, devices, cores or None)
+                supervise([f"{runs[hosts].path}.yaml"], configs[hosts], job, terminal)
                 terminal.say()
 
     complete = [run.name for run in runs.values() if _is_complete(run)]
@@ -80,7 +89,7 @@ def scale(
     add_predictions(found)
     document = as_document(found)
     if complete:
-        top.replace("report.html", document.page().encode())
+        page.write(document.page())
         again = shlex.join(["slicewise", "analyze", folder.name])
         document.footer = {"Page": f"{top.name}/report.html", "More options": again}
         document.show(terminal)
@@ -92,7 +101,7 @@ def scale(
 
 def host_counts(text: str) -> list[int]:
     words = text.replace(",", " ").split()
-    counts = sorted({int(word) if word.isdecimal() else 0 for word in words})
+    counts = sorted(set(map(limits.whole, words)))
     if len(counts) < 2 or not counts[0]:
         raise InputError(f"--hosts {text} should be two or more host counts, such as 1,2,4")
     return counts

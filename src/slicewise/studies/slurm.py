@@ -2,19 +2,41 @@
 
 import os
 import shlex
+import sys
 from collections.abc import Sequence
 
+from slicewise.report.formats import JOB_SCRIPT
+from slicewise.report.outputs import study_output
 from slicewise.runs.folder import RunFolder
 
-
-def write_job(folder: RunFolder, name: str, options: Sequence[str], *lines: str) -> str:
-    """Returns the command that submits it. The job runs where its settings' paths were typed."""
-    usual = [f"job-name=slicewise-{name}", "ntasks-per-node=1", "signal=TERM@300"]
-    header = [f"#SBATCH --{option}" for option in (*options, *usual)]
-    script = ["#!/bin/bash", *header, f"cd {shlex.quote(os.getcwd())} || exit", *lines, ""]
-    folder.replace(f"{name}.sbatch", "\n".join(script).encode())
-    return shlex.join(["sbatch", os.path.join(os.path.expanduser(folder.name), f"{name}.sbatch")])
+_FIND_FOLDER = r"""
+# A copy of the folder works on itself. Slurm runs this from its spool, but knows where it lay.
+script=$(scontrol show job "$SLURM_JOB_ID" 2>/dev/null | sed -n 's/^ *Command=//p' | head -n 1)
+folder=$(cd "$(dirname "${script:-$0}")" && pwd)"""
 
 
-def srun(command: Sequence[str]) -> str:
-    return shlex.join(["srun", "--kill-on-bad-exit=1", *command])
+class JobScript:
+    """Its lines find the study's folder, which has the file `landmark`, in `$folder`."""
+
+    def __init__(self, folder: RunFolder, name: str, landmark: str) -> None:
+        self._folder, self._name, self._landmark = folder, name, landmark
+        self._file = study_output(folder, f"{name}.sbatch", JOB_SCRIPT)
+
+    def write(self, options: Sequence[str], *lines: str) -> str:
+        """Returns the command that submits it. The job runs where its settings were typed."""
+        usual = [f"job-name=slicewise-{self._name}", "ntasks-per-node=1", "signal=TERM@300"]
+        script = [
+            "#!/bin/bash",
+            *(f"#SBATCH --{option}" for option in (*options, *usual)),
+            _FIND_FOLDER,
+            f'[ -f "$folder/{self._landmark}" ] || folder={shlex.quote(str(self._folder.path))}',
+            f"cd {shlex.quote(os.getcwd())} || exit",
+            *lines,
+        ]
+        self._file.write("\n".join(script) + "\n")
+        path = os.path.join(os.path.expanduser(self._folder.name), f"{self._name}.sbatch")
+        return shlex.join(["sbatch", path])
+
+
+def srun(module: str) -> str:
+    return shlex.join(["srun", "--kill-on-bad-exit=1", sys.executable, "-m", module])

@@ -46,6 +46,7 @@ def make_trials(grid: Grid, sweep: RunFolder, progress: Progress) -> list[Trial]
             points.append((values, overrides, resolve_config(grid.file, grid.fixed + overrides)))
     inputs: dict[str, tuple[int, list[str]]] = {}
     trials: dict[str, Trial] = {}
+    earlier = {path.name.rpartition("_")[2]: path for path in sweep.path.glob("*_*")}
     for values, overrides, config in points:
         read = repr((config.data, config.model.vocab_size, config.model.load))
         with blamed_on(" ".join(overrides)):
@@ -56,9 +57,9 @@ def make_trials(grid: Grid, sweep: RunFolder, progress: Progress) -> list[Trial]
             raise InputError(
                 f"{trials[key].label} and {' '.join(overrides)} are the same run; keep one"
             )
-        path = [*sweep.path.glob(f"*_{key}"), sweep.path / f"{_name(values)}_{key}"][0]
+        path = earlier.get(key, sweep.path / f"{_name(values)}_{key}")
         trials[key] = Trial(
-            RunFolder(path), values, overrides, config.replace("run", dir=str(path))
+            RunFolder(path), values, overrides, config.replace("run", dir=str(path)), contents[0]
         )
     return list(trials.values())
 

@@ -32,7 +32,9 @@ class StopIfLosing(StopRequest):
     def __init__(self, trial: Trial, rivals: list[Trial]) -> None:
         super().__init__()
         self.trial, self.reason = trial, ""
-        self._rivals = [one for one in rivals if one.config.data == trial.config.data]
+        # A shorter run's rate has decayed sooner, which lowers its loss for a while.
+        ours = trial.config.data, trial.config.steps
+        self._rivals = [one for one in rivals if (one.config.data, one.config.steps) == ours]
         tenths = range(3, 10) if self._rivals else ()
         self._checks = {trial.config.steps * tenth // 10 for tenth in tenths}
 
@@ -55,7 +57,7 @@ def _recent_loss(history: History, step: int) -> float:
 
 
 def run_trial(trial: Trial, rivals: list[Trial], devices: int | None) -> Outcome:
-    stop = StopIfLosing(trial, [one for one in rivals if one is not trial])
+    stop = StopIfLosing(trial, [one for one in rivals if one.folder is not trial.folder])
     try:
         result = train(
             resolve_run(trial.config.model_dump()), devices, Terminal(), time.time(), stop
@@ -93,11 +95,15 @@ def main() -> None:
     parser.add_argument("sweep", type=RunFolder)
     parser.add_argument("--trial")
     parser.add_argument("--devices", type=int)
+    parser.add_argument("--executable")
     parser.add_argument("--stop-early", action="store_true")
     options, replies = parser.parse_args(), os.dup(1)
     trials = {trial.folder.path.name: trial for trial in read_trials(options.sweep)}
     for name in [options.trial] if options.trial else _requests():
         trial = trials.get(name) or sys.exit(f"{name} is no longer a trial of this sweep")
+        trial = trial._replace(
+            config=trial.config.replace("compute", executable=options.executable)
+        )
         if not options.trial:
             with (trial.folder.path / "log.txt").open("a") as log:
                 for stream in (sys.stdout, sys.stderr):
