@@ -9,8 +9,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 from support import column, command_json, corpus_of
+from sweep_support import invoke
 
 import slicewise
+from slicewise.runs.folder import RunFolder
+from slicewise.runs.trials import read_trials
 
 
 @pytest.fixture
@@ -96,6 +99,14 @@ def test_a_sweep_finds_its_finished_runs(release, name):
         [(run["dir"], run["eval_loss"]) for run in one["runs"]] for one in (result, expected)
     )
     assert (found, result["best"]) == (recorded, expected["best"])
+
+
+def test_a_trial_that_is_added_to_a_sweep_holds_out_the_same_text(release):
+    line = ["sweep", *f"{release['sweeps']['sweep']['line']},3e-2".split(), "run.dir=sweep"]
+    assert {trial.config.data.version for trial in read_trials(RunFolder("sweep"))} == {1}
+    assert "hold out different text" in invoke(*line, "data.version=2", "--slurm", code=2)[1]
+    invoke(*line, "--slurm")
+    assert [trial.config.data.version for trial in read_trials(RunFolder("sweep"))] == [1, 1, 1]
 
 
 def test_a_token_store_is_found_and_read(release, same_names):

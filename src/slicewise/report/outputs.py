@@ -17,7 +17,10 @@ from slicewise.spec.errors import InputError
 AnyPath = str | os.PathLike[str]
 
 # A run may not have written these yet, or may have left them empty.
-_OF_A_RUN = ("metrics.jsonl", "events.jsonl", "mllog.txt", "checkpoints", "tokenizer")
+_OF_A_RUN = (
+    *("metrics.jsonl", "events.jsonl", "mllog.txt"),
+    *("checkpoints", "tokenizer", "base-weights"),
+)
 
 
 class Output:

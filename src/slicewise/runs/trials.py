@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from slicewise.runs.folder import RunFolder
 from slicewise.spec.config import Config
-from slicewise.spec.config_file import load_config
+from slicewise.spec.config_file import flatten, load_config
 from slicewise.spec.errors import InputError
 
 VERSION = 1
@@ -92,6 +92,7 @@ def _is_row(row: dict[str, Any]) -> bool:
 def _trial(sweep: RunFolder, row: dict[str, Any]) -> Trial:
     """It lies in this folder, wherever the sweep was made, and never names a pickle to load."""
     folder = RunFolder(sweep.path / row["name"])
-    config = load_config(row["config"], {"run.dir": str(folder.path), "compute.executable": None})
+    own = {"run.dir": str(folder.path), "compute.executable": None}
+    config = load_config({"data.version": 1} | flatten(row["config"]), own)
     tokenizer = row.get("tokenizer", config.data.tokenizer)
     return Trial(folder, row["values"], row["overrides"], config, tokenizer)

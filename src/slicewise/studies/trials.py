@@ -61,7 +61,24 @@ def make_trials(grid: Grid, sweep: RunFolder, progress: Progress) -> list[Trial]
         trials[key] = Trial(
             RunFolder(path), values, overrides, config.replace("run", dir=str(path)), contents[0]
         )
-    return list(trials.values())
+    return _on_one_data_version(list(trials.values()))
+
+
+def _on_one_data_version(trials: list[Trial]) -> list[Trial]:
+    """A trial keeps its own, and a new one takes the others', to be scored on the same text."""
+    begun = {
+        trial.label: trial.folder.trained_config().data.version
+        for trial in trials
+        if trial.folder.has_steps
+    }
+
+    def settled(trial: Trial) -> Trial:
+        data = trial.config.data
+        theirs = () if "version" in data.model_fields_set else begun.values()
+        version = begun.get(trial.label) or min(theirs, default=data.version)
+        return trial._replace(config=trial.config.replace("data", version=version))
+
+    return [*map(settled, trials)]
 
 
 def read_inputs(config: Config, progress: Progress) -> tuple[int, list[str]]:
