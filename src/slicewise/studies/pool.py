@@ -94,7 +94,8 @@ def run_trials(trials: list[Trial], workers: list[Worker], terminal: Terminal) -
                 if ready := [one for one in waiting if programs[one.label] not in compiling]:
                     waiting.remove(ready[0])
                     worker.start(ready[0])
-            finished = select.select(running(), [], [], 1)[0]
+            held_back = waiting and len(running()) < len(workers)
+            finished = select.select(running(), [], [], 0.05 if held_back else 1)[0]
             begun = [(trial, step) for trial in running().values() if (step := _last_step(trial))]
             compiled |= {programs[trial.label] for trial, _ in begun}
             if begun and not finished:
