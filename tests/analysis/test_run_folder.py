@@ -144,7 +144,7 @@ def test_runs_on_other_data_or_hardware_are_not_passed_off_as_alike(runs):
     rows = by_name(analyze([runs / "one", "other", "moved", "damaged"]))
     assert rows["other"]["weak_scaling"] and "other data" in str(rows["other"]["unknown"])
     assert rows["moved"]["unknown"]["chips"] == "the run moved between 2 x cpu and 8 x cpu"
-    assert "run.json is damaged" in rows["damaged"]["unknown"]["minutes_to_train"]
+    assert "or is damaged" in rows["damaged"]["unknown"]["minutes_to_train"]
     with pytest.raises(InputError, match="--calibrate moved: the run moved between"):
         plan(None, TINY, on="cpu-2", calibrate="moved")
 

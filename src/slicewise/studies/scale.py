@@ -22,7 +22,13 @@ from slicewise.spec.errors import InputError
 from slicewise.spec.hardware import usable_cores
 from slicewise.spec.mesh import mesh_shape
 from slicewise.studies.slurm import JobScript, srun
-from slicewise.studies.trials import blamed_on, digest, read_inputs, study_folder
+from slicewise.studies.trials import (
+    blamed_on,
+    digest,
+    on_one_data_version,
+    read_inputs,
+    study_folder,
+)
 
 _STEPS = 20  # enough for a median
 
@@ -67,9 +73,10 @@ def scale(
     left = {hosts: f"hosts-{hosts}" for hosts, run in runs.items() if not _is_complete(run)}
     files = {name: study_output(folder, f"{name}.yaml", JOB_CONFIG) for name in left.values()}
     scripts = {name: JobScript(folder, name, f"{name}.yaml") for name in files if slurm}
+    settled = on_one_data_version({runs[hosts]: configs[hosts] for hosts in counts})
     with folder.locked():
         for hosts, name in left.items():
-            config = configs[hosts].replace("run", dir=str(runs[hosts].path))
+            config = settled[runs[hosts]].replace("run", dir=str(runs[hosts].path))
             configs[hosts] = config.replace("model", vocab_size=vocab_size)
             files[name].write(dump_config(configs[hosts]))
         for hosts, name in left.items():

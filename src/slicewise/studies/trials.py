@@ -14,7 +14,7 @@ from slicewise.files.places import in_bucket
 from slicewise.runs.folder import RunFolder
 from slicewise.runs.resume import settings
 from slicewise.runs.trials import Trial
-from slicewise.spec.config import Config
+from slicewise.spec.config import Config, DataConfig
 from slicewise.spec.errors import InputError
 from slicewise.spec.flops import flops_per_token
 from slicewise.studies.grid import Grid
@@ -61,24 +61,20 @@ def make_trials(grid: Grid, sweep: RunFolder, progress: Progress) -> list[Trial]
         trials[key] = Trial(
             RunFolder(path), values, overrides, config.replace("run", dir=str(path)), contents[0]
         )
-    return _on_one_data_version(list(trials.values()))
+    configs = on_one_data_version({trial.folder: trial.config for trial in trials.values()})
+    return [trial._replace(config=configs[trial.folder]) for trial in trials.values()]
 
 
-def _on_one_data_version(trials: list[Trial]) -> list[Trial]:
-    """A trial keeps its own, and a new one takes the others', to be scored on the same text."""
-    begun = {
-        trial.label: trial.folder.trained_config().data.version
-        for trial in trials
-        if trial.folder.has_steps
-    }
+def on_one_data_version(runs: dict[RunFolder, Config]) -> dict[RunFolder, Config]:
+    """A run keeps its own, and a new one takes the others', to be scored on the same text."""
+    begun = {run: run.trained_config().data.version for run in runs if run.has_steps}
+    usual = min(begun.values(), default=None)
 
-    def settled(trial: Trial) -> Trial:
-        data = trial.config.data
-        theirs = () if "version" in data.model_fields_set else begun.values()
-        version = begun.get(trial.label) or min(theirs, default=data.version)
-        return trial._replace(config=trial.config.replace("data", version=version))
+    def version(run: RunFolder, data: DataConfig) -> int:
+        is_given = "version" in data.model_fields_set
+        return begun.get(run) or (data.version if is_given or not usual else usual)
 
-    return [*map(settled, trials)]
+    return {run: one.replace("data", version=version(run, one.data)) for run, one in runs.items()}
 
 
 def read_inputs(config: Config, progress: Progress) -> tuple[int, list[str]]:
