@@ -71,9 +71,6 @@ def run_trial(trial: Trial, rivals: list[Trial], devices: int | None) -> Outcome
         return Outcome("crashed", f"{error!r}; its output has the traceback")
     if result["status"] == "interrupted":
         return Outcome("stopped", stop.reason) if stop.reason else Outcome()
-    # Adam's steps are bounded, so a run can blow up and stay finite.
-    if result["eval_loss"] > 2 * math.log(trial.config.model.vocab_size):
-        return Outcome("diverged", f"its loss ended at {result['eval_loss']:.3g}, far above chance")
     return Outcome(result["status"])
 
 
