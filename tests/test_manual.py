@@ -139,8 +139,8 @@ def test_the_readme_lists_every_page():
 def write_what_the_examples_read():
     for name in ("corpus.jsonl", "more.jsonl"):
         write_corpus(name)
-    for name in ("validation.txt", "train.txt"):
-        Path(name).write_text(prose(100), "utf-8")
+    for seed, name in enumerate(("validation.txt", "train.txt")):
+        Path(name).write_text(prose(100, seed), "utf-8")
     write_chats("chats.jsonl", [(f"Say {number}", str(number)) for number in range(40)])
     Path("corpus").mkdir()
     pq.write_table(pa.table({"text": [prose(100)]}), "corpus/0.parquet")

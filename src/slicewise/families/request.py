@@ -100,8 +100,17 @@ class Request:
 
 
 def resolve_run(source: ConfigSource = None, overrides: Overrides = ()) -> Request:
-    request = _request(read_settings(source, overrides))
-    _ = request.config  # which checks it
+    return _checked(_request(read_settings(source, overrides)))
+
+
+def new_request(source: ConfigSource = None, overrides: Overrides = ()) -> Request:
+    """For a study's run, whose folder is not `run.dir`."""
+    keys = without_nulls(read_settings(source, overrides))
+    return _checked(Request(keys, open_base(keys)))
+
+
+def _checked(request: Request) -> Request:
+    _ = request.config
     return request
 
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from slicewise.analysis.study import Study, study
+from slicewise.families.request import new_request
 from slicewise.families.resolve import resolve_config
 from slicewise.launch.supervisor import Job, supervise
 from slicewise.planning.measured import add_predictions
@@ -25,7 +26,6 @@ from slicewise.studies.slurm import JobScript, srun
 from slicewise.studies.trials import (
     blamed_on,
     digest,
-    on_one_data_version,
     read_inputs,
     study_folder,
 )
@@ -50,11 +50,11 @@ def scale(
     if not keys.keys() & {"run.steps", "run.tokens", "eval.target_loss"}:
         keys["run.steps"] = _STEPS
     base, top = resolve_config(keys), study_folder(keys.get("run.dir", "runs/scale"))
-    page, configs = study_output(top, "report.html", PAGE), {}
+    page, configs, grown = study_output(top, "report.html", PAGE), {}, {}
     for hosts in counts:
         with blamed_on(counted(hosts, "host")):
-            grown = {} if strong else _grown_batch(base, counts[0], hosts)
-            config = configs[hosts] = resolve_config(keys, grown)
+            grown[hosts] = {} if strong else _grown_batch(base, counts[0], hosts)
+            config = resolve_config(keys, grown[hosts])
             if not slurm:  # where the devices and the slices are the cluster's
                 mesh_shape(config, hosts * devices, config.mesh.slices or hosts)
     # Every run gives its hosts equally many cores, or the smaller ones would have the advantage.
@@ -65,19 +65,20 @@ def scale(
             "they take turns, and the scaling says little of a real cluster."
         )
         terminal.paragraph(problems[0])
-    vocab_size, contents = read_inputs(base, terminal.progress)
+    inputs = read_inputs(new_request(keys), terminal.progress)
     # Times compare only within one study, so a change of any setting starts another.
-    key = digest(base, [*contents, repr((counts[0], devices, slurm, cores))])
+    key = digest(base, [*inputs.fingerprints, repr((counts[0], devices, slurm, cores))])
     folder, jobs = RunFolder(top.path / f"{'strong' if strong else 'weak'}_{key}"), []
     runs = {hosts: RunFolder(folder.path / f"hosts-{hosts}") for hosts in counts}
     left = {hosts: f"hosts-{hosts}" for hosts, run in runs.items() if not _is_complete(run)}
     files = {name: study_output(folder, f"{name}.yaml", JOB_CONFIG) for name in left.values()}
     scripts = {name: JobScript(folder, name, f"{name}.yaml") for name in files if slurm}
-    settled = on_one_data_version({runs[hosts]: configs[hosts] for hosts in counts})
+    # A study that has begun keeps its data's version, so that all runs are scored on one text.
+    begun = [run.trained_config().data.version for run in runs.values() if run.has_steps]
+    keys |= inputs.keys | {"data.version": min(begun, default=base.data.version)}
     with folder.locked():
         for hosts, name in left.items():
-            config = settled[runs[hosts]].replace("run", dir=str(runs[hosts].path))
-            configs[hosts] = config.replace("model", vocab_size=vocab_size)
+            configs[hosts] = resolve_config(keys, grown[hosts] | {"run.dir": str(runs[hosts].path)})
             files[name].write(dump_config(configs[hosts]))
         for hosts, name in left.items():
             if slurm:

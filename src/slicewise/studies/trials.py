@@ -2,19 +2,23 @@
 
 import hashlib
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import PurePath
+from typing import Any, NamedTuple
 
-from slicewise.data.corpus import make_datasets, open_corpora, tokenizer_for, with_vocabulary
+from slicewise.data.corpus import make_datasets, open_corpora, with_vocabulary
+from slicewise.data.datasets import EvalSet
 from slicewise.data.prepare import Progress
-from slicewise.families.resolve import resolve_config
-from slicewise.families.source import open_source
+from slicewise.families.identity import identity
+from slicewise.families.intent import check_intent
+from slicewise.families.request import Request, new_request
+from slicewise.families.source import Trained
 from slicewise.files.places import in_bucket
 from slicewise.runs.folder import RunFolder
 from slicewise.runs.resume import settings
 from slicewise.runs.trials import Trial
-from slicewise.spec.config import Config, DataConfig
+from slicewise.spec.config import DATA_VERSION, Config
 from slicewise.spec.errors import InputError
 from slicewise.spec.flops import flops_per_token
 from slicewise.studies.grid import Grid
@@ -38,59 +42,91 @@ def study_folder(name: str) -> RunFolder:
     return folder
 
 
+class Inputs(NamedTuple):
+    """What is known once a run's data and its base have been read."""
+
+    keys: dict[str, Any]  # those that follow from them
+    fingerprints: list[str]  # of the tokenizer, the data and the base
+    identity: str | None  # of the base
+    evaluation: EvalSet
+
+
 def make_trials(grid: Grid, sweep: RunFolder, progress: Progress) -> list[Trial]:
     """Every config is checked before any data is tokenized, which is done once for all."""
     points = []
     for values, overrides in grid.points():
         with blamed_on(" ".join(overrides)):
-            points.append((values, overrides, resolve_config(grid.file, grid.fixed + overrides)))
-    inputs: dict[str, tuple[int, list[str]]] = {}
+            points.append((values, overrides, new_request(grid.file, grid.fixed + overrides)))
+    earlier = {path.name.rpartition("_")[2]: RunFolder(path) for path in sweep.path.glob("*_*")}
+    older = set(map(_data_version, earlier.values())) - {None, DATA_VERSION}
+    for version in older:  # a sweep that has begun keeps its data's version
+        usual = [
+            (*point, one.with_keys({"data.version": version} | dict(one.keys)))
+            for *point, one in points
+        ]
+        with suppress(InputError):
+            trials = _trials(usual, sweep, earlier, progress)
+            if any(_data_version(trial.folder) == version for trial in trials):
+                return trials
+    return _trials(points, sweep, earlier, progress)
+
+
+def _data_version(run: RunFolder) -> int | None:
+    return run.trained_config().data.version if run.has_steps else None
+
+
+def _trials(
+    points: Sequence[Any], sweep: RunFolder, earlier: dict[str, RunFolder], progress: Progress
+) -> list[Trial]:
+    known: dict[str, Inputs] = {}
     trials: dict[str, Trial] = {}
-    earlier = {path.name.rpartition("_")[2]: path for path in sweep.path.glob("*_*")}
-    for values, overrides, config in points:
-        read = repr((config.data, config.model.vocab_size, config.model.load))
+    for values, overrides, request in points:
+        data, model = request.config.data, request.config.model
+        shape = model.model_dump(include={"vocab_size", "load", "positions", "max_positions"})
+        read = repr((data, shape, sorted(request.keys)))
         with blamed_on(" ".join(overrides)):
-            vocab_size, contents = inputs[read] = inputs.get(read) or read_inputs(config, progress)
-        config = config.replace("model", vocab_size=vocab_size)
-        key = digest(config, contents)
+            inputs = known[read] = known.get(read) or read_inputs(request, progress)
+        request = request.with_keys(inputs.keys)
+        key = digest(request.config, inputs.fingerprints)
+        began = run.info()["base"] if (run := earlier.get(key)) and run.has_steps else {}
+        if began.get("identity", inputs.identity) != inputs.identity:  # which a name leaves out
+            key = digest(request.config, [*inputs.fingerprints, str(inputs.identity)])
         if key in trials:
             raise InputError(
                 f"{trials[key].label} and {' '.join(overrides)} are the same run; keep one"
             )
-        path = earlier.get(key, sweep.path / f"{_name(values)}_{key}")
-        trials[key] = Trial(
-            RunFolder(path), values, overrides, config.replace("run", dir=str(path)), contents[0]
-        )
-    configs = on_one_data_version({trial.folder: trial.config for trial in trials.values()})
-    return [trial._replace(config=configs[trial.folder]) for trial in trials.values()]
+        run = earlier.get(key) or RunFolder(sweep.path / f"{_name(values)}_{key}")
+        config = request.watching(inputs.evaluation).config.replace("run", dir=str(run.path))
+        if base := request.base:  # as it is now, for a trial that starts hours later too
+            fixed = base.folder.saved[base.step] if isinstance(base, Trained) else base.address
+            config = config.replace("model", load=str(fixed))
+        trials[key] = Trial(run, values, overrides, config, inputs.fingerprints[0])
+    return list(trials.values())
 
 
-def on_one_data_version(runs: dict[RunFolder, Config]) -> dict[RunFolder, Config]:
-    """A run keeps its own, and a new one takes the others', to be scored on the same text."""
-    begun = {run: run.trained_config().data.version for run in runs if run.has_steps}
-    usual = min(begun.values(), default=None)
-
-    def version(run: RunFolder, data: DataConfig) -> int:
-        is_given = "version" in data.model_fields_set
-        return begun.get(run) or (data.version if is_given or not usual else usual)
-
-    return {run: one.replace("data", version=version(run, one.data)) for run, one in runs.items()}
-
-
-def read_inputs(config: Config, progress: Progress) -> tuple[int, list[str]]:
-    """The size of the vocabulary, and the fingerprints of all that the run reads."""
-    tokenizer = tokenizer_for(config.data)
-    model = with_vocabulary(config, tokenizer).model
-    corpora = open_corpora(config.data, tokenizer, model.vocab_size, progress)
-    make_datasets(corpora, config.data, config.run.seed)
-    base = [open_source(model.load).fingerprint] if model.load else []
-    return model.vocab_size, [tokenizer.fingerprint, *(c.fingerprint for c in corpora), *base]
+def read_inputs(request: Request, progress: Progress) -> Inputs:
+    """With the checks that a run would make of them."""
+    tokenizer, base = request.tokenizer(), request.base
+    size = with_vocabulary(request.config, tokenizer).model.vocab_size
+    if request.config.data.version == DATA_VERSION:
+        check_intent(request.config, request.keys, base, tokenizer)
+    fitted = request.pinned().with_keys({"model.vocab_size": size})
+    corpora = open_corpora(fitted.config.data, tokenizer, size, progress)
+    fitted = fitted.holding(corpora)
+    _, evaluation = make_datasets(corpora, fitted.config.data, seed=0)
+    fingerprints = [tokenizer.fingerprint, *(corpus.fingerprint for corpus in corpora)]
+    return Inputs(
+        {key: value for key, value in fitted.keys.items() if value != request.keys.get(key)},
+        [*fingerprints, base.fingerprint] if base else fingerprints,
+        identity(base) if base else None,
+        evaluation,
+    )
 
 
 def digest(config: Config, contents: list[str]) -> str:
     """Of what a trial is, however it was asked for. It is then found again when an axis is added,
     and never stands in for another. Defaults are left out, since a later version has more keys."""
-    usual = settings(Config())
+    usual = settings(Config()) | {"data.version": config.data.version}
     own = {key: value for key, value in settings(config).items() if value != usual[key]}
     return hashlib.sha256(repr((sorted(own.items()), contents)).encode()).hexdigest()[:8]
 
