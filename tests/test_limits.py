@@ -69,7 +69,7 @@ REFUSED = {
         f"prepare {name}.yaml": "past the limit of 100,000 values or 20 levels"
         for name in ("deep", "loop", "aliases", "chain")
     },
-    "prepare model.layers=1e9": "model.layers=1e9 should be less than or equal to 10000",
+    "prepare model.layers=1e9": "model.layers=1e9 is past the limit of 10,000",
     "export large out": "config.json is past the limit of 4 MiB",
     "export deep out": "config.json is not a JSON object",
     "export model out": "header of 94,371,840 bytes, past the limit of 32 MiB",
@@ -107,4 +107,4 @@ def test_a_chat_template_is_stopped_at_its_limits_and_the_next_one_runs(template
     monkeypatch.setattr(limits, "TEMPLATE_SECONDS", 0.3)
     with pytest.raises(InputError, match="line 1: the chat template took more than the limit"):
         corpus_of("a.jsonl", field="messages", chat_template="own.jinja")
-    assert corpus_of("a.jsonl", field="messages", chat_template="simple").manifests[0].documents
+    assert corpus_of("a.jsonl", field="messages", chat_template="simple").spans[0].tokens

@@ -115,7 +115,7 @@ def test_a_slice_that_fails_twice_running_is_left_out_and_later_tried_again(play
     monkeypatch.setattr(elastic, "_BENCH_SECONDS", 1e9)
     assert play({1: "die()"}, {0: "die()"}, {0: "die()"}, min_hosts=1)["hosts"] == 1
     assert [len(hosts) for hosts in starts()] == [2, 2, 2, 1]
-    assert "optim.accumulate=2" in starts()[-1][0]["keys"]
+    assert "--layout=optim.accumulate=2" in starts()[-1][0]["keys"]
 
     slices = elastic.Slices(2, [1, 2], None)
     slices.bench(0)

@@ -12,6 +12,7 @@ from support import column, command_json, corpus_of
 from sweep_support import invoke
 
 import slicewise
+from slicewise.families.request import resolve_run
 from slicewise.runs.folder import RunFolder
 from slicewise.runs.trials import read_trials
 
@@ -104,9 +105,22 @@ def test_a_sweep_finds_its_finished_runs(release, name):
 def test_a_trial_that_is_added_to_a_sweep_holds_out_the_same_text(release):
     line = ["sweep", *f"{release['sweeps']['sweep']['line']},3e-2".split(), "run.dir=sweep"]
     assert {trial.config.data.version for trial in read_trials(RunFolder("sweep"))} == {1}
-    assert "hold out different text" in invoke(*line, "data.version=2", "--slurm", code=2)[1]
+    invoke(*line, "data.version=2", "--slurm")
+    assert not any(trial.folder.exists for trial in read_trials(RunFolder("sweep")))
     invoke(*line, "--slurm")
     assert [trial.config.data.version for trial in read_trials(RunFolder("sweep"))] == [1, 1, 1]
+
+
+def test_a_lora_runs_base_stays_when_that_run_trains_on(release):
+    train("run.dir=dense run.steps=9 checkpoint.every=1 checkpoint.keep=1")
+    assert_as_recorded("lora", train("run.dir=lora run.steps=6"), release)
+    shutil.rmtree("dense")
+    assert train("run.dir=lora run.steps=7")["steps"] == 7
+
+
+def test_a_new_run_from_its_config_has_todays_data_rules(release):
+    assert resolve_run("dense/config.yaml").config.data.version == 1
+    assert resolve_run("dense/config.yaml", ["run.dir=new"]).config.data.version == 2
 
 
 def test_a_token_store_is_found_and_read(release, same_names):

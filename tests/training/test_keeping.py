@@ -70,6 +70,7 @@ def test_after_a_nan_the_last_good_checkpoint_can_be_trained_on():
     assert resume("run.dir=run", "optim.lr=1e-3")["eval_loss"] < column("run", "loss")[0]
 
 
+@pytest.mark.slow
 def test_a_lora_run_keeps_its_base_whatever_becomes_of_that_run():
     train(*RUN, "run.steps=2")
     before = contents("run")
@@ -88,6 +89,7 @@ def test_a_lora_run_keeps_its_base_whatever_becomes_of_that_run():
     np.testing.assert_equal(saved_weights("second"), second)
 
 
+@pytest.mark.slow
 def test_a_fine_tune_is_not_resumed_as_if_from_another_run():
     for seed in (0, 1):
         train(*RUN, f"run.dir=base{seed}", f"run.seed={seed}", "run.steps=1")

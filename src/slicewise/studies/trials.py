@@ -58,17 +58,17 @@ def make_trials(grid: Grid, sweep: RunFolder, progress: Progress) -> list[Trial]
         with blamed_on(" ".join(overrides)):
             points.append((values, overrides, new_request(grid.file, grid.fixed + overrides)))
     earlier = {path.name.rpartition("_")[2]: RunFolder(path) for path in sweep.path.glob("*_*")}
-    older = set(map(_data_version, earlier.values())) - {None, DATA_VERSION}
+    older = {one for one in map(_data_version, earlier.values()) if one and one < DATA_VERSION}
     for version in older:  # a sweep that has begun keeps its data's version
         usual = [
             (*point, one.with_keys({"data.version": version} | dict(one.keys)))
             for *point, one in points
         ]
         with suppress(InputError):
-            trials = _trials(usual, sweep, earlier, progress)
+            trials = _trials(usual, sweep, earlier, version, progress)
             if any(_data_version(trial.folder) == version for trial in trials):
                 return trials
-    return _trials(points, sweep, earlier, progress)
+    return _trials(points, sweep, earlier, DATA_VERSION, progress)
 
 
 def _data_version(run: RunFolder) -> int | None:
@@ -76,7 +76,11 @@ def _data_version(run: RunFolder) -> int | None:
 
 
 def _trials(
-    points: Sequence[Any], sweep: RunFolder, earlier: dict[str, RunFolder], progress: Progress
+    points: Sequence[Any],
+    sweep: RunFolder,
+    earlier: dict[str, RunFolder],
+    version: int,
+    progress: Progress,
 ) -> list[Trial]:
     known: dict[str, Inputs] = {}
     trials: dict[str, Trial] = {}
@@ -87,10 +91,11 @@ def _trials(
         with blamed_on(" ".join(overrides)):
             inputs = known[read] = known.get(read) or read_inputs(request, progress)
         request = request.with_keys(inputs.keys)
-        key = digest(request.config, inputs.fingerprints)
-        began = run.info()["base"] if (run := earlier.get(key)) and run.has_steps else {}
-        if began.get("identity", inputs.identity) != inputs.identity:  # which a name leaves out
-            key = digest(request.config, [*inputs.fingerprints, str(inputs.identity)])
+        key = digest(request.config, inputs.fingerprints, version)
+        own = inputs.identity, data.version
+        if (run := earlier.get(key)) and run.has_steps:
+            began = run.info()["base"].get("identity", inputs.identity), _data_version(run)
+            key = key if began == own else digest(request.config, [key, repr(own)])
         if key in trials:
             raise InputError(
                 f"{trials[key].label} and {' '.join(overrides)} are the same run; keep one"
@@ -123,10 +128,11 @@ def read_inputs(request: Request, progress: Progress) -> Inputs:
     )
 
 
-def digest(config: Config, contents: list[str]) -> str:
+def digest(config: Config, contents: list[str], version: int = DATA_VERSION) -> str:
     """Of what a trial is, however it was asked for. It is then found again when an axis is added,
-    and never stands in for another. Defaults are left out, since a later version has more keys."""
-    usual = settings(Config()) | {"data.version": config.data.version}
+    and never stands in for another. Defaults are left out, since a later version has more keys.
+    `version` is the default of `data.version`."""
+    usual = settings(Config()) | {"data.version": version}
     own = {key: value for key, value in settings(config).items() if value != usual[key]}
     return hashlib.sha256(repr((sorted(own.items()), contents)).encode()).hexdigest()[:8]
 
