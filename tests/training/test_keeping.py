@@ -96,6 +96,11 @@ def test_a_fine_tune_is_not_resumed_as_if_from_another_run():
     train(*RUN, "model.load=base0", "run.steps=1")
     with pytest.raises(InputError, match=r"model\.load=base1 has other weights"):
         resume("run.dir=run", "model.load=base1", "run.steps=2")
+    shutil.copytree("base0", "copy")
+    resume("run.dir=copy", "run.steps=2")
+    for other in ("copy", "copy/checkpoints/2"):
+        with pytest.raises(InputError, match="has other weights"):
+            resume("run.dir=run", f"model.load={other}", "run.steps=2")
     shutil.move("base0", "moved")
     assert resume("run.dir=run", "model.load=moved", "run.steps=2")["steps"] == 2
 

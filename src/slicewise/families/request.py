@@ -184,9 +184,10 @@ def _base_to_resume(run: RunFolder, keys: Keys, saved: Keys) -> tuple[Source | N
     """And whether it is the run's own: its checkpoint, or its copy of the run that it adapts."""
     if "model.load" not in keys or not saved["model.load"]:
         return open_base(keys), False
-    home = run.base if run.trained_config().lora.rank else run
+    trained = run.trained_config()
+    home, first = run.base if trained.lora.rank else run, str(trained.model.load)
     own = Trained(home) if home.exists and home.latest_step else None
-    if own and keys["model.load"] == run.trained_config().model.load:
+    if own and keys["model.load"] == first:
         return own, True
     try:
         base = open_base(keys)
@@ -194,10 +195,14 @@ def _base_to_resume(run: RunFolder, keys: Keys, saved: Keys) -> tuple[Source | N
         if own:
             return own, True
         raise
-    if base and (step := adapted_step(base, run.info()["base"])):
-        assert isinstance(base, Trained)  # the same run, which may have moved or trained on
-        if own or step in base.folder.saved.steps():
-            return (own, True) if own else (Trained(base.folder, step), False)
+    # The same run may have moved, and trained on. A copy or a named step must have the weights.
+    in_its_place = keys["model.load"] == first or not _exists(first)
+    if isinstance(base, Trained) and base.address == str(base.folder.path) and in_its_place:
+        step = adapted_step(base, run.info()["base"])
+        if step and own:
+            return own, True
+        if step in base.folder.saved.steps():
+            return Trained(base.folder, step), False
     return base, False
 
 
