@@ -9,7 +9,8 @@ from support import no_progress
 
 from slicewise import InputError
 from slicewise.data.corpus import make_datasets, open_corpora, tokenizer_for
-from slicewise.spec.config import DataConfig
+from slicewise.data.sources import find_parts
+from slicewise.spec.config import DATA_VERSION, DataConfig
 
 
 def write(name, count=1):
@@ -69,7 +70,8 @@ def test_a_mixture_whose_part_is_evaluated_or_shared_is_refused():
         ("data/train-00000-of-00001.jsonl", "data/test-00000-of-00001.jsonl"),
         ("train/0.jsonl", "validation/0.jsonl"),
         ("gsm_Train.jsonl", "gsm_Test.jsonl"),
-        ("text.jsonl", "val.jsonl"),
+        ("train_test_split/train.jsonl", "train_test_split/test_hard.jsonl"),
+        ("train/a.jsonl", "test/train_times.jsonl"),
     ],
 )
 def test_a_cloned_data_set_gives_each_key_its_own_split(train, test):
@@ -77,3 +79,37 @@ def test_a_cloned_data_set_gives_each_key_its_own_split(train, test):
     write(f"clone/{test}")
     assert [*map(files, sides("clone"))] == [[f"clone/{train}"]] * 2
     assert [*map(files, sides("clone", "clone"))] == [[f"clone/{train}"], [f"clone/{test}"]]
+
+
+def test_all_of_an_evaluation_folder_is_held_out_whatever_its_files_are_called():
+    held = ["k/held/en/val.jsonl", "k/held/news.jsonl", "k/held/test.jsonl"]
+    for name in ("k/a.jsonl", *held):
+        write(name)
+    assert [*map(files, sides("k", "k/held"))] == [["k/a.jsonl"], held]
+
+
+@pytest.mark.parametrize(
+    ("names", "left_out"),
+    [
+        (["Train Dreams.txt", "Test Pilot.txt", "The Acid Test.txt", "Val McDermid.txt"], []),
+        (["training.md", "testing.md", "eval.md", "dev/setup.md"], []),
+        (["text.txt", "val.txt"], ["val.txt"]),
+        (["wiki.train.1.txt", "wiki.train.2.txt", "wiki.valid.txt"], ["wiki.valid.txt"]),
+        (["training_data/train.jsonl", "training_data/dev.jsonl", "x.jsonl"], ["dev.jsonl"]),
+    ],
+)
+def test_a_title_is_not_taken_for_a_split(names, left_out):
+    for name in names:
+        write(f"corpus/{name}")
+    (part,) = find_parts("corpus", DATA_VERSION)
+    assert [file.name for file in part.skipped] == left_out
+    assert len(part.files) == len(names) - len(left_out)
+
+
+def test_a_cards_test_split_is_evaluated_under_any_name():
+    splits = ("train_sft", "test_sft")
+    listed = "".join(f"  - {{split: {split}, path: {split}.jsonl}}\n" for split in splits)
+    for split in splits:
+        write(f"u/{split}.jsonl")
+    Path("u/README.md").write_text(f"---\nconfigs:\n- config_name: a\n  data_files:\n{listed}---\n")
+    assert [*map(files, sides("u:train_sft", "u"))] == [[f"u/{split}.jsonl"] for split in splits]

@@ -35,7 +35,7 @@ def test_the_lowest_training_loss_stays_while_the_newest_is_clearly_worse():
 
 
 def trend_of(losses, margin=1.0):
-    trend = Trend(margin, Marks(good=0), [])
+    trend = Trend(margin, math.log(257), Marks(good=0), [])
     for step, loss in enumerate(losses, 1):
         trend.see(step, loss)
     return trend
@@ -46,13 +46,13 @@ def test_noise_a_long_spike_and_overfitting_are_no_blow_up():
     spiked = [2.0] * 100 + [9.0] * 200 + [2.0] * 100
     for losses in (noisy, spiked, np.linspace(5, 0.01, 400)):
         trend = trend_of(losses)
-        trend.see_end(len(losses), eval_loss=6.0, vocab_size=257)
+        assert not trend.verdict(len(losses), eval_loss=6.0)
         assert trend.good == len(losses)
 
 
 def test_a_loss_that_stays_high_is_a_blow_up_unless_that_is_turned_off():
     losses = [2.0] * 100 + [3.5] * 300
-    with pytest.raises(Diverged, match="higher since step 101"):
+    with pytest.raises(Diverged, match="left its level at step 101"):
         trend_of(losses)
     assert trend_of(losses, margin=0).good == 399
 
@@ -60,6 +60,12 @@ def test_a_loss_that_stays_high_is_a_blow_up_unless_that_is_turned_off():
 @pytest.mark.parametrize(("steps", "eval_loss"), [(8, 3.5), (1, math.log(257) + 2), (0, 100)])
 def test_a_run_that_ends_blown_up_has_not_finished(steps, eval_loss):
     trend = trend_of([2.0] * 50 + [eval_loss] * steps)
-    with pytest.raises(Diverged, match="ends with an evaluation loss"):
-        trend.see_end(50 + steps, eval_loss, 257)
+    assert "ends with an evaluation loss" in str(trend.verdict(50 + steps, eval_loss))
     assert trend.good == 49
+
+
+def test_a_model_that_collapsed_to_a_uniform_guess_has_not_recovered():
+    start, chance = [5.8, 5.7, 21.4, 1e6], math.log(257)
+    trend = trend_of(start + [chance] * 50)
+    assert trend.verdict(54, chance) and trend.good == 1
+    assert not trend_of(start + [chance] * 20 + [3.0] * 30).verdict(54, 3.0)

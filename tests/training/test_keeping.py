@@ -58,7 +58,7 @@ def test_a_blow_up_to_a_finite_loss_fails_and_keeps_the_good_checkpoints(monkeyp
         train(*RUN, "run.steps=40", "checkpoint.every=2")
     assert np.isfinite(column("run", "loss")).all()
     assert saved_steps() == [16, 18]  # 14 made room for 20, before anything was wrong
-    assert Path("run/checkpoints/38.diverged").is_dir()
+    assert Path("run/checkpoints/40.diverged").is_dir()
     resume("run.dir=run")
     assert column("run", "loss") == column("whole", "loss")
 
@@ -101,6 +101,8 @@ def test_a_fine_tune_is_not_resumed_as_if_from_another_run():
     for other in ("copy", "copy/checkpoints/2"):
         with pytest.raises(InputError, match="has other weights"):
             resume("run.dir=run", f"model.load={other}", "run.steps=2")
+    with pytest.raises(InputError, match="does not exist"):
+        resume("run.dir=run", "model.load=./mistyped", "run.steps=2")
     shutil.move("base0", "moved")
     assert resume("run.dir=run", "model.load=moved", "run.steps=2")["steps"] == 2
 

@@ -9,7 +9,7 @@ import yaml
 from support import TINY, column, contents, resume, saved_steps, train, write_corpus
 from tokenizers import Tokenizer, models
 
-from slicewise import InputError
+from slicewise import InputError, RunError
 from slicewise.families.request import resolve_run
 from slicewise.families.resolve import resolve_config
 from slicewise.training.trainer import Trainer
@@ -109,6 +109,20 @@ def test_a_finished_run_refuses_settings_that_it_did_not_use(run):
     assert contents("run") == before
     resume("run.dir=run", "checkpoint.keep=50")
     assert resolved("run.dir=run").checkpoint.keep == 50
+
+
+def test_an_extension_that_failed_leaves_the_run_what_it_was(run):
+    with pytest.raises(RunError, match="last good checkpoint is step 4"):
+        resume("run.dir=run", "run.steps=30", "optim.lr=1e30")
+    with pytest.raises(InputError, match=r"not trained with optim\.lr=1e\+30"):
+        resume("run.dir=run", "run.steps=4")
+    assert train(*KEYS, "run.dir=run", "run.steps=4")["loss"] == run["loss"]
+    assert resolved("run.dir=run").optim.lr == 1e-3
+
+
+def test_a_data_version_that_was_asked_for_goes_with_the_config():
+    train(*KEYS, "run.dir=run", "run.steps=1", "data.version=1")
+    assert resolved("run.dir=new", config="run/config.yaml").data.version == 1
 
 
 def test_a_run_is_not_extended_past_the_end_of_its_schedule():

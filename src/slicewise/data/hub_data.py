@@ -6,20 +6,11 @@ import re
 from pathlib import Path
 from typing import Any
 
-from slicewise.data.formats import named_format
 from slicewise.data.hub import download, pinned
-from slicewise.files.places import Place
+from slicewise.data.splits import WORDS, split_named
 from slicewise.spec.errors import InputError
 
 _ON_HUB = re.compile(r"hf://(?:datasets/)?([\w.-]+/[\w.-]+(?:@[\w.-]+)?)(?:/(.*)|:(.*))?")
-# What a file's name or folder says of its split, where the data set's card says nothing.
-_SPLITS = {
-    "train": "train|training",
-    "validation": "validation|valid|val|dev",
-    "test": "test|testing|eval|evaluation",
-}
-_HELD_OUT = ("validation", "test")
-_WHOLE_NAME = re.compile(r"(validation|valid|val|test|eval)([-_.]?\d+(-of-\d+)?)?(\.\w+)+", re.I)
 
 
 def with_split(name: str, evaluated: bool) -> str:
@@ -27,28 +18,8 @@ def with_split(name: str, evaluated: bool) -> str:
     card = Path(os.path.expanduser(name), "README.md")
     if ":" in name or not os.path.isfile(card) or not (splits := _listed(card, name, "")):
         return name
-    held = [split for split in (*_HELD_OUT, *splits) if split in splits and split != "train"]
+    held = [one for kind in ("validation", "test") for one in splits if split_named(one) == kind]
     return f"{name}:{held[0] if evaluated and held else 'train'}"
-
-
-def one_split(files: list[Place], evaluated: bool) -> list[Place]:
-    """Where their names tell of splits: those to train on, or to be `evaluated`.
-
-    A name that is just `test` or `val` always tells. A word in a longer one, or a folder's name,
-    tells only beside a file that says `train`.
-    """
-    top = os.path.commonpath([f"/{file.parent}" for file in files])
-    said = {}
-    for file in filter(lambda file: named_format(file.name), files):
-        name = os.path.relpath(f"/{file}", top).lower()
-        said[file] = next((split for split in _SPLITS if _says(split, name)), None)
-    divided = "train" in said.values()
-    splits: dict[str, list[Place]] = {}
-    for file in files:
-        told = divided or _WHOLE_NAME.fullmatch(file.name)
-        splits.setdefault((told and said.get(file)) or "train", []).append(file)
-    order = (*_HELD_OUT, "train") if evaluated else ("train",)
-    return next((splits[split] for split in order if split in splits), files)
 
 
 def pinned_data_set(name: str) -> str:
@@ -96,7 +67,7 @@ def data_set_files(name: str) -> list[Path]:
             raise InputError(f"{name} has no split {split}; use one of {', '.join(splits)}")
         files = fetch(splits[split])
     else:
-        inside, words = f"{subset}/" * bool(subset), _SPLITS.get(split, split)
+        inside, words = f"{subset}/" * bool(subset), WORDS.get(split, split)
         named = [f"{inside}**/*{one}*{below}" for one in words.split("|") for below in ("", "/**")]
         files = {key: file for key, file in fetch(named).items() if _says(split, key)}
         files = files or (fetch([f"{inside}**"]) if split == "train" else {})
@@ -104,7 +75,7 @@ def data_set_files(name: str) -> list[Path]:
 
 
 def _says(split: str, name: str) -> bool:
-    return bool(re.search(rf"(^|[-._ /\d])({_SPLITS.get(split, split)})[-._ /\d]", name))
+    return bool(re.search(rf"(^|[-._ /\d])({WORDS.get(split, split)})[-._ /\d]", name))
 
 
 def _listed(card: Path | None, name: str, subset: str) -> dict[str, list[str]]:

@@ -10,7 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from slicewise.data.formats import is_packed, named_format, unread_format
-from slicewise.data.hub_data import data_set_files, is_data_set, one_split, with_split
+from slicewise.data.hub_data import data_set_files, is_data_set, with_split
+from slicewise.data.splits import one_split
 from slicewise.files.bucket import BucketPath
 from slicewise.files.places import Place, files_in, in_bucket, is_file, locate
 from slicewise.spec.errors import InputError
@@ -163,7 +164,7 @@ def _refuse_unread(files: list[Place]) -> None:
             raise InputError(
                 f"{file} may be data, and a .{suffix} file is not read. Unpack or convert it to "
                 "text, JSON Lines or Parquet, or name the other files with a glob such as "
-                f"'{file.parent}/*.jsonl'"
+                f"'{file.parent}/*{Path(readable[0].name).suffix if readable else '.jsonl'}'"
             )
 
 

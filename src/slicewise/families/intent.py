@@ -2,7 +2,6 @@
 
 from collections.abc import Collection
 
-from slicewise.data.sources import names_in
 from slicewise.data.tokenizer import Bytes, Tokenizer, load_tokenizer
 from slicewise.families.source import Source, Trained
 from slicewise.spec.config import Config
@@ -20,7 +19,7 @@ def check_intent(
             f"model.load={base.name} has nothing to be trained on; set data.train to your data, "
             "or to stdlib for Python's own sources"
         )
-    if _is_synthetic(config):
+    if config.data.is_synthetic:
         return
     size = config.model.vocab_size
     if not base and "data.tokenizer" not in given and size >= _SUBWORD_VOCABULARY:
@@ -30,17 +29,13 @@ def check_intent(
             "bytes if you mean that"
         )
     if base and base.tokenizer and base.tokenizer not in ("bytes", config.data.tokenizer):
-        untaught = isinstance(base, Trained) and _is_synthetic(base.config)
+        untaught = isinstance(base, Trained) and base.config.data.is_synthetic
         if not untaught and (change := _moved_token(load_tokenizer(base.tokenizer), tokenizer)):
             raise InputError(
                 f"data.tokenizer={config.data.tokenizer} is not the one that {base.name} has "
                 f"learnt: {change}. Leave data.tokenizer out; or, to teach the model another, "
                 "export it and replace the tokenizer in that folder"
             )
-
-
-def _is_synthetic(config: Config) -> bool:
-    return names_in(config.data.train) == ["synthetic"]
 
 
 def _moved_token(old: Tokenizer, new: Tokenizer) -> str | None:

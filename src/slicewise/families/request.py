@@ -4,6 +4,7 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from pathlib import PurePath
 from typing import Any
 
 from slicewise.data.corpus import Corpus, length_for, tokenizer_for, with_vocabulary
@@ -192,8 +193,8 @@ def _base_to_resume(run: RunFolder, keys: Keys, saved: Keys) -> tuple[Source | N
     try:
         base = open_base(keys)
     except InputError:
-        if own:
-            return own, True
+        if own and PurePath(str(keys["model.load"])).name == PurePath(first).name:
+            return own, True  # it was deleted, and the command is given from another folder
         raise
     # The same run may have moved, and trained on. A copy or a named step must have the weights.
     in_its_place = keys["model.load"] == first or not _exists(first)

@@ -10,7 +10,7 @@ from slicewise.parallel.hosts import gather
 from slicewise.report.terminal import Terminal
 from slicewise.runs.folder import RunFolder
 from slicewise.runs.metrics import Row, recent_rows
-from slicewise.spec.config import FaultsConfig
+from slicewise.spec.config import Config
 from slicewise.spec.errors import Diverged
 from slicewise.storage.checkpoints import Checkpoints
 
@@ -28,15 +28,16 @@ class Guard:
     """The step itself leaves the state as it was. This sets its limits, and counts."""
 
     def __init__(
-        self, faults: FaultsConfig, folder: RunFolder, checkpoints: Checkpoints, terminal: Terminal
+        self, config: Config, folder: RunFolder, checkpoints: Checkpoints, terminal: Terminal
     ) -> None:
         self.bad_steps = 0  # in a row, up to now
-        self._faults, self._checkpoints, self._terminal = faults, checkpoints, terminal
+        self._faults, self._checkpoints, self._terminal = config.faults, checkpoints, terminal
         # From the log, so that a resume skips the same steps.
         rows = recent_rows(folder.metrics, checkpoints.latest) if folder.leads else []
         self._history = deque(gather(_finite(rows))[0], maxlen=_WINDOW + 1)
         losses = (loss for _, loss, _ in self._history)
-        self.trend = Trend(faults.blow_up, checkpoints.marks(), losses)
+        chance = math.inf if config.data.is_synthetic else math.log(config.model.vocab_size)
+        self.trend = Trend(config.faults.blow_up, chance, checkpoints.marks(), losses)
         checkpoints.good = self.trend.good
 
     def limits(self, step: int) -> list[float]:

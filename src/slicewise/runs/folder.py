@@ -102,9 +102,12 @@ class RunFolder:
     def config(self) -> Config:
         return make_config(self.keys())
 
-    def trained_config(self) -> Config:
-        """As of its last start. Version 1 kept it only in config.yaml."""
-        stored = self.info().get("config")
+    def trained_config(self, step: int | None = None) -> Config:
+        """As of its last start, or of the start that saved `step`, its newest checkpoint. Version 1
+        kept it only in config.yaml."""
+        info = self.info()
+        resumed = info.get("resumed") or {}
+        stored = resumed["config"] if step and resumed.get("step") == step else info.get("config")
         return make_config(flatten(stored)) if stored else self.config()
 
     @property

@@ -67,13 +67,21 @@ def kept(folder: RunFolder, typed: Collection[str], resumes: bool) -> list[str]:
     return [f"{key}={own[key]}" for key in keys if own.get(key) not in (None, usual.get(key))]
 
 
-def keep_retention(folder: RunFolder, config: Config) -> None:
-    """A run that has ended still takes note of which checkpoints are to stay when it goes on."""
-    before = folder.trained_config()
-    if config.checkpoint != before.checkpoint:
+def resumed(folder: RunFolder) -> dict[str, Any]:
+    """The newest checkpoint's own config, which stays that if this start saves no other."""
+    step = folder.latest_step
+    return {"step": step, "config": folder.trained_config(step).model_dump(mode="json")}
+
+
+def settle(folder: RunFolder, config: Config) -> None:
+    """A start with nothing to train leaves the run with the config that it ended with, and takes
+    note only of which checkpoints are to stay when it goes on."""
+    ended = folder.trained_config(folder.latest_step)
+    ended = ended.model_copy(update={"checkpoint": config.checkpoint})
+    if settings(ended) != settings(folder.trained_config()):
         info = {key: value for key, value in folder.info().items() if key != "version"}
-        moved = before.replace("run", dir=str(folder.path))
-        folder.describe(moved.model_copy(update={"checkpoint": config.checkpoint}), info, {})
+        info["resumed"] = None
+        folder.describe(ended.replace("run", dir=str(folder.path)), info, {})
 
 
 def check_config(folder: RunFolder, config: Config, slices: int) -> list[str]:
@@ -101,7 +109,7 @@ def check_config(folder: RunFolder, config: Config, slices: int) -> list[str]:
 
 def check_ended(folder: RunFolder, config: Config, dtype: str, step: int) -> None:
     """For a start with nothing to train, whose result must not pass for that of other settings."""
-    before = folder.trained_config()
+    before = folder.trained_config(step)
     changed = _changes(before, config)
     unused = [text for key, text in changed.items() if _DECISIVE.fullmatch(key)]
     # The command that a run was extended from may be given again. The result names its own step.

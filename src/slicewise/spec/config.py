@@ -107,6 +107,10 @@ class DataConfig(Section):
     """Of [the rules](formats.md#data-versions) that turn files into rows. A run keeps its own."""
 
     @property
+    def is_synthetic(self) -> bool:
+        return ([self.train] if isinstance(self.train, str) else [*self.train]) == ["synthetic"]
+
+    @property
     def ramp(self) -> list[tuple[int, int]]:
         """Each batch size, with the steps before it. It doubles at even intervals."""
         sizes = [self.start_batch_size or self.batch_size]

@@ -1,6 +1,7 @@
 """From a YAML file and `section.key=value` overrides to a checked config, and back."""
 
 import difflib
+import json
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -133,11 +134,12 @@ def read_config_file(path: Path, home: object = None) -> dict[str, Any]:
     """A run's config stands for the folder that it lies in, wherever the run was first made. For a
     copy of a bucket's files, that folder is `home`."""
     keys, stored = read_keys(path), path.with_name("config.yaml")
-    if os.path.isfile(path.with_name("run.json")):
-        with suppress(InputError):  # the files may be another tool's
+    if os.path.isfile(about := path.with_name("run.json")):
+        with suppress(ValueError, AttributeError):  # the files may be another tool's
             own = keys if path == stored else read_keys(stored)
             if "run.dir" in own and keys.get("run.dir") == own["run.dir"] and "version" in own:
-                keys.pop("data.version", None)  # the run remembers it, and a new run takes today's
+                if "data.version" not in json.loads(about.read_bytes()).get("given", ()):
+                    keys.pop("data.version", None)  # the run has its own; a new one takes today's
                 return keys | {"run.dir": str(home or path.parent), "compute.executable": None}
     if keys.get("compute.executable"):
         raise InputError(

@@ -35,7 +35,7 @@ def _take_steps(trainer: Trainer, start: Start, stop: StopRequest) -> Weights:
     config, memory, timeline = trainer.config, trainer.program.memory, trainer.timeline
     done, state, frozen, passed_over = start
     steps, compiled = range(done + 1, config.steps + 1), trainer.compiled()
-    guard = Guard(config.faults, trainer.folder, trainer.checkpoints, trainer.terminal)
+    guard = Guard(config, trainer.folder, trainer.checkpoints, trainer.terminal)
     lowest = trainer.loss_to_beat()
     agenda = Agenda(config, trainer.program.mesh, stop, timeline)
     stragglers = Stragglers(trainer.program.mesh.local_devices, timeline, trainer.terminal)
@@ -69,8 +69,8 @@ def _take_steps(trainer: Trainer, start: Start, stop: StopRequest) -> Weights:
                 row |= trainer.evaluate(memory.model_weights(state, frozen))
             log.write(row)
             eval_loss = row.get("eval_loss")
-            if ending := step == config.steps or config.eval.reached(eval_loss):
-                guard.trend.see_end(step, row["eval_loss"], config.model.vocab_size)
+            ending = step == config.steps or config.eval.reached(eval_loss)
+            blown_up = guard.trend.verdict(step, row["eval_loss"]) if ending else None
             # After a step that was not finite, the state may be the cause. The next will tell.
             scheduled = ending or (due.save and not guard.bad_steps)
             if best := eval_loss is not None and eval_loss < lowest and not guard.bad_steps:
@@ -82,11 +82,14 @@ def _take_steps(trainer: Trainer, start: Start, stop: StopRequest) -> Weights:
                 compare_replicas(state, step, timeline)
             if saving:
                 examples = passed_over + config.data.examples_by(step)
-                marks = guard.trend.marks()
-                marks = marks._replace(end=ending, only_best=not scheduled, eval_loss=eval_loss)
+                marks = guard.trend.marks()._replace(
+                    end=ending and not blown_up, only_best=not scheduled, eval_loss=eval_loss
+                )
                 with timeline.timed("save"):
                     log.sync()
                     trainer.checkpoints.save(step, *memory.to_stored(state), examples, marks)
+            if blown_up:
+                raise blown_up  # its weights are saved, and then set aside
             if scheduled:
                 agenda.saved()
                 if ending or due.stop:

@@ -86,7 +86,7 @@ def _after_divergence(trainer: Trainer, error: Diverged) -> Diverged:
     moved = f" ({counted(len(aside), 'later one')} set aside as checkpoints/STEP.diverged)"
     return Diverged(
         f"the run diverged: {error}, and {kept}{moved * bool(aside)}; lower optim.lr or raise "
-        "optim.warmup_steps"
+        f"optim.warmup_steps{f', with run.dir={folder.name}' * bool(good)}"
     )
 
 

@@ -118,7 +118,7 @@ def set_up(
             if leads and not goes_on:
                 resume.check_ended(folder, request.config, program.compute.dtype, timeline.step)
                 check_named_base(request)
-                resume.keep_retention(folder, request.config)
+                resume.settle(folder, request.config)
             elif leads and request.resumes:
                 _describe(folder, request, info, tokenizer)
         if goes_on:
@@ -146,6 +146,7 @@ def _describe(
     own = {
         "id": folder.info()["id"] if request.resumes else uuid.uuid4().hex[:12],
         "given": resume.given(folder, request.typed),
+        "resumed": resume.resumed(folder) if request.resumes else None,
     }
     files = {name: tokenizer.files.get(name) for name in TOKENIZER_FILES}
     folder.describe(request.saved_config(), info | own, files)
