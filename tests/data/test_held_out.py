@@ -113,3 +113,10 @@ def test_a_cards_test_split_is_evaluated_under_any_name():
         write(f"u/{split}.jsonl")
     Path("u/README.md").write_text(f"---\nconfigs:\n- config_name: a\n  data_files:\n{listed}---\n")
     assert [*map(files, sides("u:train_sft", "u"))] == [[f"u/{split}.jsonl"] for split in splits]
+
+
+def test_the_training_data_itself_can_be_evaluated():
+    write("a.jsonl")
+    shutil.copy("a.jsonl", "copy.jsonl")
+    for name in ("a.jsonl", "copy.jsonl"):
+        assert [*map(files, sides("a.jsonl", name))] == [["a.jsonl"]] * 2

@@ -89,7 +89,8 @@ def test_a_sweeps_page_draws_every_trial_and_the_fit(browser):
 
 def test_a_sweeps_values_are_shown_as_text(browser):
     names = [write_corpus(name, seed=len(name)) for name in ("<b>%{y}.jsonl", "plain.jsonl")]
-    made_up_sweep(lambda _, step: 3 / step, f"data.train={','.join(names)}", "optim.lr=1,2")
+    keys = [f"data.train={','.join(names)}", f"data.eval={write_corpus()}", "optim.lr=1,2"]
+    made_up_sweep(lambda _, step: 3 / step, *keys)
     page, _, faults = open_page(browser, "sweep/report.html", "dark")
     assert names[0] in page.locator("td").all_inner_texts()
     assert page.locator(".xtick text").all_text_contents().count(names[0]) == 2

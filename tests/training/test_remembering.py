@@ -61,6 +61,14 @@ def test_a_given_key_displaces_the_saved_ones_that_would_hide_it(run):
         resume("run.dir=run", "model.preset=gpt2", "run.steps=6")
 
 
+def test_a_remembered_layout_gives_way_to_other_devices_and_a_given_one_does_not():
+    train(*KEYS, "run.dir=run", "run.steps=1", "mesh.ici.tensor=2", devices=2)
+    with pytest.raises(InputError, match="does not fit 1 device"):
+        resume("run.dir=run", "run.steps=2", "mesh.ici.tensor=2")
+    assert resume("run.dir=run", "run.steps=2")["steps"] == 2
+    assert resolved("run.dir=run").mesh.ici.tensor == 2
+
+
 @pytest.mark.parametrize("link", [shutil.copy2, os.link])
 def test_a_copy_trains_on_alone(run, link):
     shutil.copytree("run", "copy", copy_function=link)

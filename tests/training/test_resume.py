@@ -12,6 +12,7 @@ from support import (
     command_json,
     finish,
     rows_of,
+    saved_steps,
     saved_weights,
     start_command,
     train,
@@ -112,10 +113,11 @@ def test_a_kill_during_a_save_leaves_the_only_checkpoint_usable():
     wait_until(frozen_while_saving, process)
     process.kill()
     process.communicate()
-    (whole,) = (int(path.name) for path in Path("run/checkpoints").iterdir() if path.name.isdigit())
+    whole = saved_steps()[-1]
     train(*keys, f"run.steps={whole + 2}")
     assert [row["step"] for row in rows_of("run", "events.jsonl") if row["event"] == "restore"][
         -1
     ] == whole
     assert column("run", "step") == list(range(1, whole + 3))
-    assert [path.name for path in Path("run/checkpoints").iterdir()] == [str(whole + 2)]
+    left = {path.name for path in Path("run/checkpoints").iterdir()}
+    assert left == {"1", str(whole + 2)}  # the two ends

@@ -42,7 +42,7 @@ def launch(
         job = Job(hosts, devices, cores, restarts, min_hosts, health_check)
         if maxtext:  # once, so that the batch stays the same when slices are lost
             settings, _ = translated(settings, output, devices=max(hosts * devices, 1))
-        config = read_request(settings).config
+        config = read_request(settings).laid_out(job.check).running
         result = supervise(settings or [], config, job, output)
         show_next_steps(result, config, output)
         output.result(result)

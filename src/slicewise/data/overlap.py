@@ -14,19 +14,26 @@ from slicewise.spec.errors import InputError
 def kept_apart(trained: list[Part], evaluated: list[Part]) -> list[Part]:
     """The training parts, with no file of `data.eval` and no copy of one.
 
-    Where the two keys name the very same files, the user has asked for the loss on those.
+    Where both keys name just the same files, or copies, the user has asked for the loss on those.
     """
     if not evaluated:
         _refuse_shared_files(trained)
         return trained
-    if _real_files(trained) == _real_files(evaluated):
+    if _real_files(trained) == (theirs := _real_files(evaluated)):
         return trained
     by_size = defaultdict(list)
-    for file in _real_files(evaluated):
+    for file in theirs:
         by_size[file.stat().st_size].append(file)
+    twins = {
+        file: {one for one in by_size[file.stat().st_size] if _same(file, one)}
+        for part in trained
+        for file in part.files
+    }
+    if all(twins.values()) and set().union(*twins.values()) == theirs:
+        return trained
 
     def without(part: Part) -> Part:
-        held = [f for f in part.files if any(_same(f, one) for one in by_size[f.stat().st_size])]
+        held = [file for file in part.files if twins[file]]
         if held and len(held) == len(part.files):
             raise InputError(
                 f"all of {part.name} in data.train is in data.eval too, and would not be held out; "

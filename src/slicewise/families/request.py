@@ -1,7 +1,7 @@
 """What a command asks to train: its own keys, over those that its run folder remembers."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import PurePath
@@ -30,6 +30,7 @@ from slicewise.spec.config_file import (
 from slicewise.spec.errors import InputError
 
 Keys = Mapping[str, Any]
+_LAYOUT = ("mesh.", "compute.microbatches", "compute.interleave")
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,24 @@ class Request:
 
     def with_keys(self, keys: Keys) -> "Request":
         return replace(self, keys=without_nulls(overlay(self.keys, keys)))
+
+    @property
+    def running(self) -> Config:
+        return self.with_keys(self.layout).config
+
+    def laid_out(self, check: Callable[[Config], object]) -> "Request":
+        """A remembered layout that does not pass the `check` on these devices is left out of this
+        start, since a layout never changes what a run computes."""
+        errors = []
+        for prefixes in ((), _LAYOUT, (*_LAYOUT, "optim.accumulate")):
+            left_out = [k for k in self.keys if k.startswith(prefixes) and k not in self.typed]
+            request = replace(self, layout=dict.fromkeys(left_out) | dict(self.layout))
+            try:
+                check(request.running)
+                return request
+            except InputError as error:
+                errors.append(error)
+        raise errors[0]
 
     def saved_config(self) -> Config:
         """As the run folder keeps it: valid from any working folder, and on any day."""

@@ -45,9 +45,10 @@ class Trend:
             limit = min(self._ceiling, self._chance - _LEARNT)
         else:
             limit = max(self._ceiling, self._chance + 1 if streak > 0 else 5 * self._chance)
-        if eval_loss > limit:
+        if eval_loss <= limit:
+            self.good = step
+        elif step >= _PATIENCE_AT_END:  # a step or two at a huge rate is how gradients are compared
             return self._blown_up(f"the run ends with an evaluation loss of {eval_loss:.3g}")
-        self.good = step
         return None
 
     def marks(self) -> Marks:

@@ -36,6 +36,10 @@ class Job:
     min_hosts: int | None = None
     health_check: str | None = None
 
+    def check(self, config: Config) -> None:
+        _check(self)
+        layouts(config, self.hosts, self.hosts, self.devices)
+
 
 def supervise(
     settings: Sequence[str], config: Config, job: Job, terminal: Terminal

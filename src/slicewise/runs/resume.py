@@ -59,12 +59,12 @@ def given(folder: RunFolder, typed: Mapping[str, Any]) -> list[str]:
     return sorted(key for key in {*before, *typed} if typed.get(key, True) is not None)
 
 
-def kept(folder: RunFolder, typed: Collection[str], resumes: bool) -> list[str]:
+def kept(folder: RunFolder, typed: Collection[str], resumes: bool) -> dict[str, Any]:
     """The settings that a start has from an earlier one, of those that it could have changed."""
     usual, own = settings(Config()), settings(folder.config())
     keys = [key for key in folder.info()["given"] if key not in typed]
     keys = [key for key in keys if not (resumes and _FIXED.fullmatch(key))]
-    return [f"{key}={own[key]}" for key in keys if own.get(key) not in (None, usual.get(key))]
+    return {key: own[key] for key in keys if own.get(key) not in (None, usual.get(key))}
 
 
 def resumed(folder: RunFolder) -> dict[str, Any]:

@@ -58,9 +58,6 @@ def set_up(
     if not leads:
         terminal.mute()
 
-    def program_for(request: Request) -> Program:
-        return Program.on(request.with_keys(request.layout).config, found)
-
     def compile_for(program: Program) -> Future[Executables] | None:
         return start_compiling(program) if folder.latest_step < program.config.steps else None
 
@@ -74,7 +71,8 @@ def set_up(
     require_agreement(resume.settings(request.config) | packages | {"run.dir": str(folder.path)})
 
     with together():
-        program, changes = program_for(request), []
+        request = request.laid_out(lambda config: Program.on(config, found))
+        program, changes = Program.on(request.running, found), []
         if leads:
             folder.check_usable()
             changes = resume.check_config(folder, request.config, program.slices)
@@ -92,7 +90,7 @@ def set_up(
         phases["checks"] = time.time()
         request, corpora, train_set, eval_set = _open_data(request, tokenizer, terminal)
         sized &= request.config.data.seq_len == program.config.data.seq_len
-        program = program_for(request)
+        program = Program.on(request.running, found)
         compiling = compiling if sized else compile_for(program)
     phases["data"] = time.time()
     info = _info(program, tokenizer, corpora) | {"base": origin, "packages": packages}
@@ -211,8 +209,12 @@ def _facts(
     facts = {"Run": trainer.folder.name + (f", resumed after step {step:,}" if step else "")}
     if changes:
         facts["Changed"] = "\n".join(changes)
-    if kept := trainer.folder.leads and resume.kept(trainer.folder, request.typed, request.resumes):
-        facts["Kept"] = " ".join(kept)
+    if trainer.folder.leads:
+        kept = resume.kept(trainer.folder, request.typed, request.resumes)
+        unfit = {key for key, value in request.layout.items() if value is None}
+        for label, keys in (("Kept", kept.keys() - unfit), ("Does not fit", kept.keys() & unfit)):
+            if keys:
+                facts[label] = " ".join(f"{key}={kept[key]}" for key in sorted(keys))
     facts |= report.model_facts(config)
     if base := trainer.base:
         facts["From"] = "; ".join([facts["From"], *base.remarks])
