@@ -153,3 +153,10 @@ def test_a_tiktoken_file_gives_the_tokens_that_tiktoken_does(name, newline):
     assert ours.encode([text]) == [theirs.encode(text)]
     assert ours.decode(theirs.encode(text)) == text
     assert (ours.start, ours.end, ours.size) == ([300], [301], 556)
+
+
+@pytest.mark.parametrize("form", ["<s>{}</s>", "<s><s>{}", "{}</s></s>\n", "{}"])
+def test_a_texts_own_start_and_end_tokens_are_not_doubled(form):
+    expected = [*trained_bpe().encode("the fox").ids, 1]
+    Path("a.txt").write_text(form.format("the fox"))
+    assert documents_of("a.txt", tokenizer="tokenizer.json") == [expected]
