@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 from mlperf_support import write_result
-from support import TINY, write_corpus
+from support import TINY, contents, write_corpus
 from sweep_support import invoke
 
 from slicewise.spec.config_file import load_config
@@ -35,12 +35,8 @@ def inputs():
 
 def refused(*words):
     """What the command said, if it left every file as it was."""
-
-    def files():
-        return {file: file.read_bytes() for file in Path().rglob("*") if file.is_file()}
-
-    before, said = files(), invoke(*words, code=2)[1]
-    assert files() == before
+    before, said = contents("."), invoke(*words, code=2)[1]
+    assert contents(".") == before
     return said
 
 

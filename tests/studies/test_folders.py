@@ -7,7 +7,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from support import TINY
+from support import TINY, contents
 from sweep_support import invoke, made_up_sweep
 
 from slicewise.runs.folder import RunFolder
@@ -16,10 +16,6 @@ from slicewise.runs.trials import read_trials
 SMALL = [*TINY, "data.train=synthetic", "run.steps=2"]
 SWEEP = ["sweep", *SMALL, "optim.lr=1,2", "--slurm"]
 SCALE = ["scale", *SMALL, "--hosts", "1,2", "--slurm"]
-
-
-def contents(folder):
-    return {file: file.read_bytes() for file in Path(folder).rglob("*") if file.is_file()}
 
 
 def submitted(script):
@@ -50,7 +46,7 @@ def test_a_folder_with_someone_elses_file_is_refused(words, name, text):
     Path("study").mkdir()
     Path("study", name).write_text(text)
     assert f"study/{name}" in invoke(*words, "run.dir=study", code=2)[1]
-    assert contents("study") == {Path("study", name): text.encode()}
+    assert contents("study") == {name: text.encode()}
 
 
 @pytest.mark.parametrize(

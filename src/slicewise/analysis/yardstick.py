@@ -9,7 +9,7 @@ from typing import Any
 
 from slicewise.analysis.unknown import Maybe, Unknown
 from slicewise.runs.trials import Trial
-from slicewise.spec.config import DataConfig
+from slicewise.spec.config import DataConfig, names_in
 
 
 @dataclass(frozen=True)
@@ -97,7 +97,7 @@ def _shares(data: DataConfig) -> dict[tuple[str, ...], float]:
     if isinstance(source, dict):
         total = sum(source.values())
         return {(_path(name),): weight / total for name, weight in source.items()}
-    names = [_path(name) for name in ([source] if isinstance(source, str) else source)]
+    names = [_path(name) for name in names_in(source)]
     # What is held out from a list depends on its order.
     return {tuple(sorted(names) if data.eval else names): 1.0}
 

@@ -48,7 +48,7 @@ def evaluate(
         from slicewise.data.sources import find_parts
         from slicewise.families.source import Trained, open_source
         from slicewise.report.training import example_facts, skipped_facts
-        from slicewise.spec.config_file import load_config
+        from slicewise.spec.config_file import load_config, without_nulls
 
         source = open_source(path)
         if not source.tokenizer:
@@ -59,7 +59,7 @@ def evaluate(
             keys = source.config.data.model_dump(include={"seq_len", "cache", *fields})
         given = {"field": field, "prompt_field": prompt_field, "seq_len": seq_len}
         given |= {"chat_template": chat_template, "overlong": overlong}
-        keys |= {key: value for key, value in given.items() if value is not None}
+        keys |= without_nulls(given)
         sections = {
             "model": source.model.model_dump(),
             "data": keys | {"tokenizer": source.tokenizer},

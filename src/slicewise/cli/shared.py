@@ -86,10 +86,11 @@ def read_request(settings: list[str] | None) -> "Request":
 
 def read_config(settings: list[str] | None) -> "Config":
     """The same, for a command that does not train, and so has no default folder."""
+    from slicewise.families.request import resolve_run
     from slicewise.families.resolve import read_settings, resolve_config
 
     typed = read_settings(*split_settings(settings))
-    return read_request(settings).config if typed.get("run.dir") else resolve_config(typed)
+    return resolve_run(typed).config if typed.get("run.dir") else resolve_config(typed)
 
 
 class Command(TyperCommand):

@@ -9,6 +9,7 @@ from slicewise.data.rendering import Message
 from slicewise.data.sandbox import Template
 from slicewise.data.tokenizer import TEMPLATE, Tokenizer
 from slicewise.files.places import locate
+from slicewise.spec.config_file import without_nulls
 from slicewise.spec.errors import InputError
 
 MEDIA = ("image", "images", "audio", "audios", "video", "videos")
@@ -66,6 +67,7 @@ def as_messages(value: Any) -> list[Message]:
     """
     if not isinstance(value, list) or not all(isinstance(one, dict) for one in value):
         raise InputError('a chat should be a list such as [{"role": "user", "content": "Hi"}]')
+    # A file that was once a table gives each object the keys of all the others, as nulls.
     messages = [_message(without_nulls(one)) for one in value]
     if any(one.get("function_call") for one in value):  # OpenAI's older form of tool use
         return [one | {"role": "tool"} if one["role"] == "function" else one for one in messages]
@@ -96,11 +98,6 @@ def parsed(value: Any) -> Any:
         return json.loads(value) if isinstance(value, str) else value
     except (ValueError, RecursionError):
         return value
-
-
-def without_nulls(fields: Message) -> Message:
-    """A file that was once a table gives each object the keys of all the others, as nulls."""
-    return {key: value for key, value in fields.items() if value is not None}
 
 
 def _message(message: Message) -> Message:

@@ -2,9 +2,10 @@
 
 from typing import Any
 
-from slicewise.data.chat import MEDIA, is_trained, parsed, without_nulls
+from slicewise.data.chat import MEDIA, is_trained, parsed
 from slicewise.data.readers import Row
 from slicewise.data.rendering import SYSTEM_ROLES, Message
+from slicewise.spec.config_file import without_nulls
 from slicewise.spec.errors import InputError
 
 _SYSTEM = ("system", "system_prompt", "system_message")

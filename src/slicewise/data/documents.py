@@ -25,6 +25,15 @@ class Piece(NamedTuple):
     last: bool
 
 
+def unmarked(text: str, start: str = "", end: str = "") -> str:
+    """Without the copies of a start token that it begins with, or of an end token at its end."""
+    while start and text.lstrip().startswith(start):
+        text = text.lstrip().removeprefix(start)
+    while end and text.rstrip().endswith(end):
+        text = text.rstrip().removesuffix(end)
+    return text
+
+
 class Documents:
     def __init__(self, data: DataConfig, tokenizer: Tokenizer) -> None:
         self._field, self._tokenizer = data.field, tokenizer
@@ -61,11 +70,7 @@ class Documents:
 
     def _unmarked(self, piece: Piece) -> Piece:
         """Without start and end tokens of its own, since every document is given one of each."""
-        text, start, end = piece.text, self._start, self._end
-        while piece.first and start and text.lstrip().startswith(start):
-            text = text.lstrip().removeprefix(start)
-        while piece.last and end and text.rstrip().endswith(end):
-            text = text.rstrip().removesuffix(end)
+        text = unmarked(piece.text, self._start * piece.first, self._end * piece.last)
         return piece if text is piece.text else piece._replace(text=text)
 
     def _text(self, row: Row) -> str:

@@ -49,8 +49,7 @@ def held_end(store: TokenStore) -> list[Range]:
     """With `data.version` 1: the store's end, from the start of a document if one is near."""
     size = _size(store.tokens)
     cut, reach = store.tokens - size, size // 2
-    starts = np.flatnonzero(store.read(cut - reach, cut + reach)[1]) - reach
-    return [(cut + int(min(starts, key=abs, default=0)), store.tokens)]
+    return [(_nearest_start(store, cut, cut - reach, cut + reach), store.tokens)]
 
 
 def held_last_examples(edges: np.ndarray) -> list[Range]:
@@ -65,11 +64,13 @@ def _size(tokens: int) -> int:
 
 def _piece(store: TokenStore, place: int, size: int) -> Range:
     """Each end moves to the start of a document, if one is within half the size."""
+    reach = (size - 1) // 2
+    start = _nearest_start(store, place, place - reach, place + reach + 1)
+    stop = start + size
+    return start, _nearest_start(store, stop, stop - reach, stop + reach + 1)
 
-    def snapped(token: int) -> int:
-        reach = (size - 1) // 2
-        starts = np.flatnonzero(store.read(token - reach, token + reach + 1)[1]) - reach
-        return token + int(min(starts, key=abs, default=0))
 
-    start = snapped(place)
-    return start, snapped(start + size)
+def _nearest_start(store: TokenStore, token: int, low: int, high: int) -> int:
+    """Of a document in that range, or else the token itself."""
+    distances = np.flatnonzero(store.read(low, high)[1]) + low - token
+    return token + int(min(distances, key=abs, default=0))

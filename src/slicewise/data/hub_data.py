@@ -69,13 +69,10 @@ def data_set_files(name: str) -> list[Path]:
     else:
         inside, words = f"{subset}/" * bool(subset), WORDS.get(split, split)
         named = [f"{inside}**/*{one}*{below}" for one in words.split("|") for below in ("", "/**")]
-        files = {key: file for key, file in fetch(named).items() if _says(split, key)}
+        own = re.compile(rf"(^|[-._ /\d])({words})[-._ /\d]")
+        files = {key: file for key, file in fetch(named).items() if own.search(key)}
         files = files or (fetch([f"{inside}**"]) if split == "train" else {})
     return sorted(file for file in files.values() if file.is_file())
-
-
-def _says(split: str, name: str) -> bool:
-    return bool(re.search(rf"(^|[-._ /\d])({WORDS.get(split, split)})[-._ /\d]", name))
 
 
 def _listed(card: Path | None, name: str, subset: str) -> dict[str, list[str]]:

@@ -14,9 +14,9 @@ from slicewise.data.hub_data import data_set_files, is_data_set, with_split
 from slicewise.data.splits import one_split
 from slicewise.files.bucket import BucketPath
 from slicewise.files.places import Place, files_in, in_bucket, is_file, locate
+from slicewise.spec.config import Source, names_in
 from slicewise.spec.errors import InputError
 
-Source = str | list[str] | dict[str, float]
 BUILT_IN = ("stdlib", "synthetic")
 
 # What lies beside data in a downloaded folder, without being data.
@@ -74,10 +74,6 @@ def find_parts(
     if isinstance(source, dict):
         return [part([name], weight) for name, weight in source.items()]
     return [part(names_in(source), 1.0)]
-
-
-def names_in(source: Source) -> list[str]:
-    return [source] if isinstance(source, str) else list(source)
 
 
 def renamed(source: Source, rename: Callable[[str], str]) -> Source:

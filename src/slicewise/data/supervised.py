@@ -10,6 +10,7 @@ import numpy as np
 from slicewise.data import columns
 from slicewise.data.chat import as_messages, parsed
 from slicewise.data.chat_encoder import ChatEncoder
+from slicewise.data.documents import unmarked
 from slicewise.data.readers import DataFile, Row, open_data
 from slicewise.data.rendering import ESCAPE
 from slicewise.data.sandbox import Template
@@ -117,9 +118,6 @@ class Supervised:
                 "the tokenizer has no end token, so the model would never stop; name an "
                 "eos_token in its tokenizer_config.json"
             )
-        while start and prompt.lstrip().startswith(start):
-            prompt = prompt.lstrip().removeprefix(start)
-        while answer.rstrip().endswith(end):
-            answer = answer.rstrip().removesuffix(end)
-        text = prompt + answer + end
+        prompt = unmarked(prompt, start=start)
+        text = prompt + unmarked(answer, end=end) + end
         return Rendered(text, [(len(prompt), len(text))], self._tokenizer.start)

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from slicewise.data.tokenizer import Bytes, Tokenizer, load_tokenizer
+from slicewise.data.tokenizer import Tokenizer, load_tokenizer
 from slicewise.families.source import Source, Trained
 from slicewise.spec.config import Config
 from slicewise.spec.errors import InputError
@@ -40,7 +40,7 @@ def check_intent(
 
 def _moved_token(old: Tokenizer, new: Tokenizer) -> str | None:
     """Special tokens may be added or renamed, as they are for a chat model."""
-    if old.fingerprint == new.fingerprint or (isinstance(old, Bytes) and isinstance(new, Bytes)):
+    if old.fingerprint == new.fingerprint:
         return None
     before, after = old.portable.model, new.portable.model
     special = {*before.get_added_tokens_decoder(), *after.get_added_tokens_decoder()}

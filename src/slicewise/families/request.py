@@ -11,14 +11,14 @@ from slicewise.data.corpus import Corpus, length_for, tokenizer_for, with_vocabu
 from slicewise.data.datasets import EvalSet
 from slicewise.data.hub import unpinned
 from slicewise.data.hub_data import pinned_data_set
-from slicewise.data.sources import absolute, names_in, renamed
+from slicewise.data.sources import absolute, renamed
 from slicewise.data.tokenizer import TEMPLATE, Tokenizer
 from slicewise.families.resolve import base_defaults, config_on, open_base, read_settings
 from slicewise.families.source import Source, Trained, adapted_step
 from slicewise.files.places import in_bucket, is_file, locate
 from slicewise.runs import resume
 from slicewise.runs.folder import RunFolder
-from slicewise.spec.config import Config
+from slicewise.spec.config import Config, names_in
 from slicewise.spec.config_file import (
     SOURCES,
     ConfigSource,
@@ -53,9 +53,10 @@ class Request:
         return RunFolder(self.keys["run.dir"])
 
     def with_keys(self, keys: Keys) -> "Request":
-        return replace(self, keys=without_nulls(overlay(self.keys, keys)))
+        changed = without_nulls(overlay(self.keys, keys))
+        return self if changed == self.keys else replace(self, keys=changed)
 
-    @property
+    @cached_property
     def running(self) -> Config:
         return self.with_keys(self.layout).config
 

@@ -36,8 +36,11 @@ class Job:
     min_hosts: int | None = None
     health_check: str | None = None
 
-    def check(self, config: Config) -> None:
+    def __post_init__(self) -> None:
         _check(self)
+
+    def check(self, config: Config) -> None:
+        """Refuse a layout that does not fit all of the hosts."""
         layouts(config, self.hosts, self.hosts, self.devices)
 
 
@@ -51,7 +54,6 @@ def supervise(
 
 class _Supervisor:
     def __init__(self, config: Config, job: Job, terminal: Terminal, stop: StopRequest) -> None:
-        _check(job)
         self._job, self._terminal, self._stop, self._cores = job, terminal, stop, _cores(job)
         self._layouts = layouts(config, job.hosts, job.min_hosts or job.hosts, job.devices)
         self._slices = Slices(job.hosts, [*self._layouts], job.health_check)

@@ -19,13 +19,13 @@ from slicewise.planning.measured import corrections
 from slicewise.planning.question import Question
 from slicewise.planning.search import Keys, Search, with_keys
 from slicewise.planning.verify import compile_layout
+from slicewise.spec import limits
 from slicewise.spec.cluster import tori
 from slicewise.spec.config import Config
 from slicewise.spec.config_file import flatten, given_keys, nested
 from slicewise.spec.errors import InputError
 from slicewise.spec.mesh import divisors
 from slicewise.spec.parameters import parameter_count
-from slicewise.spec.section import MOST_SIZE
 
 _TOKENS_A_DEVICE = 8192  # in a batch that is the planner's to choose
 _OTHER_BATCHES = (4, 2, 1 / 2, 1 / 4, 1 / 8, 1 / 16, 1 / 32, 1 / 64)  # times that
@@ -114,11 +114,11 @@ def _searches(plan: Plan, cluster: Cluster, precision: Keys) -> list[tuple[Searc
     chips idle, or the critical batch size says what a larger one costs."""
     data, fixed, critical = plan.config.data, plan.given.fixed, plan.given.critical
     unit = cluster.devices * cluster.slices * plan.config.optim.accumulate
-    usual = unit * max(min(_TOKENS_A_DEVICE // data.seq_len, MOST_SIZE // unit), 1)
+    usual = unit * max(min(_TOKENS_A_DEVICE // data.seq_len, limits.SIZE // unit), 1)
     if cluster.is_cpu:
         usual = data.batch_size + -data.batch_size % unit
     sizes = [usual, *(int(usual * times) for times in _OTHER_BATCHES if critical)]
-    sizes = [size for size in dict.fromkeys(sizes) if 0 < size <= MOST_SIZE]
+    sizes = [size for size in dict.fromkeys(sizes) if 0 < size <= limits.SIZE]
     options = [{"data.batch_size": size} | precision for size in sizes]
     if "data.batch_size" in fixed or not sizes or (data.batch_size % unit == 0 and not critical):
         options = [precision]

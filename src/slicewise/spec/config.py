@@ -7,9 +7,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
+from slicewise.spec import limits
 from slicewise.spec.model import ModelConfig
 from slicewise.spec.section import (
-    MOST_SIZE,
     AnyCase,
     Count,
     Decay,
@@ -74,6 +74,10 @@ def _weight(path: str, weight: Any) -> float:
 Source = Annotated[str | list[str] | dict[str, float], BeforeValidator(_source)]
 
 
+def names_in(source: Source) -> list[str]:
+    return [source] if isinstance(source, str) else list(source)
+
+
 class DataConfig(Section):
     """What is trained on, and in what batches. See [Data](data.md)."""
 
@@ -108,7 +112,7 @@ class DataConfig(Section):
 
     @property
     def is_synthetic(self) -> bool:
-        return ([self.train] if isinstance(self.train, str) else [*self.train]) == ["synthetic"]
+        return names_in(self.train) == ["synthetic"]
 
     @property
     def ramp(self) -> list[tuple[int, int]]:
@@ -195,7 +199,7 @@ def _targets(value: Any) -> Any:
 class LoraConfig(Section):
     """Train adapters in place of a loaded model's weights. See [LoRA](models.md#lora)."""
 
-    rank: Annotated[Whole, Field(le=MOST_SIZE)] = 0
+    rank: Annotated[Whole, Field(le=limits.SIZE)] = 0
     """0 trains the whole model."""
     alpha: Positive | None = None
     """An adapter is scaled by `alpha / rank`. By default 2 x `rank`."""
@@ -209,9 +213,9 @@ class LoraConfig(Section):
 
 
 def _degree(value: int) -> int:
-    if not 1 <= value <= MOST_SIZE and value != -1:
+    if not 1 <= value <= limits.SIZE and value != -1:
         raise ValueError(
-            f"must be 1 or more, up to {MOST_SIZE:,}, or -1 for the devices that are left"
+            f"must be 1 or more, up to {limits.SIZE:,}, or -1 for the devices that are left"
         )
     return value
 

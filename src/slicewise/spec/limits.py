@@ -11,6 +11,7 @@ CONFIG = 4 * MIB
 CONFIG_VALUES = 100_000  # with every alias written out
 CONFIG_DEPTH = 20
 LAYERS = 10_000  # the parameter table lists each
+SIZE = 2**24  # of an array's axis, or a mesh's
 TENSOR_HEADER = 32 * MIB
 TEMPLATE_SECONDS = 5  # of CPU time, for one conversation
 TEMPLATE_MEMORY = 1024 * MIB

@@ -10,7 +10,6 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from slicewise.spec import limits
 from slicewise.spec.presets import PRESETS
 from slicewise.spec.section import (
-    MOST_SIZE,
     AnyCase,
     Count,
     NonNegative,
@@ -83,13 +82,13 @@ class ModelConfig(Section):
     """Three matrices, as in SwiGLU, in place of two."""
     mlp_width: Size = Field(default_factory=_default_mlp_width)
     """Its hidden size. By default 8/3 x `width` up to a multiple of 64, or 4 x if not gated."""
-    experts: Annotated[Whole, Field(le=MOST_SIZE)] = 0
+    experts: Annotated[Whole, Field(le=limits.SIZE)] = 0
     """In each sparse layer; 0 for a dense model."""
     experts_per_token: Count = Field(default_factory=lambda model: min(model["experts"] or 2, 2))
     """How many the router chooses. By default 2."""
     expert_width: Size = Field(default_factory=lambda model: model["mlp_width"])
     """Of an expert's MLP, which has no biases. By default `mlp_width`."""
-    shared_experts: Annotated[Whole, Field(le=MOST_SIZE)] = 0
+    shared_experts: Annotated[Whole, Field(le=limits.SIZE)] = 0
     """Further experts, which every token goes through."""
     experts_every: Count = 1
     """Every n-th layer is sparse."""

@@ -6,6 +6,8 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
+from slicewise.spec import limits
+
 
 class Section(BaseModel):
     """Frozen, so that a section can be a static argument of a compiled function.
@@ -43,12 +45,9 @@ def listed(value: Any) -> Any:
     return re.findall(r"[^\s,\[\]]+", str(value)) if isinstance(value, str | int) else value
 
 
-MOST_SIZE = 2**24
 Whole = Annotated[int, Field(ge=0, le=10**18), BeforeValidator(_whole_number)]
 Count = Annotated[int, Field(ge=1, le=10**18), BeforeValidator(_whole_number)]
-Size = Annotated[
-    int, Field(ge=1, le=MOST_SIZE), BeforeValidator(_whole_number)
-]  # of an array's axis
+Size = Annotated[int, Field(ge=1, le=limits.SIZE), BeforeValidator(_whole_number)]
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 Fraction = Annotated[float, Field(ge=0, le=1)]

@@ -62,11 +62,12 @@ class Checkpoints:
                     self._saved.set_aside(step, "damaged")
                     folder.record("damage", step=step, error=damage)
                 self._saved.remove_drafts(self.latest)
-        self.good = self.marks().good  # the newest step whose weights led to an ordinary loss
+        self.good = 0  # the newest step whose weights led to an ordinary loss, as the run tells it
+        gather(None)
 
-    def marks(self, step: int | None = None) -> Marks:
-        """A step's, by default the newest's."""
-        step = self.latest if step is None else step
+    def marks(self) -> Marks:
+        """Those of the newest step."""
+        step = self.latest
         own = self._saved.marks()[step] if step and self._folder.leads else Marks(good=0)
         return Marks(*gather(own)[0])
 

@@ -6,7 +6,6 @@ from typing import Any
 
 from slicewise.analysis.study import Study, study
 from slicewise.families.request import new_request
-from slicewise.families.resolve import resolve_config
 from slicewise.launch.supervisor import Job, supervise
 from slicewise.planning.measured import add_predictions
 from slicewise.report.analysis import as_document
@@ -49,12 +48,13 @@ def scale(
         raise InputError("compute.executable suits one count of hosts only; leave it out")
     if not keys.keys() & {"run.steps", "run.tokens", "eval.target_loss"}:
         keys["run.steps"] = _STEPS
-    base, top = resolve_config(keys), study_folder(keys.get("run.dir", "runs/scale"))
+    request = new_request(keys)
+    base, top = request.config, study_folder(keys.get("run.dir", "runs/scale"))
     page, configs, grown = study_output(top, "report.html", PAGE), {}, {}
     for hosts in counts:
         with blamed_on(counted(hosts, "host")):
             grown[hosts] = {} if strong else _grown_batch(base, counts[0], hosts)
-            config = resolve_config(keys, grown[hosts])
+            config = request.with_keys(grown[hosts]).config
             if not slurm:  # where the devices and the slices are the cluster's
                 mesh_shape(config, hosts * devices, config.mesh.slices or hosts)
     # Every run gives its hosts equally many cores, or the smaller ones would have the advantage.
@@ -65,7 +65,7 @@ def scale(
             "they take turns, and the scaling says little of a real cluster."
         )
         terminal.paragraph(problems[0])
-    inputs = read_inputs(new_request(keys), terminal.progress)
+    inputs = read_inputs(request, terminal.progress)
     # Times compare only within one study, so a change of any setting starts another.
     key = digest(base, [*inputs.fingerprints, repr((counts[0], devices, slurm, cores))])
     folder, jobs = RunFolder(top.path / f"{'strong' if strong else 'weak'}_{key}"), []
@@ -75,10 +75,11 @@ def scale(
     scripts = {name: JobScript(folder, name, f"{name}.yaml") for name in files if slurm}
     # A study that has begun keeps its data's version, so that all runs are scored on one text.
     begun = [run.trained_config().data.version for run in runs.values() if run.has_steps]
-    keys |= inputs.keys | {"data.version": min(begun, default=base.data.version)}
+    settled = inputs.keys | {"data.version": min(begun, default=base.data.version)}
     with folder.locked():
         for hosts, name in left.items():
-            configs[hosts] = resolve_config(keys, grown[hosts] | {"run.dir": str(runs[hosts].path)})
+            own = settled | grown[hosts] | {"run.dir": str(runs[hosts].path)}
+            configs[hosts] = request.with_keys(own).config
             files[name].write(dump_config(configs[hosts]))
         for hosts, name in left.items():
             if slurm:

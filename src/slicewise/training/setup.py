@@ -90,7 +90,8 @@ def set_up(
         phases["checks"] = time.time()
         request, corpora, train_set, eval_set = _open_data(request, tokenizer, terminal)
         sized &= request.config.data.seq_len == program.config.data.seq_len
-        program = Program.on(request.running, found)
+        if request.running != program.config:  # or it keeps the shapes that it has traced
+            program = Program.on(request.running, found)
         compiling = compiling if sized else compile_for(program)
     phases["data"] = time.time()
     info = _info(program, tokenizer, corpora) | {"base": origin, "packages": packages}
