@@ -68,7 +68,8 @@ def data_facts(
         lines.append(f"{share}{part.name}: {'random tokens, never repeated' if endless else size}")
     tokens = f"{amount(sum(span.tokens for span in evaluation.spans))} tokens"
     if len(corpora) == 1:
-        evaluated = f"{tokens} held out from all over the data, since data.eval is not set"
+        place = "the end of" if config.data.version == 1 else "all over"
+        evaluated = f"{tokens} held out from {place} the data, since data.eval is not set"
     else:
         evaluated = f"{', '.join(part.name for part in corpora[1].parts)}: {tokens}, each once"
         if {*corpora[0].stores} & {*corpora[1].stores}:

@@ -138,8 +138,8 @@ def check_data(folder: RunFolder, config: Config, fingerprints: dict[str, Any]) 
             changed = f"the contents of data.{key}={getattr(before, key)} have changed"
             if before.version == 1 and key != "tokenizer" and before.field != "text":
                 changed += (
-                    ", or release 1 left out parts of its chats and that token store is gone (a "
-                    "new run can start from these weights, with model.load)"
+                    ", or version 0.1.0 left out parts of its chats and that token store is gone "
+                    "(a new run can start from these weights, with model.load)"
                 )
             _refuse(folder, [changed])
 

@@ -334,8 +334,8 @@ class EvalConfig(Section):
     """A run evaluates at its end, and on the way."""
 
     every: Whole = 1000
-    """In steps; 0 for only at the end. By default 1,000; with a target or a loaded model, at
-    most 5% of the steps."""
+    """In steps; 0 for only at the end. By default 1,000; with a target, at most 5% of the steps,
+    and for a loaded model [5 to 25%](models.md#fine-tuning)."""
     target_loss: Positive | None = None
     """Stop at this evaluation loss."""
 
