@@ -17,28 +17,36 @@ def compile_layer(experts, device):
     import jax
     import jax.numpy as jnp
 
-    from slicewise.model import blocks
     from slicewise.model.layer import Layer, Rows
-    from slicewise.model.router import no_routing
-    from slicewise.parallel.kernels import choose_compute
     from slicewise.parallel.mesh import inference_mesh
+    from slicewise.parallel.platforms import hardware_of
     from slicewise.parallel.sharding import described
+    from slicewise.spec.blocks import BLOCKS
     from slicewise.spec.config import ComputeConfig
+    from slicewise.spec.kernels import choose_compute
     from slicewise.spec.model import ModelConfig
-    from slicewise.spec.parameters import BLOCKS
 
     keys = {"width": WIDTH, "expert_width": EXPERT_WIDTH, "experts_per_token": CHOSEN}
     model = ModelConfig(layers=1, experts=experts, **keys)
-    compute, mesh = choose_compute(ComputeConfig(), device, model), inference_mesh(model, [device])
+    compute, mesh = (
+        choose_compute(ComputeConfig(), hardware_of(device), model),
+        inference_mesh(model, [device]),
+    )
 
     def loss(x, weights):
         ones = jnp.ones(x.shape[:2], int)
         layer = Layer(
-            model, compute, weights, 0, Rows(ones, ones, ones, []), None, no_routing(model)
+            model,
+            compute,
+            model.kinds[0],
+            0,
+            {"experts": weights},
+            Rows(ones, ones, ones > 0),
+            None,
         )
-        return jnp.square(blocks.experts(x, layer)).sum() + layer.routing.balance
+        return jnp.square(layer.run("experts", x)).sum() + layer.logs.losses["balance_loss"]
 
-    table = BLOCKS["experts"](model)
+    table = BLOCKS["experts"].parameters(model)
     like = (
         described(mesh, ("batch", None, None), (8, TOKENS // 8, WIDTH), compute.dtype),
         {name: described(mesh, one.axes, one.shape, "float32") for name, one in table.items()},

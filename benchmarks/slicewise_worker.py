@@ -20,7 +20,9 @@ def main() -> None:
     from slicewise.parallel.mesh import batch_reader
     from slicewise.spec.config_file import load_config
     from slicewise.spec.parameters import parameter_count
+    from slicewise.training.executables import compile_train_step
     from slicewise.training.program import Program
+    from slicewise.training.state import initial_state
     from slicewise.training.step import Controls
 
     config = load_config(json.loads(sys.argv[1]), [f"compute.quantize={sys.argv[2]}"])
@@ -30,7 +32,7 @@ def main() -> None:
         TrainSet([span], Mixture([1]), config.data.seq_len, 0).batch, program.batch
     )
     with jax.set_mesh(program.mesh):
-        step, state = program.compile(), jax.block_until_ready(program.memory.initial_state(None))
+        step, state = compile_train_step(program), jax.block_until_ready(initial_state(program))
         return_free_memory()
         name = f"Slicewise, jax {jax.__version__}, {program.compute.precision}"
         facts = {

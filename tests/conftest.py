@@ -31,3 +31,21 @@ def pytest_addoption(parser):
 def own_folders(tmp_path, monkeypatch):
     monkeypatch.setenv("SLICEWISE_CACHE", str(tmp_path / "cache"))
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def own_plugins(monkeypatch):
+    """What a test registers is gone after it."""
+    from slicewise.families.catalogue import FAMILIES
+    from slicewise.spec import plugins
+    from slicewise.spec.objectives import REGISTRIES
+
+    registries = (FAMILIES, *REGISTRIES.values())
+    for registry in registries:
+        monkeypatch.setattr(registry, "_added", {})
+    monkeypatch.setattr(plugins, "_files", [])
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    yield
+    if any(registry._added for registry in registries):
+        plugins._import_packages.cache_clear()
+        jax.clear_caches()

@@ -14,19 +14,19 @@ from slicewise.parallel.backend import restart_with_huge_pages
 
 def before_steps(patch, change):
     """Pass the state through `change(call, state)` on its way into each step."""
-    from slicewise.training.trainer import Trainer
+    from slicewise.training import loop
 
-    compiled = Trainer.compiled
+    compiled = loop._compiled
 
-    def changed(trainer):
-        found, calls = compiled(trainer), itertools.count(1)
+    def changed(run):
+        found, calls = compiled(run), itertools.count(1)
         steps = {
-            size: lambda state, *inputs, step=step: step(change(next(calls), state), *inputs)
-            for size, step in found.steps.items()
+            name: lambda state, *inputs, step=step: step(change(next(calls), state), *inputs)
+            for name, step in found.by_name.items()
         }
-        return replace(found, steps=steps)
+        return replace(found, by_name=steps)
 
-    patch(Trainer, "compiled", changed)
+    patch(loop, "_compiled", changed)
 
 
 def change_replica(state, device):

@@ -62,9 +62,9 @@ def loss_and_gradients(weights, batch, model):
                 own = segments == segment
                 scores = logits(weights, batch.tokens[row, own], model)
                 picked = jax.nn.log_softmax(scores)[np.arange(own.sum()), batch.targets[row, own]]
-                nats -= (picked * batch.counted[row, own]).sum()
-                penalty += (jax.nn.logsumexp(scores, -1) ** 2 * batch.counted[row, own]).sum()
-        return (nats + model.z_loss * penalty) / batch.counted.sum(), nats / batch.counted.sum()
+                nats -= (picked * batch.loss_mask[row, own]).sum()
+                penalty += (jax.nn.logsumexp(scores, -1) ** 2 * batch.loss_mask[row, own]).sum()
+        return (nats + model.z_loss * penalty) / batch.loss_mask.sum(), nats / batch.loss_mask.sum()
 
     gradients, loss = jax.jit(jax.grad(objective, has_aux=True))(weights)
     return loss, gradients

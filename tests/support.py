@@ -8,6 +8,8 @@ import sys
 import tempfile
 import time
 from contextlib import nullcontext
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import jax
@@ -21,8 +23,12 @@ from slicewise.data.store import StoreWriter, Tokens, TokenStore
 from slicewise.parallel.mesh import make_mesh
 from slicewise.parallel.sharding import described
 from slicewise.spec.axes import MESH_AXES
-from slicewise.spec.config import DataConfig
+from slicewise.spec.config import DataConfig, LoraConfig, ObjectiveConfig
+from slicewise.spec.kernels import KERNELS
 from slicewise.spec.parameters import parameter_table
+from slicewise.training.gradients import sums_and_gradients
+from slicewise.training.objective import objective_sums
+from slicewise.training.step import with_seeds
 
 ROOT = Path(__file__).parents[1]
 TINY = [
@@ -113,6 +119,28 @@ def on_mesh(mesh, model, weights, batch):
     table = parameter_table(model)
     weights = {path: placed(mesh, weights[path], *table[path].axes) for path in table}
     return weights, jax.tree.map(lambda x: placed(mesh, x, "examples", None), batch)
+
+
+def gradients_of(model, compute, parts=1, noise=False, objective=None):
+    """A function from weights and a batch to the sums, the gradients and their spread."""
+    sums = partial(
+        objective_sums,
+        objective=objective or ObjectiveConfig(),
+        model=model,
+        lora=LoraConfig(),
+        compute=compute,
+        frozen_models={},
+    )
+
+    def step(weights, batch):
+        return sums_and_gradients(sums, weights, {}, with_seeds(batch, 0), parts, noise)
+
+    return jax.jit(step)
+
+
+def change_kernels(monkeypatch, **fields):
+    """In the CPU's row of the kernel table."""
+    monkeypatch.setitem(KERNELS, "cpu", replace(KERNELS["cpu"], **fields))
 
 
 def assert_close(actual, expected, tolerance=1e-5):

@@ -8,7 +8,7 @@ from support import ROOT, column, train, write_corpus
 
 from slicewise import InputError, load
 from slicewise.extend import register_block
-from slicewise.spec import registry
+from slicewise.spec import plugins
 
 
 @pytest.fixture
@@ -17,8 +17,7 @@ def plugin(monkeypatch):
     install = ["pip", "install", "-q", "--target", "site", ROOT / "examples/plugin"]
     subprocess.run([sys.executable, "-m", *install], check=True)
     monkeypatch.syspath_prepend("site")
-    monkeypatch.setattr(registry, "_ADDED", {kind: {} for kind in registry._ADDED})
-    registry._import_plugins.cache_clear()
+    plugins._import_packages.cache_clear()
 
 
 @pytest.mark.slow

@@ -20,7 +20,6 @@ import slicewise
 from slicewise.cli.app import app
 from slicewise.cli.shared import split_settings
 from slicewise.parallel import topology
-from slicewise.spec import registry
 from slicewise.spec.config_file import KEYS, load_config
 from slicewise.spec.yaml_file import RECIPES
 from slicewise.studies.grid import read_grid
@@ -75,8 +74,7 @@ def check_config(source, overrides):
 
 
 @pytest.fixture
-def plugin(monkeypatch):
-    monkeypatch.setattr(registry, "_ADDED", {kind: {} for kind in registry._ADDED})
+def plugin():
     runpy.run_path(ROOT / "examples/plugin/slicewise_example_plugin.py")
 
 

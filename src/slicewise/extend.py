@@ -1,46 +1,98 @@
-"""The public way to add a block, an optimizer or a family. See docs/porting.md."""
+"""The public way to add a block, an objective, an optimizer or a family. See docs/porting.md."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
-from slicewise.families.catalogue import BUILT_IN
+from slicewise.data.batch import Batch, Batches
+from slicewise.families.catalogue import FAMILIES
 from slicewise.families.family import Family
-from slicewise.spec.config import OPTIMIZERS, OptimConfig
+from slicewise.spec.blocks import BLOCKS, OPTIONAL_AXES, Block, Parameter, State
+from slicewise.spec.config import Config, OptimConfig
 from slicewise.spec.errors import InputError
 from slicewise.spec.model import ModelConfig
-from slicewise.spec.parameters import BLOCKS, Parameter
-from slicewise.spec.registry import Kind, register
+from slicewise.spec.objectives import OBJECTIVES, OPTIMIZERS, Mean, Objective, Optimizer
+from slicewise.spec.section import OpenSection, Options
 
-__all__ = ["Family", "Parameter", "register_block", "register_family", "register_optimizer"]
+__all__ = [
+    "Batch",
+    "Batches",
+    "Family",
+    "Mean",
+    "Options",
+    "Parameter",
+    "State",
+    "register_block",
+    "register_family",
+    "register_objective",
+    "register_optimizer",
+]
 
 
 def register_block(
     name: str,
     parameters: Callable[[ModelConfig], Mapping[str, Parameter]],
     apply: Callable[[Any, Any], Any],
+    *,
+    options: type[Options] | None = None,
+    attends: bool | Callable[[ModelConfig], tuple[int, int, int]] | None = None,
+    state: Callable[[ModelConfig], Mapping[str, State]] | None = None,
+    update: Callable[[Any, Any, ModelConfig], Mapping[str, Any]] | None = None,
+    flops: Callable[[ModelConfig], float] | None = None,
+    memory: Callable[[ModelConfig], float] | None = None,
+    mesh_axes: Collection[str] | None = None,
 ) -> None:
-    """For `model.attention_block` or `model.mlp_block`.
+    """For `model.attention_block`, `model.mlp_block` or `model.layer_kinds`.
 
     `parameters(model)` describes one layer's weights. `apply(x, layer)` takes and returns
     [batch, seq, width].
     """
-    _add("block", name, (parameters, apply), BLOCKS)
+    if not set(mesh_axes or ()) <= set(OPTIONAL_AXES):
+        raise InputError(f"mesh_axes of {name} must be a list of any of {', '.join(OPTIONAL_AXES)}")
+    own = _checked(options, name)
+    BLOCKS.add(
+        name, Block(parameters, apply, own, attends, state, update, flops, memory, mesh_axes)
+    )
+
+
+def register_objective(
+    name: str,
+    loss: Callable[[Any, Any, Any], Any],
+    *,
+    options: type[Options] | None = None,
+    batches: type[Batches] | None = None,
+    frozen: Callable[[Config], Mapping[str, str]] | None = None,
+    evaluate: Callable[[Any, Config], Mapping[str, float]] | None = None,
+) -> None:
+    """For `objective.name`. `loss(model, batch, options)` returns the terms to minimize by name,
+    each a `Mean`, or those and the metrics to log."""
+    if batches and not (isinstance(batches, type) and issubclass(batches, Batches)):
+        raise InputError(f"the batches of {name} must be a subclass of slicewise.extend.Batches")
+    own = _checked(options, name, taken="name")
+    OBJECTIVES.add(name, Objective(loss, own, batches, frozen, evaluate))
 
 
 def register_optimizer(
-    name: str, make: Callable[[OptimConfig, Mapping[str, Parameter]], Any]
+    name: str,
+    make: Callable[[OptimConfig, Mapping[str, Parameter]], Any],
+    *,
+    options: type[Options] | None = None,
 ) -> None:
     """For `optim.name`. `make(optim, table)` gives an Optax transformation from gradients to a
     direction, to which Slicewise applies the weight decay and the learning rate."""
-    _add("optimizer", name, make, OPTIMIZERS)
+    OPTIMIZERS.add(name, Optimizer(make, _checked(options, name)))
 
 
 def register_family(family: Family) -> None:
     """For models whose config.json has its `model_type`, in and out."""
-    _add("family", family.model_type, family, BUILT_IN)
+    FAMILIES.add(family.model_type, family)
 
 
-def _add(kind: Kind, name: str, thing: Any, built_in: Any) -> None:
-    if name.lower() in built_in:
-        raise InputError(f"the {kind} {name} is built in; give yours another name")
-    register(kind, name, thing)
+def _checked(options: type[Options] | None, owner: str, taken: str = "") -> type[Options]:
+    if options is None:
+        return Options
+    if not (isinstance(options, type) and issubclass(options, Options)):
+        raise InputError(f"the options of {owner} must be a subclass of slicewise.extend.Options")
+    for name in options.model_fields:
+        if name != name.lower() or name == taken or hasattr(OpenSection, name):
+            raise InputError(f"the option {name} of {owner} needs another name, in lower case")
+    return options

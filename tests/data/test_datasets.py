@@ -26,7 +26,7 @@ def train_set(documents, seq_len, seed=0):
 
 
 def predictions(batch):
-    return list(zip(batch.tokens[batch.counted], batch.targets[batch.counted], strict=True))
+    return list(zip(batch.tokens[batch.loss_mask], batch.targets[batch.loss_mask], strict=True))
 
 
 def pairs_within(documents):
@@ -151,9 +151,9 @@ def test_synthetic_draws_from_the_whole_vocabulary():
     data = TrainSet([Span(Synthetic(300), [(0, Synthetic.tokens)])], Mixture([1]), 64, 0)
     batch = data.batch(range(100))
     assert set(batch.tokens.flat) == set(range(300))
-    assert batch.counted.all()
+    assert batch.loss_mask.all()
 
 
 @given(st.integers(2, 40), st.integers(2, 9))
 def test_every_row_of_a_document_has_a_target(length, seq_len):
-    assert train_set(numbered([length]), seq_len).batch(range(60)).counted.any(1).all()
+    assert train_set(numbered([length]), seq_len).batch(range(60)).loss_mask.any(1).all()

@@ -95,7 +95,9 @@ def test_rows_are_nearly_full_and_an_epoch_has_each_chat_once():
     rows = train.spans[0].rows(128)
     for epoch in (0, 1):
         batch = train.batch(range(epoch * rows, (epoch + 1) * rows))
-        assert batch.counted.sum() + held.batch(range(held.rows)).counted.sum() == sum(lengths + 1)
+        assert batch.loss_mask.sum() + held.batch(range(held.rows)).loss_mask.sum() == sum(
+            lengths + 1
+        )
         assert (batch.segments > 0).mean() > 0.95
 
 
@@ -139,7 +141,7 @@ def test_the_order_of_packed_examples_is_the_stored_formats():
     train, _ = make_datasets(
         [corpus_of("a.jsonl", version=1, **CHAT)], DataConfig(seq_len=64, version=1), seed=0
     )
-    assert train.batch(range(6)).counted.sum(1).tolist() == [31, 61, 12, 25, 25, 31]
+    assert train.batch(range(6)).loss_mask.sum(1).tolist() == [31, 61, 12, 25, 25, 31]
 
 
 def test_a_prompt_that_the_template_changes_once_it_is_answered_is_kept_and_not_trained_on():

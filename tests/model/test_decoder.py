@@ -4,14 +4,13 @@ import jax
 import numpy as np
 import plain_model
 import pytest
-from support import assert_close, mesh_of, on_mesh, packed_batch, random_weights
+from support import assert_close, gradients_of, mesh_of, on_mesh, packed_batch, random_weights
 
 from slicewise.data.packing import pack
 from slicewise.model.weights import initial_weights
-from slicewise.spec.config import ComputeConfig, LoraConfig
+from slicewise.spec.config import ComputeConfig
 from slicewise.spec.model import ModelConfig
 from slicewise.spec.parameters import parameter_table
-from slicewise.training.gradients import loss_and_gradients
 
 SMALL = {"layers": 2, "width": 24, "heads": 4, "mlp_width": 20, "vocab_size": 37}
 LLAMA = ModelConfig(**SMALL, kv_heads=2, head_dim=10, rope_theta=50.0, z_loss=0.01)
@@ -28,12 +27,11 @@ BATCH = packed_batch(16, 12, 37)
 
 def fast(model, batch=BATCH, parts=1, dtype="float32", remat="matmuls", **degrees):
     compute = ComputeConfig(dtype=dtype, remat=remat, attention="blocked")
-    step = partial(loss_and_gradients, model=model, lora=LoraConfig(), compute=compute, parts=parts)
     mesh = mesh_of(**degrees)
     with jax.set_mesh(mesh):
         weights, batch = on_mesh(mesh, model, random_weights(model), batch)
-        means, gradients = jax.device_get(jax.jit(step)(weights, {}, batch))
-    return means.nats, gradients
+        sums, gradients, _ = jax.device_get(gradients_of(model, compute, parts)(weights, batch))
+    return sums.terms["loss"].value, gradients
 
 
 @cache
@@ -84,9 +82,13 @@ def test_the_program_does_not_grow_with_depth_where_layers_differ():
     def size(layers):
         model = ModelConfig(**SMALL | {"layers": layers}, window=5, window_pattern="GGLGL")
         compute, mesh = ComputeConfig(dtype="float32", attention="blocked"), mesh_of()
-        step = partial(loss_and_gradients, model=model, lora=LoraConfig(), compute=compute, parts=1)
         with jax.set_mesh(mesh):
-            return jax.jit(step).lower(random_weights(model), {}, BATCH).as_text().count("\n")
+            return (
+                gradients_of(model, compute)
+                .lower(random_weights(model), BATCH)
+                .as_text()
+                .count("\n")
+            )
 
     assert size(40) == size(5)
 
@@ -98,7 +100,7 @@ def test_weights_that_do_not_divide_over_the_devices_still_train():
 
 def test_accumulation_takes_one_mean_over_all_counted_tokens():
     batch = pack([(np.arange(n), np.zeros(n, bool)) for n in (2, 8, 1)], 8)
-    assert batch.counted.sum(1).tolist() == [1, 7, 0]
+    assert batch.loss_mask.sum(1).tolist() == [1, 7, 0]
     assert_close(fast(LLAMA, batch, parts=3), fast(LLAMA, batch))
 
 

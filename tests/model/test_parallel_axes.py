@@ -5,13 +5,20 @@ from functools import cache, partial
 import jax
 import numpy as np
 import pytest
-from support import assert_close, mesh_of, on_mesh, packed_batch, random_weights
+from support import (
+    assert_close,
+    change_kernels,
+    gradients_of,
+    mesh_of,
+    on_mesh,
+    packed_batch,
+    random_weights,
+)
 
 from slicewise.data.packing import pack
 from slicewise.parallel.pipeline import stage_order
-from slicewise.spec.config import ComputeConfig, LoraConfig
+from slicewise.spec.config import ComputeConfig
 from slicewise.spec.model import ModelConfig
-from slicewise.training.gradients import loss_and_gradients
 
 SMALL = {"layers": 4, "width": 16, "heads": 4, "kv_heads": 2, "mlp_width": 20, "vocab_size": 37}
 EXPERTS = {"experts": 8, "expert_width": 12, "balance_loss": 0.5, "router_z_loss": 0.1}
@@ -26,7 +33,7 @@ def step(
     model,
     batch=BATCH,
     parts=1,
-    laps=1,
+    interleave=1,
     microbatches=None,
     remat="matmuls",
     dtype="float32",
@@ -38,7 +45,7 @@ def step(
         quantize=quantize,
         attention="blocked",
         remat=remat,
-        interleave=laps,
+        interleave=interleave,
         microbatches=microbatches,
     )
     stages = degrees.get("pipeline", 1) * degrees.get("dcn_pipeline", 1)
@@ -46,12 +53,13 @@ def step(
     def ordered(weights, *counts):
         return {p: stage_order(w, *counts) if p[:7] == "layers." else w for p, w in weights.items()}
 
-    run = partial(loss_and_gradients, model=model, lora=LoraConfig(), compute=compute, parts=parts)
     mesh = mesh_of(**degrees)
     with jax.set_mesh(mesh):
-        weights, batch = on_mesh(mesh, model, ordered(random_weights(model), stages, laps), batch)
-        means, gradients = jax.device_get(jax.jit(run)(weights, {}, batch))
-    return means, ordered(gradients, laps, stages)
+        weights, batch = on_mesh(
+            mesh, model, ordered(random_weights(model), stages, interleave), batch
+        )
+        sums, gradients, _ = jax.device_get(gradients_of(model, compute, parts)(weights, batch))
+    return sums, ordered(gradients, interleave, stages)
 
 
 one_device = cache(step)
@@ -63,7 +71,7 @@ slow = partial(pytest.param, marks=pytest.mark.slow)
     [
         ("sparse", {"expert": 8}),
         ("dense", {"context": 8}),
-        ("dense", {"pipeline": 2, "laps": 2, "microbatches": 4}),
+        ("dense", {"pipeline": 2, "interleave": 2, "microbatches": 4}),
         slow("sparse", {"dcn_data": 2, "expert": 2, "tensor": 2, "parts": 2}),
         slow("sparse", {"dcn_fsdp": 2, "fsdp": 2, "expert": 2, "remat": "none"}),
         slow("dense", {"dcn_data": 2, "context": 2, "tensor": 2, "parts": 2}),
@@ -75,7 +83,7 @@ slow = partial(pytest.param, marks=pytest.mark.slow)
                 "dcn_pipeline": 2,
                 "expert": 2,
                 "context": 2,
-                "laps": 2,
+                "interleave": 2,
                 "microbatches": 4,
                 "remat": "full",
             },
@@ -110,7 +118,7 @@ def test_8_bit_gradients_stay_close_to_float32_on_every_axis(quantize, layout):
         step(model, quantize=quantize, **layout),
         one_device(model),
     )
-    assert means.nats == pytest.approx(exact_means.nats, rel=0.01)
+    assert means.terms["loss"].value == pytest.approx(exact_means.terms["loss"].value, rel=0.01)
     for path in exact:
         error = np.linalg.norm(gradients[path] - exact[path]) / np.linalg.norm(exact[path])
         assert 1e-4 < error < {"int8": 0.1, "fp8": 0.4}[quantize], path
@@ -119,7 +127,7 @@ def test_8_bit_gradients_stay_close_to_float32_on_every_axis(quantize, layout):
 @pytest.mark.slow
 def test_the_weights_gradients_as_tpus_sum_them_are_the_same(monkeypatch):
     expected = one_device(MODELS["dense"])
-    monkeypatch.setattr("slicewise.ops.matmul.on_tpu", lambda: True)
+    change_kernels(monkeypatch, per_device_gradients=True)
     jax.clear_caches()
     assert_close(step(MODELS["dense"], dcn_data=2, fsdp=2, tensor=2), expected)
 
@@ -133,4 +141,4 @@ def test_padding_does_not_reach_the_routers_figures():
     window = (np.array([3, 9, 4, 7, 5]), np.zeros(5, bool))
     short, long = (step(model, pack([window], length)) for length in (8, 16))
     assert_close(short, long)
-    assert short[0].routing.load.sum() == pytest.approx(model.experts_per_token)
+    assert short[0].layers["expert_load"].sum.mean() == pytest.approx(4)  # the trained tokens

@@ -11,10 +11,11 @@ from support import TINY, assert_close, mesh_of
 from slicewise import InputError
 from slicewise.ops import cudnn
 from slicewise.ops.attention import Scoring, attention
-from slicewise.parallel.kernels import choose_attention, speeds_up
-from slicewise.spec.config import ComputeConfig
+from slicewise.parallel.platforms import hardware_of, speeds_up
 from slicewise.spec.config_file import load_config
+from slicewise.spec.kernels import Case, choose_attention
 from slicewise.spec.model import ModelConfig
+from slicewise.training.executables import trace_train_step
 from slicewise.training.program import Program
 
 H100 = SimpleNamespace(
@@ -71,7 +72,7 @@ def test_the_step_lowers_for_cuda_and_runs_each_kernel_forward_once(monkeypatch)
     monkeypatch.setattr(Program, "device", H100)
     keys = ["compute.dtype=auto", "compute.quantize=fp8", "model.kv_heads=2", "model.window=8"]
     program = Program(load_config(None, [*TINY, *keys]), mesh_of())
-    text = program.trace().lower(lowering_platforms=("cuda",)).as_text()
+    text = trace_train_step(program).lower(lowering_platforms=("cuda",)).as_text()
     assert text.count("@__cudnn$fmhaSoftmax(") == text.count("@__cudnn$fmhaSoftmaxBackward(") == 2
     assert "f8E5M2" in text
 
@@ -89,11 +90,11 @@ def test_the_step_lowers_for_cuda_and_runs_each_kernel_forward_once(monkeypatch)
 def test_where_cudnn_would_be_wrong_it_is_passed_over_or_refused(
     device, dtype, keys, stripes, reason
 ):
-    case = (device, ModelConfig(**keys), stripes)
-    kernel, why = choose_attention(ComputeConfig(dtype=dtype), *case)
+    case = Case(hardware_of(device), dtype, ModelConfig(**keys), stripes)
+    kernel, why = choose_attention("auto", case)
     assert kernel == "blocked" and reason in why
     with pytest.raises(InputError, match=reason):
-        choose_attention(ComputeConfig(dtype=dtype, attention="cudnn"), *case)
+        choose_attention("cudnn", case)
 
 
 def test_8_bits_are_said_to_gain_only_where_their_peak_is_higher():

@@ -4,9 +4,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import assert_close, mesh_of, placed
+from support import assert_close, change_kernels, mesh_of, placed
 
-from slicewise.model.router import route
+from slicewise.model.experts import route
 from slicewise.ops import grouped
 from slicewise.ops.experts import through_experts
 from slicewise.spec.model import ModelConfig
@@ -24,7 +24,7 @@ def with_gradients(function, *arrays):
 
 @pytest.mark.parametrize("kernel", [grouped.grouped_matmul, grouped.megablox])
 def test_grouped_matmuls_match_the_reference_forward_and_backward(kernel, monkeypatch):
-    monkeypatch.setitem(grouped.TILES, "cpu", (32, 8))
+    change_kernels(monkeypatch, tiles=(32, 8))
     given, sizes = (normal((200, 12)), normal((5, 12, 20))), np.int32([0, 97, 1, 0, 61])
     expected = with_gradients(partial(grouped.reference_grouped_matmul, sizes=sizes), *given)
     assert_close(with_gradients(partial(kernel, sizes=sizes), *given), expected)
@@ -65,12 +65,14 @@ def test_the_expert_layer_matches_a_loop_over_experts_even_if_one_gets_every_tok
 
 
 def test_the_routers_losses_follow_their_papers():
-    x, router, counted = normal((1, 9, 6)), normal((6, 4)), np.arange(9)[None] < 7
+    x, router, mask = normal((1, 9, 6)), normal((6, 4)), np.arange(9)[None] < 7
     with jax.set_mesh(mesh_of()):
-        *_, sums = route(jnp.array(x), router, counted, 1, ModelConfig(layers=2, experts=4))
-    scores = (x @ router)[counted]
-    chances = np.exp(scores) / np.exp(scores).sum(-1, keepdims=True)
+        routing = jax.device_get(route(jnp.array(x), router, mask, ModelConfig(experts=4)))
+    scores = (x @ router)[mask]
+    probs = np.exp(scores) / np.exp(scores).sum(-1, keepdims=True)
     load = np.bincount(np.argsort(-scores)[:, :2].ravel(), minlength=4)
-    assert sums.load.tolist() == [[0] * 4, load.tolist()]
-    assert sums.balance / 7 == pytest.approx(4 * (load / 14) @ chances.mean(0), rel=1e-5)
-    assert sums.z == pytest.approx(np.sum(np.log(np.exp(scores).sum(-1)) ** 2), rel=1e-5)
+    assert routing.load[mask].sum(0).tolist() == (load * 4 / 2).tolist()
+    assert routing.balance_loss[mask].mean() == pytest.approx(
+        4 * (load / 14) @ probs.mean(0), rel=1e-5
+    )
+    assert routing.z_loss[mask] == pytest.approx(np.log(np.exp(scores).sum(-1)) ** 2, rel=1e-5)

@@ -3,7 +3,7 @@ from functools import partial
 import jax
 import numpy as np
 import pytest
-from support import assert_close, mesh_of, packed_batch, placed
+from support import assert_close, change_kernels, mesh_of, packed_batch, placed
 
 from slicewise.ops import loss
 
@@ -25,14 +25,14 @@ def sums_and_gradients(function, hidden, head, targets, counted, z_loss=0.0, cap
 def test_the_chunked_loss_matches_the_reference_forward_and_backward(
     monkeypatch, capfd, degrees, vocab, cap
 ):
-    monkeypatch.setitem(loss.CHUNK_LOGITS, "cpu", 1)
+    change_kernels(monkeypatch, chunk_logits=1)
     monkeypatch.setattr(loss, "FEWEST_TOKENS", 7)  # no divisor of the tokens
     normal, batch = np.random.default_rng(0).standard_normal, packed_batch(4, 13, vocab)
     given = (
         normal((4, 13, 8), np.float32),
         normal((vocab, 8), np.float32),
         batch.targets,
-        batch.counted,
+        batch.loss_mask,
         0.1,
         cap,
     )

@@ -5,9 +5,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from slicewise.parallel import kernels
+from slicewise.parallel import platforms
 from slicewise.parallel.backend import add_flags
 from slicewise.spec.config import ComputeConfig
+from slicewise.spec.kernels import choose_compute
 from slicewise.spec.model import ModelConfig
 
 
@@ -44,10 +45,9 @@ def test_the_process_restarts_once_with_huge_pages(given, expected):
     ],
 )
 def test_bfloat16_is_chosen_where_the_hardware_has_it(monkeypatch, device, features, dtype):
-    monkeypatch.setattr(kernels, "cpu_features", lambda: features)
-    device = SimpleNamespace(**device)
-    assert kernels.choose_compute(ComputeConfig(), device, ModelConfig()).dtype == dtype
+    monkeypatch.setattr(platforms, "cpu_features", lambda: features)
+    hardware = platforms.hardware_of(SimpleNamespace(**device))
+    assert choose_compute(ComputeConfig(), hardware, ModelConfig()).dtype == dtype
     assert (
-        kernels.choose_compute(ComputeConfig(dtype="float32"), device, ModelConfig()).dtype
-        == "float32"
+        choose_compute(ComputeConfig(dtype="float32"), hardware, ModelConfig()).dtype == "float32"
     )

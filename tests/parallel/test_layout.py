@@ -6,12 +6,14 @@ import pytest
 from support import TINY, mesh_of, packed_batch
 
 from slicewise import InputError
+from slicewise.data.batch import empty_row
 from slicewise.parallel.collectives import find_collectives
-from slicewise.parallel.flags import compiler_options
 from slicewise.parallel.mesh import batch_reader, count_slices, describe_batch
+from slicewise.parallel.platforms import compiler_options
 from slicewise.spec.config import MeshConfig
 from slicewise.spec.config_file import load_config
 from slicewise.spec.parameters import parameter_count
+from slicewise.training.executables import compile_train_step
 from slicewise.training.program import Program
 
 
@@ -40,7 +42,7 @@ def test_xla_knows_the_gpu_options():
 
 def test_a_batch_is_read_once_and_laid_over_the_batch_axes():
     whole, asked = packed_batch(8, 4, 99), []
-    like = describe_batch(mesh_of(dcn_data=2, fsdp=2, tensor=2), 8, 4)
+    like = describe_batch(mesh_of(dcn_data=2, fsdp=2, tensor=2), 8, empty_row(4))
     batch = batch_reader(lambda rows: asked.append(rows) or whole, like)(100)
     assert asked == [list(range(100, 108))]
     assert np.array_equal(batch.tokens, whole.tokens)
@@ -51,7 +53,7 @@ def test_a_batch_is_read_once_and_laid_over_the_batch_axes():
 def test_gradients_cross_dcn_once_a_step_with_accumulation(axis, weight_copies):
     # With one device in each slice, every collective is between slices.
     config = load_config(None, [*TINY, "optim.accumulate=4"])
-    found = find_collectives(Program(config, mesh_of(**{axis: 2})).compile().as_text())
+    found = find_collectives(compile_train_step(Program(config, mesh_of(**{axis: 2}))).as_text())
     assert {one.times_per_step for one in found} == {1}
     model_bytes = 4 * parameter_count(config.model)
     gathered = sum(one.bytes for one in found if one.kind == "all-gather")
@@ -64,7 +66,7 @@ def test_gradients_cross_dcn_once_a_step_with_accumulation(axis, weight_copies):
 
 def test_collectives_in_loops_are_counted_for_each_turn():
     config = load_config(None, [*TINY, "optim.accumulate=4", "model.layers=3"])
-    found = find_collectives(Program(config, mesh_of(fsdp=2)).compile().as_text())
+    found = find_collectives(compile_train_step(Program(config, mesh_of(fsdp=2))).as_text())
     gathers = {one.times_per_step: one.bytes for one in found if one.kind == "all-gather"}
     layer_bytes = 4 * (4 * 32 * 32 + 3 * 32 * 128)
     assert gathers[4 * 3] == 2 * layer_bytes  # once forward and once backward

@@ -6,19 +6,25 @@ from slicewise.spec.config_file import load_config
 from slicewise.spec.mesh import mesh_shape
 
 
-@pytest.mark.parametrize(("stages", "microbatches", "laps"), [(2, 3, 1), (4, 8, 3), (3, 3, 2)])
+@pytest.mark.parametrize(
+    ("stages", "microbatches", "interleave"), [(2, 3, 1), (4, 8, 3), (3, 3, 2)]
+)
 def test_the_printed_bubble_is_the_schedules_and_each_hand_over_is_on_time(
-    stages, microbatches, laps
+    stages, microbatches, interleave
 ):
-    microbatch, lap, busy = _schedule(stages, microbatches, laps)
+    microbatch, lap, busy = _schedule(stages, microbatches, interleave)
     for one in range(microbatches):
         ticks = [
             (busy[stage] & (microbatch[stage] == one) & (lap[stage] == n)).nonzero()[0].item()
-            for n in range(laps)
+            for n in range(interleave)
             for stage in range(stages)
         ]
-        assert ticks == list(range(ticks[0], ticks[0] + stages * laps))
-    keys = {"model.layers": stages * laps, "mesh.ici.pipeline": stages, "compute.interleave": laps}
+        assert ticks == list(range(ticks[0], ticks[0] + stages * interleave))
+    keys = {
+        "model.layers": stages * interleave,
+        "mesh.ici.pipeline": stages,
+        "compute.interleave": interleave,
+    }
     config = load_config(keys | {"data.batch_size": microbatches})
     printed = mesh_facts(config, mesh_shape(config, stages, 1))["Pipeline"]
     assert printed.endswith(f"a bubble of {1 - busy.mean():.1%}")

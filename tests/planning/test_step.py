@@ -15,7 +15,7 @@ from slicewise.planning.memory import count_memory
 from slicewise.planning.step import Constants, count_work, predict, step_parts
 from slicewise.planning.traffic import count_traffic, dcn_bytes
 from slicewise.spec.config_file import make_config
-from slicewise.spec.flops import flops_per_token
+from slicewise.spec.parameters import flops_per_token
 
 MARKET = Market()
 CLUSTERS = ["v4-128", "v5e-64", "v5p-128", "v6e-256", "v7x-64", "a100-8", "h100-8", "b200-8"]

@@ -3,10 +3,10 @@ import math
 import numpy as np
 import pytest
 
-from slicewise.health.trend import Trend
 from slicewise.runs.retention import Marks, kept_steps
 from slicewise.spec.config import CheckpointConfig
 from slicewise.spec.errors import Diverged
+from slicewise.training.guard import Trend
 
 
 def kept(good=9, keys=None, **special):

@@ -1,10 +1,9 @@
 import pytest
 
 from slicewise.spec.config import LoraConfig
-from slicewise.spec.flops import flops_per_token
 from slicewise.spec.hardware import find_device_kind
 from slicewise.spec.model import ModelConfig
-from slicewise.spec.parameters import parameter_count
+from slicewise.spec.parameters import flops_per_token, parameter_count
 
 
 @pytest.mark.parametrize(

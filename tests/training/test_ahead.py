@@ -15,6 +15,7 @@ from slicewise.parallel import topology
 from slicewise.parallel.mesh import make_mesh
 from slicewise.spec.axes import MESH_AXES
 from slicewise.spec.config_file import load_config
+from slicewise.training.executables import trace_train_step
 from slicewise.training.program import Program
 
 TRILLIUM = {"platform": "tpu", "device_kind": "TPU v6 lite", "num_cores": 1}
@@ -31,7 +32,7 @@ def lowered_for_tpu(monkeypatch, keys, **degrees):
     # In an order that no other test has, since JAX remembers what it learns of a mesh.
     mesh = make_mesh(dict.fromkeys(MESH_AXES, 1) | degrees, jax.devices()[::-1])
     program = Program(load_config(None, (shape + keys).split()), mesh)
-    return program.trace().lower(lowering_platforms=("tpu",)).as_text()
+    return trace_train_step(program).lower(lowering_platforms=("tpu",)).as_text()
 
 
 def test_the_step_lowers_for_a_tpu_with_splash_and_int8(monkeypatch):

@@ -18,7 +18,9 @@ from slicewise.data.corpus import make_datasets
 from slicewise.parallel.collectives import find_collectives
 from slicewise.spec.config import DataConfig
 from slicewise.spec.config_file import load_config
+from slicewise.training.executables import compile_all
 from slicewise.training.program import Program
+from slicewise.training.state import initial_state
 
 SGD = ["optim.name=sgd", "optim.lr=0.2", "optim.clip_norm=0", "optim.weight_decay=0"]
 DILOCO = ["diloco.sync_every=2", "mesh.slices=2", "optim.schedule=constant", "optim.warmup_steps=0"]
@@ -28,10 +30,10 @@ def test_the_inner_step_sends_only_its_figures_between_slices():
     program = Program(load_config(None, [*TINY, *DILOCO]), mesh_of(dcn_data=2))
     inner, outer = (
         sum(one.bytes for one in find_collectives(compiled.as_text()))
-        for compiled in (program.compile(), program.compile_outer())
+        for compiled in compile_all(program).by_name.values()
     )
     assert inner <= 16
-    assert outer == 4 * sum(one.size for one in program.memory.table.values())
+    assert outer == 4 * sum(one.size for one in program.table.values())
 
 
 @pytest.mark.slow
@@ -48,7 +50,7 @@ def test_two_rounds_and_a_half_follow_the_paper():
     train(*keys, "run.dir=run", devices=2)
 
     with jax.set_mesh(mesh := mesh_of(dcn_data=2)):
-        shared = jax.device_get(Program(config, mesh).memory.initial_state(None).shared)
+        shared = jax.device_get(initial_state(Program(config, mesh)).shared)
     data, _ = make_datasets([corpus_of("synthetic")], DataConfig(seq_len=16), seed=0)
     slices, momentum = [shared, shared], dict.fromkeys(shared, 0)
     for step in range(5):

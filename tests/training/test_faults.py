@@ -16,10 +16,10 @@ from support import TINY, column, rows_of, saved_weights, train, wait_until, wri
 
 from slicewise import RunError
 from slicewise.data.datasets import TrainSet
-from slicewise.health.stragglers import outliers
 from slicewise.spec.errors import Corrupted
 from slicewise.storage.checkpoints import Checkpoints
-from slicewise.training import trainer
+from slicewise.training import callbacks
+from slicewise.training.hardware_checks import outliers
 
 RUN = ["run.dir=run", "optim.schedule=constant", "optim.warmup_steps=1"]
 
@@ -162,7 +162,7 @@ def test_each_injected_delay_shows_in_its_own_part_of_the_wall_time(keys, monkey
     delay(TrainSet, "batch", lambda _, examples: examples[0] == 80)  # nothing hides the first
     delay(Checkpoints, "save")
     delay(Checkpoints, "restore")
-    delay(trainer, "evaluate")
+    delay(callbacks, "evaluate")
     result = train(*keys)
     parts, wall = result["wall_seconds"], events("stop")[0]["time"] - began
     for part in ("data_wait", "save", "restore", "evaluation", "lost", "downtime"):

@@ -78,5 +78,5 @@ def test_trimming_keeps_only_whole_answers_with_all_that_came_before_them():
     corpus = corpus_of("a.jsonl", **CHAT)
     _, data = make_datasets([corpus, corpus], DataConfig(seq_len=64, overlong="trim"), seed=0)
     batch = data.batch(range(data.rows))
-    targets = bytes(32 if token == 256 else token for token in batch.targets[batch.counted])
+    targets = bytes(32 if token == 256 else token for token in batch.targets[batch.loss_mask])
     assert sorted(targets.split()) == [b"four", b"one"]

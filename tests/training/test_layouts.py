@@ -34,9 +34,9 @@ def test_five_steps_on_eight_devices_match_one_device(keys, layout):
 def test_a_checkpoint_of_experts_does_not_depend_on_the_stages(keys):
     keys += ["model.layers=4", "model.experts=4", "optim.momentum=0.9", "optim.schedule=constant"]
     train(*keys, "run.dir=one")
-    laps = ["mesh.ici.pipeline=2", "compute.interleave=2", "mesh.ici.expert=2"]
+    interleave = ["mesh.ici.pipeline=2", "compute.interleave=2", "mesh.ici.expert=2"]
     train(*keys, "run.dir=many", "run.steps=2")
-    train(*keys, "run.dir=many", "run.steps=4", *laps, devices=4)
+    train(*keys, "run.dir=many", "run.steps=4", *interleave, devices=4)
     train(*keys, "run.dir=many")
     for key in ("loss", "grad_norm", "balance_loss", "router_z_loss", "expert_load_max"):
         assert column("many", key) == pytest.approx(column("one", key), abs=1e-4)

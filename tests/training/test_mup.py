@@ -12,8 +12,10 @@ from slicewise.data.packing import pack
 from slicewise.parallel.mesh import batch_reader
 from slicewise.spec.config_file import load_config
 from slicewise.spec.parameters import parameter_table
+from slicewise.training.executables import compile_train_step
 from slicewise.training.optimizer import make_optimizer
 from slicewise.training.program import Program
+from slicewise.training.state import initial_state
 from slicewise.training.step import Controls
 
 MUP = "model.mup_base_width=64"
@@ -49,7 +51,7 @@ def sizes_after_four_steps(width, *keys):
     shape = ["model.layers=1", f"model.width={width}", "data.batch_size=4", "data.seq_len=16"]
     program = Program(load_config(None, [*shape, "compute.dtype=float32", *keys]), mesh_of())
     with jax.set_mesh(program.mesh):
-        state, step = program.memory.initial_state(None), program.compile()
+        state, step = initial_state(program), compile_train_step(program)
         batch = batch_reader(lambda _: BATCH, program.batch)(0)
         before = activations(state.weights, program.config.model)
         for _ in range(4):

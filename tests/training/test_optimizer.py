@@ -1,12 +1,13 @@
 import jax
 import numpy as np
 import pytest
-from support import TINY, assert_close, mesh_of, packed_batch
+from support import TINY, assert_close, gradients_of, mesh_of, packed_batch
 
 from slicewise.parallel.mesh import batch_reader
 from slicewise.spec.config_file import load_config
-from slicewise.training.gradients import loss_and_gradients
+from slicewise.training.executables import compile_train_step
 from slicewise.training.program import Program
+from slicewise.training.state import initial_state
 from slicewise.training.step import Controls
 
 LR = 0.01
@@ -15,21 +16,13 @@ LR = 0.01
 def steps(count, *keys, **degrees):
     """For each step: the weights before, the gradients, the weights after, and the metrics."""
     program = Program(load_config(None, [*TINY, "model.bias=true", *keys]), mesh_of(**degrees))
-    gradients_of = jax.jit(loss_and_gradients, static_argnums=(3, 4, 5, 6))
+    gradients_at = gradients_of(program.config.model, program.compute)
     found = []
     with jax.set_mesh(program.mesh):
-        state, step = program.memory.initial_state(None), program.compile()
+        state, step = initial_state(program), compile_train_step(program)
         batch = batch_reader(lambda _: packed_batch(8, 16, 257), program.batch)(0)
         for _ in range(count):
-            _, gradients = gradients_of(
-                state.weights,
-                {},
-                batch,
-                program.config.model,
-                program.config.lora,
-                program.compute,
-                1,
-            )
+            _, gradients, _ = gradients_at(state.weights, batch)
             before, donated = (
                 jax.tree.map(lambda x: np.array(x + 0), state.weights),
                 state.weights["head"],

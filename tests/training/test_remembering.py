@@ -12,7 +12,7 @@ from tokenizers import Tokenizer, models
 from slicewise import InputError, RunError
 from slicewise.families.request import resolve_run
 from slicewise.families.resolve import resolve_config
-from slicewise.training.trainer import Trainer
+from slicewise.training import loop
 
 KEYS = ["data.train=corpus.jsonl", "optim.schedule=constant", "optim.lr=1e-3"]
 SAVES = ["checkpoint.every=1", "checkpoint.keep=20"]
@@ -143,7 +143,7 @@ def test_before_its_first_step_a_run_remembers_only_what_was_given(monkeypatch):
     def fail(*_):
         raise InputError("out of memory")
 
-    monkeypatch.setattr(Trainer, "load", fail)
+    monkeypatch.setattr(loop, "_load", fail)
     with pytest.raises(InputError, match="out of memory"):
         train(*KEYS, "run.dir=run")
     config = resolved("run.dir=run", "model.width=64")

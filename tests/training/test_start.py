@@ -13,7 +13,9 @@ from slicewise.data.datasets import TrainSet
 from slicewise.parallel.mesh import batch_reader
 from slicewise.spec.config_file import load_config
 from slicewise.training import executables
+from slicewise.training.executables import compile_train_step
 from slicewise.training.program import Program
+from slicewise.training.state import initial_state
 from slicewise.training.step import Controls
 
 RAMP = ("data.start_batch_size=2", "data.ramp_steps=4", "optim.accumulate=2")
@@ -49,7 +51,7 @@ def test_a_saved_step_is_run_without_compiling_and_only_for_its_own_config(monke
         executables.save(program, compiled, "step.zip")
     keys += ("optim.lr=0.01", "run.seed=3")
     train(*keys, "run.dir=compiled", devices=2)
-    monkeypatch.setattr(Program, "_compile", None)
+    monkeypatch.setattr(executables, "_compile", None)
     train(*keys, "run.dir=loaded", "compute.executable=step.zip", devices=2)
     assert column("loaded", "loss") == column("compiled", "loss")
     with pytest.raises(slicewise.InputError, match=r"optim\.beta2=0\.95, not 0\.9;.*the mesh"):
@@ -78,11 +80,11 @@ def test_the_phases_of_a_start_are_recorded_and_a_profile_has_named_scopes():
 def test_a_step_past_a_limit_changes_nothing(limit):
     program = Program.on(load_config(None, TINY), jax.devices()[:1])
     with jax.set_mesh(program.mesh):
-        state = program.memory.initial_state(None)
+        state = initial_state(program)
         before = jax.tree.map(np.array, state)
         batch = batch_reader(lambda _: packed_batch(8, 16, 257), program.batch)(0)
         controls = Controls(0.1, **{limit: 1e-3}).as_arguments()
-        state, figures = program.compile()(state, {}, batch, controls)
+        state, figures = compile_train_step(program)(state, {}, batch, controls)
     assert figures["skipped"] == 1
     jax.tree.map(np.testing.assert_array_equal, jax.device_get(state), before)
 

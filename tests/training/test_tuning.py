@@ -13,6 +13,7 @@ import slicewise
 from slicewise.cli.app import app
 from slicewise.data.held_out import held_documents
 from slicewise.families.resolve import resolve_config
+from slicewise.training.executables import compile_train_step
 from slicewise.training.program import Program
 
 CHAT = {"field": "messages", "chat_template": "simple"}
@@ -104,7 +105,7 @@ def test_lora_on_a_mesh_matches_one_device():
 def test_lora_computes_no_gradient_for_a_frozen_matrix():
     def products(*keys):
         config = resolve_config(None, ["model.load=base", "compute.dtype=float32", *keys])
-        text = Program.on(config, jax.devices()[:1]).compile().as_text()
+        text = compile_train_step(Program.on(config, jax.devices()[:1])).as_text()
         return [line for line in text.splitlines() if " dot(" in line]
 
     head_or_mlp = ("= f32[257,32]", "= f32[32,96]")

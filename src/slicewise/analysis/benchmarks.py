@@ -3,8 +3,8 @@
 from functools import cache
 
 from slicewise.analysis.unknown import Maybe, Unknown
-from slicewise.spec.flops import flops_per_token
 from slicewise.spec.model import ModelConfig
+from slicewise.spec.parameters import flops_per_token
 
 # The runs of an official result, from `benchmark_meta.py` in mlperf-logging 4.1.68.
 RUNS = {

@@ -6,7 +6,7 @@ import os
 import sys
 import traceback
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, redirect_stdout, suppress
 from glob import glob
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -93,8 +93,35 @@ def read_config(settings: list[str] | None) -> "Config":
     return resolve_run(typed).config if typed.get("run.dir") else resolve_config(typed)
 
 
+def _plugin_option() -> Any:
+    """Typer makes options only from a function's signature."""
+    holder, meaning = typer.Typer(add_completion=False), "Run this first. May be repeated."
+
+    @holder.command()
+    def _(
+        plugin: Annotated[Repeated, typer.Option(metavar="FILE.py", help=meaning)] = None,
+    ) -> None:
+        pass
+
+    return typer.main.get_command(holder).params[0]
+
+
 class Command(TyperCommand):
-    """A wrong option is one line on standard error, as all other bad input is."""
+    """Each takes `--plugin`. A wrong option is one line on standard error, as all bad input is."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self.params.append(_plugin_option())
+
+    def invoke(self, ctx: Any) -> Any:
+        if files := ctx.params.pop("plugin"):
+            from slicewise.spec.plugins import load_plugin
+
+            # Standard output may be for JSON alone.
+            with command(as_json=False), redirect_stdout(sys.stderr):
+                for file in files:
+                    load_plugin(file)
+        return super().invoke(ctx)
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         try:

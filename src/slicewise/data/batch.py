@@ -1,6 +1,11 @@
-"""What the model trains on."""
+"""What the model trains on, and where an objective gets it from."""
 
-from typing import Generic, NamedTuple, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import numpy as np
+
+from slicewise.spec.config import Config
 
 Array = TypeVar("Array")
 
@@ -12,4 +17,35 @@ class Batch(NamedTuple, Generic[Array]):
     targets: Array
     segments: Array  # equal within a document, from 1 in each row; 0 on padding
     positions: Array  # from 0 in each segment
-    counted: Array  # whether the target enters the loss
+    loss_mask: Array  # whether the target enters the loss
+
+
+def empty_row(seq_len: int) -> Batch[np.ndarray]:
+    ids = np.zeros(seq_len, np.int32)
+    return Batch(ids, ids, ids, ids, np.zeros(seq_len, bool))
+
+
+class Batches:
+    """The rows of `data.train`. An objective that needs other batches has a subclass.
+
+    With no `state` and no use of the model, `read` is a pure function: it is called ahead of time,
+    and on each host for that host's examples. Otherwise every host reads every batch, in order.
+    """
+
+    uses_model = False
+    state: Any = None  # JSON. It is saved with each checkpoint, and put back on a resume
+
+    def __init__(
+        self, config: Config, rows: Callable[[Sequence[int]], Batch[np.ndarray]], tokenizer: Any
+    ) -> None:
+        self.config, self.rows, self.tokenizer = config, rows, tokenizer
+
+    @classmethod
+    def example(cls, config: Config) -> Any:
+        """One example, as any pytree of arrays. Only their shapes and types count."""
+        return empty_row(config.data.seq_len)
+
+    def read(self, examples: Sequence[int], model: Any) -> Any:
+        """The examples with these numbers, stacked. With `uses_model`, `model` has the current
+        weights, and is like the one that `slicewise.load` returns."""
+        return self.rows(examples)

@@ -97,5 +97,5 @@ def pack(windows: Sequence[Window | None], seq_len: int) -> Batch[np.ndarray]:
         targets=tokens[:, 1:] * real,
         segments=np.cumsum(opens[:, :-1], axis=1, dtype=np.int32) * real,
         positions=(columns - np.maximum.accumulate(columns * opens[:, :-1], axis=1)) * real,
-        counted=~opens[:, 1:] & trained[:, 1:] & real,
+        loss_mask=~opens[:, 1:] & trained[:, 1:] & real,
     )

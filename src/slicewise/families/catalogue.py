@@ -1,7 +1,6 @@
 """All families: the one that a config.json belongs to, and one that can express a model."""
 
-from collections.abc import Collection, Iterator
-from typing import Any
+from collections.abc import Collection
 
 from slicewise.families import (
     gemma2,
@@ -17,10 +16,11 @@ from slicewise.families import (
 )
 from slicewise.families.family import Family, Json
 from slicewise.families.rope import write_scaling
+from slicewise.spec.blocks import BLOCKS, block_names, with_block_options
 from slicewise.spec.config_file import flatten, make_config
 from slicewise.spec.errors import InputError
 from slicewise.spec.model import ModelConfig
-from slicewise.spec.registry import added, find
+from slicewise.spec.plugins import Registry
 
 BUILT_IN = {
     family.model_type: family
@@ -38,6 +38,7 @@ BUILT_IN = {
         qwen3_moe.QWEN3_MOE,
     )
 }
+FAMILIES = Registry("family", BUILT_IN)
 # Fields that change the arithmetic in any family, with the one value that is supported.
 _ONLY = {
     "quantization_config": None,
@@ -59,8 +60,8 @@ _EXPERTS = {"experts", "experts_per_token", "expert_width", "normalize_gates"}
 def read_model(config: Json) -> tuple[Family, ModelConfig]:
     if not (kind := str(config.get("model_type") or "")):
         raise InputError("model_type is missing")
-    family: Family = BUILT_IN.get(kind) or find("family", kind, BUILT_IN)
-    if kind in BUILT_IN and "AutoModelForCausalLM" in (config.get("auto_map") or {}):
+    family = FAMILIES[kind]
+    if not FAMILIES.code(kind) and "AutoModelForCausalLM" in (config.get("auto_map") or {}):
         raise InputError("auto_map names the model's own code, which is never run")
     for field, supported in _ONLY.items():
         if config.get(field) not in (None, {}, supported):
@@ -73,7 +74,7 @@ def read_model(config: Json) -> tuple[Family, ModelConfig]:
         raise InputError(str(error)) from None
     except (TypeError, AttributeError, ZeroDivisionError) as error:
         raise InputError(f"a field has a value of the wrong kind ({error})") from None
-    return family, make_config(keys | {"data.seq_len": 1}).model
+    return family, with_block_options(make_config(keys | {"data.seq_len": 1}).model)
 
 
 def write_model(model: ModelConfig, origin: Json) -> tuple[Family, Json]:
@@ -82,8 +83,15 @@ def write_model(model: ModelConfig, origin: Json) -> tuple[Family, Json]:
     The family that the model came from is tried first, and keeps its other fields.
     """
     misses: list[tuple[int, str]] = []
-    for family in _candidates(origin.get("model_type")):
-        kept = origin if family.model_type == origin.get("model_type") else {}
+    first = str(origin.get("model_type")).lower()
+    replaced = [
+        name for name in block_names(model) if name in BLOCKS.built_in and BLOCKS.code(name)
+    ]
+    for name, family in sorted(FAMILIES.all().items(), key=lambda one: one[0] != first):
+        if replaced and not FAMILIES.code(name):
+            misses.append((1, f"{name}, can't express a plugin's block {replaced[0]}"))
+            continue
+        kept = origin if name == first else {}
         named = {"model_type": family.model_type, "architectures": [family.architecture]}
         try:
             config = kept | named | family.write(model)
@@ -107,11 +115,6 @@ def differences(
     """The settings of `model` that give other logits than `other`'s."""
     ours, theirs = _arithmetic(model), _arithmetic(other)
     return [f"model.{k}={v}" for k, v in ours.items() if k not in but and theirs.get(k) != v]
-
-
-def _candidates(first: Any) -> Iterator[Family]:
-    yield from sorted(BUILT_IN.values(), key=lambda family: family.model_type != first)
-    yield from added("family").values()
 
 
 def _arithmetic(model: ModelConfig) -> Json:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from itertools import product
 from typing import Any, NamedTuple
 
+from slicewise.spec.blocks import Table
 from slicewise.spec.model import ModelConfig
 from slicewise.spec.parameters import parameter_table
 
@@ -38,12 +39,13 @@ class Family:
         """For the parameters that this model has."""
         table, tensors = parameter_table(model), []
         for module, names in self.modules.items():
-            for kind, suffix in (("weight", ""), ("bias", "_bias")):
-                depth = module.count("{}")
-                own = (names,) if isinstance(names, str) else names
-                paths = tuple("layers." * bool(depth) + name + suffix for name in own)
-                if not set(paths) <= table.keys():
-                    continue
+            depth, own = module.count("{}"), (names,) if isinstance(names, str) else names
+            found = [
+                (kind, paths)
+                for kind, suffix in (("weight", ""), ("bias", "_bias"))
+                for paths in zip(*(_paths(table, name + suffix) for name in own), strict=False)
+            ]
+            for kind, paths in found:
                 first = table[paths[0]]
                 shape = (*first.shape[depth:-1], sum(table[path].shape[-1] for path in paths))
                 flip = self.transposed and first.role in ("matrix", "expert", "router")
@@ -52,3 +54,10 @@ class Family:
                     name = module.format(*(first.layers[n] for n in place[:1]), *place[1:])
                     tensors.append(Tensor(f"{name}.{kind}", paths, place, flip, shape))
         return tensors
+
+
+def _paths(table: Table, name: str) -> list[str]:
+    """`NAME` is that parameter of any block, and `BLOCK.NAME` that of one."""
+    return [
+        path for path, one in table.items() if name in (path, one.name, f"{one.block}.{one.name}")
+    ]

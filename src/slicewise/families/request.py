@@ -13,10 +13,16 @@ from slicewise.data.hub import unpinned
 from slicewise.data.hub_data import pinned_data_set
 from slicewise.data.sources import absolute, renamed
 from slicewise.data.tokenizer import TEMPLATE, Tokenizer
-from slicewise.families.resolve import base_defaults, config_on, open_base, read_settings
+from slicewise.families.resolve import (
+    base_defaults,
+    check_blocks,
+    config_on,
+    open_base,
+    read_settings,
+)
 from slicewise.families.source import Source, Trained, adapted_step
 from slicewise.files.places import in_bucket, is_file, locate
-from slicewise.runs import resume
+from slicewise.runs import plugins, resume
 from slicewise.runs.folder import RunFolder
 from slicewise.spec.config import Config, names_in
 from slicewise.spec.config_file import (
@@ -131,7 +137,11 @@ def new_request(source: ConfigSource = None, overrides: Overrides = ()) -> Reque
 
 
 def _checked(request: Request) -> Request:
-    _ = request.config
+    if request.resumes:
+        plugins.require(request.folder)
+    config = request.config
+    if not request.resumes:
+        check_blocks(config.model)
     return request
 
 
@@ -171,7 +181,10 @@ def _default_folder(keys: Keys) -> str:
     config = config_on(open_base(keys), keys)
     if "vocab_size" not in config.model.model_fields_set:
         config = with_vocabulary(config, tokenizer_for(config.data))
-    return resume.default_folder(_with_absolute_paths(config))
+    name = resume.default_folder(_with_absolute_paths(config))
+    if plugins.edited(RunFolder(name), config):  # other code is another experiment
+        return f"{name}-{plugins.code_digest(config)}"
+    return name
 
 
 def _as_saved(typed: Keys, saved: Keys) -> dict[str, Any]:

@@ -1,11 +1,12 @@
 """A user's config, with the shape and the tokenizer of `model.load` filled in."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from slicewise.families.source import Source, open_source
 from slicewise.files.places import copy_of, fetched, in_bucket, locate
-from slicewise.spec.config import OPTIMIZERS, Config
+from slicewise.spec.blocks import BLOCKS, block_names
+from slicewise.spec.config import Config
 from slicewise.spec.config_file import (
     ConfigSource,
     Overrides,
@@ -16,8 +17,9 @@ from slicewise.spec.config_file import (
     without_nulls,
 )
 from slicewise.spec.errors import InputError
+from slicewise.spec.model import ModelConfig
+from slicewise.spec.objectives import with_options
 from slicewise.spec.parameters import parameter_table, trained_table
-from slicewise.spec.registry import find
 
 _TUNING = {"data.batch_size": 8}
 _TUNING_LENGTH = 512
@@ -26,7 +28,9 @@ _TUNING_LENGTH = 512
 def resolve_config(source: ConfigSource = None, overrides: Overrides = ()) -> Config:
     """With no regard for what `run.dir` holds."""
     keys = without_nulls(read_settings(source, overrides))
-    return config_on(open_base(keys), keys)
+    config = config_on(open_base(keys), keys)
+    check_blocks(config.model)
+    return config
 
 
 def read_settings(source: ConfigSource, overrides: Overrides) -> dict[str, Any]:
@@ -47,11 +51,21 @@ def open_base(keys: Mapping[str, Any]) -> Source | None:
 
 
 def config_on(base: Source | None, keys: Mapping[str, Any]) -> Config:
-    config = _on_base(dict(keys), base) if base else make_config(keys)
+    config = with_options(_on_base(dict(keys), base) if base else make_config(keys))
     trained_table(config.model, config.lora)  # which knows the blocks and LoRA's targets
-    if config.optim.name not in OPTIMIZERS:
-        find("optimizer", config.optim.name, OPTIMIZERS)
     return config
+
+
+def check_blocks(model: ModelConfig) -> None:
+    """Refuse a new model in which a block that was asked for would have no part."""
+    used = block_names(model)
+    for name, setting in model.named_blocks.items():
+        BLOCKS[name]
+        if name not in used and not (name == "mlp" and model.sparse_layers):
+            raise InputError(
+                f"{setting} names the block {name}, and no layer would have it: model.layer_kinds "
+                f"and model.experts come first, and there are {model.layers} layers; leave one out"
+            )
 
 
 def base_defaults(base: Source) -> dict[str, Any]:
@@ -80,7 +94,7 @@ def _on_base(keys: dict[str, Any], base: Source) -> Config:
         elif section + "factor" in keys:
             del own[section + "attention_factor"]  # which follows from the factor
     config = make_config(own | {"data.tokenizer": base.tokenizer or "bytes"} | keys)
-    _check_shapes(config, base)
+    _check_shapes(with_options(config), base, keys.keys() - {"model.load"})
     if base.tokenizer not in (None, config.data.tokenizer):
         base.origin = {  # another tokenizer has other special tokens
             file: {key: value for key, value in fields.items() if not key.endswith("_token_id")}
@@ -89,17 +103,26 @@ def _on_base(keys: dict[str, Any], base: Source) -> Config:
     return config
 
 
-def _check_shapes(config: Config, base: Source) -> None:
+def _check_shapes(config: Config, base: Source, given: Collection[str]) -> None:
     """Keys that change only the arithmetic, as RoPE's do for a longer context, may differ."""
 
-    def shapes(**changes: Any) -> Any:
-        table = parameter_table(base.model.model_copy(update=changes))
-        return {path: one.shape for path, one in table.items()}
+    def shapes(model: ModelConfig) -> Any:
+        return {path: one.shape for path, one in parameter_table(model).items()}
 
-    for key in type(config.model).model_fields:
-        ours, theirs = getattr(config.model, key), getattr(base.model, key)
-        if ours != theirs and (key == "bias" or shapes(**{key: ours}) != shapes()):
-            raise InputError(
-                f"model.{key}={ours} does not fit the weights of {base.name}, "
-                f"which has {theirs}; leave the key out"
-            )
+    model, stored = config.model, shapes(base.model)
+    if model.bias == base.model.bias and shapes(model) == stored:
+        return
+    ours, theirs = (flatten({"model": one.model_dump()}) for one in (model, base.model))
+    changed = [key for key in ours if key in given and ours[key] != theirs.get(key)]
+
+    def matters(key: str) -> bool:
+        try:
+            return shapes(make_config(theirs | {key: ours[key], "data.seq_len": 1}).model) != stored
+        except InputError:
+            return True
+
+    key = next(filter(matters, changed), changed[-1])
+    raise InputError(
+        f"{key}={ours[key]} does not fit the weights of {base.name}, "
+        f"which has {theirs.get(key)}; leave the key out"
+    )

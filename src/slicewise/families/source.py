@@ -18,8 +18,10 @@ from slicewise.families.catalogue import read_model
 from slicewise.families.family import Json, Tensor
 from slicewise.files.places import AT_ONCE, digest, fetched, in_bucket, is_file, is_folder, locate
 from slicewise.maxtext.checkpoint import Checkpoint, open_checkpoint
+from slicewise.runs import plugins
 from slicewise.runs.folder import RunFolder
 from slicewise.spec import limits
+from slicewise.spec.blocks import with_block_options
 from slicewise.spec.config import LoraConfig
 from slicewise.spec.errors import InputError
 from slicewise.spec.parameters import parameter_table
@@ -143,7 +145,8 @@ class Trained:
         self.name, self.folder, self.config = folder.name, folder, folder.config()
         self.tokenizer = str(folder.path)
         self.address = str(folder.saved[step] if step else folder.path)
-        self.model, self.lora = self.config.model, self.config.lora
+        plugins.require(folder, ["block"])
+        self.model, self.lora = with_block_options(self.config.model), self.config.lora
         self.context = self.config.context
         self.remarks: list[str] = []
         self._info = folder.info()

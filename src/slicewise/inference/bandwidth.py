@@ -1,28 +1,39 @@
 """MBU: the bytes that decoding reads in a second, over the memory's peak bandwidth."""
 
+import math
 import time
 from functools import cache
 
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
+from slicewise.model.cache import cache_dtype
 from slicewise.model.layer import Weights
+from slicewise.spec.blocks import blocks_of
 from slicewise.spec.hardware import find_device_kind
 from slicewise.spec.model import ModelConfig
+from slicewise.spec.parameters import parameter_table
 
 
-def bytes_per_step(weights: Weights, model: ModelConfig, lengths: list[int], itemsize: int) -> int:
+def bytes_per_step(weights: Weights, model: ModelConfig, lengths: list[int], dtype: str) -> int:
     """The weights, less the tables that are only looked up, and the cache that each row sees."""
-    looked_up = {"positions"} | (set() if model.tie_embeddings else {"embedding"})
-    slots = sum(min(window or length, length) for window in model.windows for length in lengths)
-    cached = 2 * slots * model.kv_heads * model.head_dim * itemsize
-    # Each row may choose other experts.
-    share = min(len(lengths) * model.experts_per_token / (model.experts or 1), 1)
-    return cached + sum(
-        round(array.nbytes * (share if ".expert_" in path else 1))
-        for path, array in weights.items()
-        if path not in looked_up
-    )
+    windows, total = model.windows, 0.0
+    for block in blocks_of(model).values():
+        for state in block.state.values():
+            size = math.prod(state.shape) * jnp.dtype(state.dtype or dtype).itemsize
+            total += size * len(block.layers) * len(lengths)
+        if heads := block.heads:
+            slots = sum(min(windows[n] or one, one) for n in block.layers for one in lengths)
+            size = heads.kv_heads * heads.head_dim * jnp.dtype(cache_dtype(dtype)).itemsize
+            total += 2 * slots * size
+    for path, one in parameter_table(model).items():
+        if one.role == "expert":  # each row may choose others
+            share = min(len(lengths) * model.experts_per_token / model.experts, 1)
+            total += weights[path].nbytes * share
+        elif one.role != "embedding" or (path == "embedding" and model.tie_embeddings):
+            total += weights[path].nbytes
+    return round(total)
 
 
 def peak_bandwidth(mesh: Mesh) -> float | None:

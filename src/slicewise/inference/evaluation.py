@@ -10,11 +10,11 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh
 
-from slicewise.data.batch import Batch
+from slicewise.data.batch import Batch, empty_row
 from slicewise.data.datasets import EvalSet
 from slicewise.data.prefetch import prefetch
-from slicewise.model.decoder import summed_loss
 from slicewise.model.layer import Weights
+from slicewise.model.outputs import Forward
 from slicewise.parallel.mesh import batch_reader, describe_batch
 from slicewise.parallel.sharding import precision
 from slicewise.spec.config import ComputeConfig
@@ -33,7 +33,7 @@ def evaluate(
     advance: Callable[[int, str], None] | None = None,
 ) -> dict[str, Any]:
     """In batches of `rows`. The last is padded, so every host takes the same number of steps."""
-    like, done = describe_batch(mesh, rows, data.seq_len), 0
+    like, done = describe_batch(mesh, rows, empty_row(data.seq_len)), 0
     sums = np.zeros((len(data.spans), 2))  # of nats and of tokens, for each part
     for part, span in enumerate(data.spans):
         batch_at = batch_reader(partial(data.batch, part=part), like)
@@ -69,4 +69,4 @@ def _sums(
 ) -> tuple[Array, Array]:
     compute = compute.model_copy(update={"quantize": "none"})  # as the saved model will be used
     with precision(compute.dtype):
-        return summed_loss(weights, batch, model, compute)[1].nats, batch.counted.sum()
+        return Forward(weights, model, compute)(batch).cross_entropy().sum, batch.loss_mask.sum()

@@ -14,11 +14,13 @@ from slicewise.model.layer import Weights
 from slicewise.model.weights import describe_weights, merged
 from slicewise.parallel.devices import start_devices
 from slicewise.parallel.hosts import gather
-from slicewise.parallel.kernels import choose_compute
 from slicewise.parallel.mesh import inference_mesh
+from slicewise.parallel.platforms import hardware_of
+from slicewise.runs.plugins import warn_of_edits
 from slicewise.spec.config import ComputeConfig
 from slicewise.spec.config_file import load_config
 from slicewise.spec.errors import InputError, RunError
+from slicewise.spec.kernels import choose_compute
 from slicewise.spec.parameters import adapter_table, parameter_table
 from slicewise.storage.checkpoints import find_damage, restore
 from slicewise.storage.pretrained import read_pretrained
@@ -34,8 +36,9 @@ def load_weights(
         raise InputError(str(error).removeprefix("compute.")) from None
     found = start_devices(devices)
     mesh = inference_mesh(source.model, found)
-    compute = choose_compute(wanted, found[0], source.model)
-    narrow = jnp.uint16 if found[0].platform == "cpu" else jnp.bfloat16
+    hardware = hardware_of(found[0])
+    compute = choose_compute(wanted, hardware, source.model)
+    narrow = jnp.bfloat16 if hardware.kernels.native_bfloat16 else jnp.uint16
     held = narrow if "bfloat16" in (compute.dtype, source.dtype) else jnp.float32
     return read_weights(source, mesh, held), compute, mesh
 
@@ -51,6 +54,7 @@ def weight_reader(source: Source, mesh: Mesh, dtype: Any) -> Callable[[Collectio
     like = describe_weights(table, mesh, dtype)
     if not isinstance(source, Trained):
         return lambda paths: {path: read_pretrained(source, path, like[path]) for path in paths}
+    warn_of_edits(source.folder, source.model)
     if source.lora.rank:
         check_base(source)
         adapters, base = read_adapters(source, mesh), weight_reader(source.base, mesh, jnp.float32)

@@ -12,15 +12,15 @@ from jaxtyping import Array, Float, Int
 
 from slicewise.model.cache import Cache, empty_cache
 from slicewise.model.decoder import decoder, logits
-from slicewise.model.layer import Weights
-from slicewise.parallel.sharding import on_cpu, precision, shard
+from slicewise.model.layer import Rows, Weights
+from slicewise.parallel.sharding import kernels, precision, shard
 from slicewise.spec.config import ComputeConfig
 from slicewise.spec.model import ModelConfig
 
 _FEWEST_SLOTS = 256
 
 
-class Choice(NamedTuple):
+class SamplingParams(NamedTuple):
     """How a token is drawn. These are arguments of the compiled step, not part of it."""
 
     temperature: float
@@ -37,7 +37,9 @@ class Sampler:
     context: int  # the most tokens that the model has learnt to see
     vocab_size: int  # the tokenizer's, which may be less than the model's
 
-    def sample(self, prompts: list[list[int]], count: int, choice: Choice) -> Iterator[list[int]]:
+    def sample(
+        self, prompts: list[list[int]], count: int, params: SamplingParams
+    ) -> Iterator[list[int]]:
         """Each row's next token, `count` times. Each prompt must fit in the context.
 
         When a row fills the context, its later half is read again from position 0.
@@ -46,31 +48,36 @@ class Sampler:
         half = max(self.context // 2, 1)
         while done < count:
             room = min(self.context - max(map(len, texts)) + 1, count - done)
-            for tokens in self._stretch(texts, range(done, done + room), choice):
+            for tokens in self._decode(texts, range(done, done + room), params):
                 for text, token in zip(texts, tokens, strict=True):
                     text.append(token)
                 yield tokens
             texts = [text[-half:] if len(text) > self.context else text for text in texts]
             done += room
 
-    def _stretch(self, texts: list[list[int]], draws: range, choice: Choice) -> Iterator[list[int]]:
-        # Prompts are read in chunks of one size, into a cache of one of a few sizes. So two
-        # compiled programs serve prompts of any length.
-        chunk, longest = 64 if on_cpu() else 512, max(map(len, texts))
+    def _prefill(self, texts: list[list[int]], room: int) -> tuple[Array, Cache]:
+        """Prompts are read in chunks of one size, into a cache of one of a few sizes. So two
+        compiled programs serve prompts of any length."""
+        chunk, longest = kernels().prefill_tokens, max(map(len, texts))
         width = longest + -longest % chunk
-        slots = max(_FEWEST_SLOTS, 1 << (width + len(draws) - 1).bit_length())
+        slots = max(_FEWEST_SLOTS, 1 << (width + room - 1).bit_length())
         first = np.array([width - len(text) for text in texts], np.int32)
         padded = np.array([[0] * (width - len(text)) + text for text in texts], np.int32)
         cache = _new_cache(self.model, first, slots, self.compute.dtype)
-        step = partial(_read, self.weights, model=self.model, compute=self.compute)
-        for start in range(0, width, chunk):
-            scores, cache = step(cache, padded[:, start : start + chunk])
-        filtered = choice.top_k < self.vocab_size or choice.top_p < 1
-        pick = partial(_pick, choice, self.vocab_size, choice.temperature == 0, filtered)
+        for tokens in np.split(padded, width // chunk, axis=1):
+            scores, cache = _forward(self.weights, cache, tokens, self.model, self.compute)
+        return scores, cache
+
+    def _decode(
+        self, texts: list[list[int]], draws: range, params: SamplingParams
+    ) -> Iterator[list[int]]:
+        scores, cache = self._prefill(texts, len(draws))
+        filtered = params.top_k < self.vocab_size or params.top_p < 1
+        pick = partial(_sample, params, self.vocab_size, params.temperature == 0, filtered)
         for draw in draws:
             tokens = pick(scores, draw)
             if draw != draws[-1]:  # queued before the host waits for this token
-                scores, cache = step(cache, tokens)
+                scores, cache = _forward(self.weights, cache, tokens, self.model, self.compute)
             yield np.asarray(tokens)[:, 0].tolist()
 
 
@@ -78,7 +85,7 @@ _new_cache = jax.jit(empty_cache, static_argnums=(0, 2, 3))
 
 
 @partial(jax.jit, static_argnames=("model", "compute"), donate_argnames="cache")
-def _read(
+def _forward(
     weights: Weights,
     cache: Cache,
     tokens: Int[Array, "batch seq"],
@@ -87,18 +94,19 @@ def _read(
 ) -> tuple[Float[Array, "batch vocab"], Cache]:
     """Add tokens to the cache, and score the one after them."""
     tokens, length = shard(tokens, "batch", None), tokens.shape[1]
-    positions = jnp.maximum(cache.filled + jnp.arange(length) - cache.first[:, None], 0)
-    ones = jnp.ones_like(tokens)
+    positions = cache.filled + jnp.arange(length) - cache.first[:, None]
+    real = positions >= 0  # the padding is in segment 0, and each of its tokens at position 0
+    rows = Rows(jnp.maximum(positions, 0), real.astype(jnp.int32), real)
     with precision(compute.dtype):
-        hidden, read, _ = decoder(weights, tokens, positions, ones, ones, model, compute, cache)
+        hidden, read, _ = decoder(weights, tokens, rows, model, compute, cache)
         scores = logits(weights, hidden[:, -1:], model)[:, 0]
     assert read is not None
     return shard(scores, None, None), read._replace(filled=cache.filled + length)
 
 
 @partial(jax.jit, static_argnums=(1, 2, 3))
-def _pick(
-    choice: Choice,
+def _sample(
+    params: SamplingParams,
     vocab_size: int,
     greedy: bool,
     filtered: bool,
@@ -107,12 +115,12 @@ def _pick(
 ) -> Int[Array, "batch 1"]:
     scores = scores[:, :vocab_size]
     if not greedy:
-        scores = (scores - scores.max(-1, keepdims=True)) / choice.temperature
+        scores = (scores - scores.max(-1, keepdims=True)) / params.temperature
         if filtered:  # in transformers' order
-            scores = _keep_best(scores, jnp.ones_like(scores), choice.top_k)
-            scores = _keep_best(scores, jax.nn.softmax(scores), choice.top_p)
+            scores = _keep_best(scores, jnp.ones_like(scores), params.top_k)
+            scores = _keep_best(scores, jax.nn.softmax(scores), params.top_p)
         scores += jax.random.gumbel(
-            jax.random.fold_in(jax.random.key(choice.seed), draw), scores.shape
+            jax.random.fold_in(jax.random.key(params.seed), draw), scores.shape
         )
     return jnp.argmax(scores, axis=-1, keepdims=True).astype(jnp.int32)
 

@@ -24,9 +24,9 @@ from slicewise.families.source import open_source, stop_tokens
 from slicewise.inference.bandwidth import bytes_per_step, peak_bandwidth
 from slicewise.inference.continuation import Continuation
 from slicewise.inference.loading import load_weights
-from slicewise.inference.sampling import Choice, Sampler
+from slicewise.inference.sampling import Sampler, SamplingParams
 from slicewise.model.decoder import decoder, logits
-from slicewise.model.layer import Weights
+from slicewise.model.layer import Rows, Weights
 from slicewise.parallel.sharding import precision, shard
 from slicewise.spec.config import ComputeConfig
 from slicewise.spec.errors import InputError
@@ -85,11 +85,13 @@ class Model:
         if not (rows := [self._start(tokenizer, one, stops, max_tokens) for one in prompts]):
             return []
         size = min(tokenizer.size, self._shape.vocab_size)
-        choice = Choice(float(temperature), min(top_k or size, size), float(top_p), np.uint32(seed))
+        params = SamplingParams(
+            float(temperature), min(top_k or size, size), float(top_p), np.uint32(seed)
+        )
         sampler = Sampler(self._weights, self._shape, self._compute, self._context, size)
         times = []
         with jax.set_mesh(self._mesh):
-            for tokens in sampler.sample([row.prompt for row in rows], max_tokens, choice):
+            for tokens in sampler.sample([row.prompt for row in rows], max_tokens, params):
                 times.append(time.perf_counter())
                 for row, token in zip(rows, tokens, strict=True):
                     row.add(token)
@@ -144,8 +146,8 @@ class Model:
         speed = 1 / float(np.median(np.diff(times)))
         peak = peak_bandwidth(self._mesh) if self._reports_mbu else None
         lengths = [min(len(row.prompt) + len(times) // 2, self._context) for row in rows]
-        wide = self._compute.dtype == "float32" or self._mesh.devices.flat[0].platform == "cpu"
-        read = bytes_per_step(self._weights, self._shape, lengths, 4 if wide else 2)
+        with jax.set_mesh(self._mesh):
+            read = bytes_per_step(self._weights, self._shape, lengths, self._compute.dtype)
         return {"tokens_per_second": speed, "mbu": read * speed / peak if peak else None}
 
 
@@ -194,6 +196,6 @@ def _logits(
     positions = jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape)
     tokens, positions = shard(tokens, "batch", None), shard(positions, "batch", None)
     with precision(compute.dtype):
-        ones = jnp.ones_like(tokens)
-        hidden = decoder(weights, tokens, positions, ones, ones, model, compute).x
-        return logits(weights, hidden, model)
+        rows = Rows(positions, jnp.ones_like(tokens), jnp.ones_like(tokens, bool))
+        scores = logits(weights, decoder(weights, tokens, rows, model, compute)[0], model)
+    return shard(scores, None, None, None) if jax.process_count() > 1 else scores

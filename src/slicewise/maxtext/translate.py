@@ -287,12 +287,12 @@ def _compute(line: Line) -> Keys:
     if quantize == "fp8":
         line.differs("quantization", "the scales are those of compute.quantize=fp8")
     stages = max(line.ici_pipeline_parallelism, 1) * max(line.dcn_pipeline_parallelism, 1)
-    laps = model_keys(line)["layers"] // (stages * max(line.num_layers_per_pipeline_stage, 1))
+    interleave = model_keys(line)["layers"] // (stages * max(line.num_layers_per_pipeline_stage, 1))
     return {
         "dtype": line.choice("dtype", {"bfloat16": "bfloat16", "float32": "float32"}),
         "remat": remat,
         "quantize": quantize,
         "offload_optimizer": line.optimizer_memory_host_offload or None,
         "microbatches": max(line.num_pipeline_microbatches, 0) or (stages if stages > 1 else None),
-        "interleave": laps if stages > 1 else None,
+        "interleave": interleave if stages > 1 else None,
     }

@@ -6,17 +6,24 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from slicewise.spec.model import RopeScaling
+from slicewise.spec.model import ModelConfig, RopeScaling
 
 Rotation = tuple[Float[Array, "batch seq 1 half"], Float[Array, "batch seq 1 half"]]
 
 
-def rotation(
-    positions: Int[Array, "batch seq"], head_dim: int, theta: float, scaling: RopeScaling
-) -> Rotation:
-    """The cosines and the sines."""
-    angles = positions[:, :, None, None] * frequencies(head_dim, theta, scaling)
-    return jnp.cos(angles) * scaling.attention_factor, jnp.sin(angles) * scaling.attention_factor
+def rotations(
+    positions: Int[Array, "batch seq"], head_dim: int, model: ModelConfig
+) -> tuple[Rotation, ...]:
+    """Cosines and sines: none, one pair, or those of the global and of the local layers."""
+
+    def rotation(theta: float, scaling: RopeScaling) -> Rotation:
+        angles = positions[:, :, None, None] * frequencies(head_dim, theta, scaling)
+        factor = scaling.attention_factor
+        return jnp.cos(angles) * factor, jnp.sin(angles) * factor
+
+    if model.positions != "rope":
+        return ()
+    return tuple(rotation(*rope) for rope in dict.fromkeys(map(model.rope, (False, True))))
 
 
 def rotate(x: Float[Array, "batch seq heads head_dim"], by: Rotation) -> Array:

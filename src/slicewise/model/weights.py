@@ -9,14 +9,14 @@ from jax.sharding import Mesh
 
 from slicewise.model.layer import Weights
 from slicewise.parallel.sharding import described, layout, layout_of
+from slicewise.spec.blocks import Table
 from slicewise.spec.config import LoraConfig
-from slicewise.spec.parameters import Table
 
 Described = dict[str, jax.ShapeDtypeStruct]
 
 
 def describe_weights(table: Table, mesh: Mesh, dtype: Any = jnp.float32) -> Described:
-    """Norms, biases and routers are small, and always in float32."""
+    """Norms, biases, buffers and routers are small, and always in float32."""
     return {
         path: described(
             mesh, one.axes, one.shape, dtype if one.decays and one.role != "router" else jnp.float32
@@ -40,6 +40,8 @@ def initial_weights(table: Table, seed: jax.Array) -> Weights:
 
 def with_frozen(trained: Weights, frozen: Weights, lora: LoraConfig) -> Weights:
     """All that the decoder needs. LoRA's scale is folded into B."""
+    if not lora.rank:
+        return frozen | trained
     scaled = {path: b * lora.scale for path, b in trained.items() if path.endswith("_lora_b")}
     return frozen | trained | scaled
 

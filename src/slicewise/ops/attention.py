@@ -11,6 +11,7 @@ from jaxtyping import Array, Bool, Float, Int
 from slicewise.ops.matmul import einsum32
 from slicewise.parallel.context import stripe_count, whole_keys
 from slicewise.parallel.sharding import layout_of, per_device
+from slicewise.spec.kernels import ATTENTION_BLOCKS
 
 Queries = Float[Array, "batch seq heads head_dim"]
 Keys = Float[Array, "batch keys kv_heads head_dim"]
@@ -18,13 +19,12 @@ Segments = Int[Array, "batch keys"]
 
 _MASKED = -1e30
 _SMALLEST_BLOCK = 128
-_MOST_BLOCKS = 8  # each block is its own code, so this bounds the compile time
 
 
 class Scoring(NamedTuple):
-    window: int = 0  # a token sees so many, itself included; 0 for all before it
+    window: int = 0  # the tokens that one sees, itself included; 0 for all before it
     softcap: float = 0.0
-    stride: int = 1  # there is a query for so many keys, at the last one's place
+    stride: int = 1  # one query for every N keys, at the last one's place
 
     def places(self, queries: Any) -> Any:
         return (queries + 1) * self.stride - 1
@@ -111,7 +111,7 @@ def _blocks(q: Array, k: Array, scoring: Scoring) -> list[tuple[slice, slice]]:
     """For each block, its rows of `q` and the keys that they can see."""
     stride, length = scoring.stride, k.shape[2]
     seq, group = length // stride, q.shape[2] * stride // length
-    size = max(_SMALLEST_BLOCK // stride, -(-seq // _MOST_BLOCKS))
+    size = max(_SMALLEST_BLOCK // stride, -(-seq // ATTENTION_BLOCKS))
     edges = [(start, min(start + size, seq)) for start in range(0, seq, size)]
     reach = scoring.window or length
     return [

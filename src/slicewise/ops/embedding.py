@@ -7,14 +7,14 @@ from jaxtyping import Array, Float, Int
 
 from slicewise.ops.matmul import gathered
 from slicewise.ops.matvec import cast
-from slicewise.parallel.sharding import layout, on_cpu
+from slicewise.parallel.sharding import kernels, layout
 
 
 @jax.named_scope("embedding")
 def _rows(table: Array, ids: Array, dtype: str) -> Array:
     out = layout(("batch", None, "features"), (*ids.shape, table.shape[1]))
     # Casting the whole table first pays only where it is then sent between chips.
-    whole = gathered(table, table.dtype if on_cpu() else dtype)
+    whole = gathered(table, dtype if kernels().native_bfloat16 else table.dtype)
     return cast(whole.at[ids].get(out_sharding=out), dtype)
 
 

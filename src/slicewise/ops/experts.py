@@ -13,9 +13,9 @@ from slicewise.ops.grouped import grouped_matmul
 from slicewise.ops.matvec import cast
 from slicewise.parallel.sharding import (
     gather_over,
+    kernels,
     layout_of,
     names,
-    on_tpu,
     per_device,
     shard,
     summable,
@@ -53,7 +53,8 @@ def through_experts(
         return _on_device(mlp, own, count, quantize, *flat).reshape(1, *x.shape)
 
     out = PartitionSpec(partial_over or None, layout_of(pooled[0])[0])
-    parts = per_device(local, out, every_axis=on_tpu())(*pooled, *weights.values())
+    in_pallas = kernels().grouped_matmul == "megablox"
+    parts = per_device(local, out, every_axis=in_pallas)(*pooled, *weights.values())
     return shard(jax.lax.reduce_sum(parts, (0,)), "batch", None, "features")
 
 

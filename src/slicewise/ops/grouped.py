@@ -12,14 +12,11 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from slicewise.ops.matmul import FORWARD, TO_INPUT, TO_WEIGHT, local_dot
-from slicewise.parallel.sharding import on_cpu, on_tpu
+from slicewise.parallel.sharding import kernels
 
 Rows = Float[Array, "rows _features"]
 Matrices = Float[Array, "groups in out"]
 Sizes = Int[Array, "groups"]
-
-# Most rows go in large tiles, which are efficient, and the rest in small ones, which waste little.
-TILES = {"cpu": (512, 128), "accelerator": (4096, 512)}
 
 
 def reference_grouped_matmul(x: Rows, matrices: Matrices, sizes: Sizes) -> Rows:
@@ -29,7 +26,7 @@ def reference_grouped_matmul(x: Rows, matrices: Matrices, sizes: Sizes) -> Rows:
 
 def grouped_matmul(x: Rows, matrices: Matrices, sizes: Sizes, quantize: str = "none") -> Rows:
     """The first `sizes[0]` rows by the first matrix, and so on. Rows past the last group give 0."""
-    if on_tpu() and quantize == "none":  # megablox takes no 8-bit operands
+    if kernels().grouped_matmul == "megablox" and quantize == "none":  # it takes no 8-bit operands
         return megablox(x, matrices, sizes)
     return _tiled(quantize, x, matrices, sizes)
 
@@ -45,7 +42,9 @@ def megablox(x: Rows, matrices: Matrices, sizes: Sizes) -> Rows:
 
     # The kernel leaves the rows past the last group unwritten, in both passes.
     padded = jnp.pad(_within(x, sizes.sum()), ((0, -len(x) % rows), (0, 0)))
-    out = gmm(padded, matrices, sizes, x.dtype, tiling, None, None, False, on_cpu())
+    out = gmm(
+        padded, matrices, sizes, x.dtype, tiling, None, None, False, kernels().interprets_pallas
+    )
     return _within(out[: len(x)], sizes.sum())
 
 
@@ -108,17 +107,13 @@ def _over_tiles(
             state,
         )
 
-    large, small = _tiles()
+    large, small = kernels().tiles
     state = cover(large, large - small, (start, value)) if most > large else (start, value)
     return cover(min(small, most), 0, state)[1]
 
 
-def _tiles() -> tuple[int, int]:
-    return TILES["cpu" if on_cpu() else "accelerator"]
-
-
 def _padded(x: Rows) -> Rows:
-    return jnp.pad(x, ((0, min(_tiles()[1], len(x))), (0, 0)))
+    return jnp.pad(x, ((0, min(kernels().tiles[1], len(x))), (0, 0)))
 
 
 def _rows(x: Rows, start: Array, count: int) -> Rows:

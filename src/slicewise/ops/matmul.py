@@ -15,10 +15,9 @@ from slicewise.ops.quantize import Scaled, quantized, scaled_dot
 from slicewise.parallel.sharding import (
     degrees,
     gather_over,
+    kernels,
     layout,
     layout_of,
-    on_cpu,
-    on_tpu,
     per_device,
     summable,
 )
@@ -64,7 +63,7 @@ def gathered(weight: Array, dtype: Any) -> Array:
 
 def gradient_dtype(compute: Any) -> Any:
     """In which devices add up a matrix's gradient. On accelerators, bf16 halves that traffic."""
-    return jnp.float32 if on_cpu() else compute
+    return compute if kernels().native_bfloat16 else jnp.float32
 
 
 # Autodiff would save each joined and gathered weight for the backward pass, and would choose its
@@ -124,7 +123,7 @@ def _columns_as(x: Array, split: Any) -> Array:
 
 
 def _dot(over: Over, quantize: str, a: Array, b: Any, dtype: Any, out: PartitionSpec) -> Array:
-    if quantize == "none" and not (over == TO_WEIGHT and on_tpu()):
+    if quantize == "none" and not (over == TO_WEIGHT and kernels().per_device_gradients):
         return _float_dot(over, a, b, dtype, out)
     # Each device scales its own part, so no scale waits for another's, and floats are added up.
     # In this form a large TPU slice also reduce-scatters a gradient that it would all-reduce.
@@ -151,13 +150,13 @@ def local_dot(over: Over, quantize: str, a: Array, b: Any, dtype: Any = jnp.floa
 
 def _float_dot(over: Over, a: Array, b: Array, dtype: Any, out: PartitionSpec) -> Array:
     rows, columns, summed = a.shape[1 - over[0]], b.shape[1 - over[1]], a.shape[over[0]]
-    if on_cpu() and a.dtype == jnp.float32 and rows > columns and summed > 1024:
+    if kernels().wide_side_right and a.dtype == jnp.float32 and rows > columns and summed > 1024:
         # Over a long sum, the CPU's float32 kernel is a fifth faster with the wide side on the
         # right. The barrier keeps the compiler from folding the transpose back in.
         flipped = _float_dot((over[1], over[0]), b, a, dtype, PartitionSpec(out[1], out[0]))
         return jax.lax.optimization_barrier(flipped).T
     # The CPU's fast bf16 kernel writes float32. Accelerators sum in float32 whatever they write.
-    written = jnp.float32 if on_cpu() else dtype
+    written = dtype if kernels().native_bfloat16 else jnp.float32
     dimensions = (((over[0],), (over[1],)), ((), ()))
     product = jax.lax.dot_general(
         a, b, dimensions, preferred_element_type=written, out_sharding=out

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from slicewise.parallel.sharding import on_cpu
+from slicewise.parallel.sharding import kernels
 
 _MOST_ROWS = 16
 _LANES = 8
@@ -25,7 +25,7 @@ def cast(weight: Array, dtype: Any) -> Array:
 
 def is_matvec(x: Float[Array, "batch seq width"]) -> bool:
     alone = jax.sharding.get_abstract_mesh().size == 1
-    return on_cpu() and alone and x.shape[1] == 1 and len(x) <= _MOST_ROWS
+    return kernels().matvec and alone and x.shape[1] == 1 and len(x) <= _MOST_ROWS
 
 
 def matvec(x: Float[Array, "batch 1 in"], weight: Float[Array, "in out"]) -> Array:

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from slicewise.parallel.sharding import on_cpu
+from slicewise.parallel.sharding import kernels
 
 
 class Scaled(NamedTuple):
@@ -49,7 +49,7 @@ def _dither(y: Array) -> Array:
 
 def scaled_dot(a: Scaled, b: Scaled, over: tuple[int, int], dtype: Any) -> Array:
     """The sum over one axis of each, taken in int32 or float32."""
-    floats = jnp.float32 if on_cpu() else dtype  # accelerators sum wide whatever they write
+    floats = dtype if kernels().native_bfloat16 else jnp.float32  # either way, sums are wide
     written = jnp.int32 if a.values.dtype == jnp.int8 else floats
     dimensions = (((over[0],), (over[1],)), ((), ()))
     product = jax.lax.dot_general(

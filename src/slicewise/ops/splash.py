@@ -9,7 +9,7 @@ from jax.experimental.pallas.ops.tpu import splash_attention as splash
 from jaxtyping import Array, Float, Int
 
 from slicewise.ops.attention import Scoring, query_segments
-from slicewise.parallel.sharding import device_kind, on_cpu
+from slicewise.parallel.sharding import device_kind, kernels
 from slicewise.spec.hardware import find_device_kind
 
 _LANES = 128
@@ -41,7 +41,7 @@ def splash_attention(
         attn_logits_soft_cap=scoring.softcap or None,
         block_sizes=_block_sizes(*shape, head_dim),
         residual_checkpoint_name="attended",
-        interpret=on_cpu(),
+        interpret=kernels().interprets_pallas,
     )
 
     def pad(x: Array) -> Array:

@@ -9,21 +9,43 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, Int, Shaped
 
-from slicewise.parallel.sharding import degrees, layout_of, names, per_device, shard, summable
+from slicewise.parallel.sharding import (
+    degrees,
+    gather_over,
+    layout_of,
+    names,
+    per_device,
+    shard,
+    summable,
+)
+from slicewise.spec.axes import RULES
 
 
 def stripe_count() -> int:
     return degrees().get("context", 1)
 
 
-def striped(x: Shaped[Array, "examples seq"]) -> Shaped[Array, "batch stripe"]:
+def striped(x: Shaped[Array, "rows seq ..."]) -> Shaped[Array, "batch stripe ..."]:
+    whole = [None] * (x.ndim - 1)
     if (count := stripe_count()) > 1:
 
         def own(rows: Array) -> Array:
-            return rows.reshape(len(rows), -1, count)[:, :, jax.lax.axis_index("context")]
+            stripes = rows.reshape(len(rows), -1, count, *rows.shape[2:])
+            return stripes[:, :, jax.lax.axis_index("context")]
 
+        x = shard(x, "examples", *whole)
         x = per_device(own, PartitionSpec((*names(layout_of(x)[0]), "context")))(x)
-    return shard(x, "batch", None)
+    return shard(x, "batch", *whole)
+
+
+def unstriped(x: Shaped[Array, "batch stripe ..."]) -> Shaped[Array, "rows seq ..."]:
+    whole = [None] * (x.ndim - 1)
+    if stripe_count() > 1:
+        x = gather_over(x, RULES["layers"])
+        rows = tuple(axis for axis in names(layout_of(x)[0]) if axis != "context") or None
+        x = per_device(lambda own: own[:, :, None], PartitionSpec(rows, None, "context"))(x)
+        x = gather_over(x, ["context"]).reshape(len(x), -1, *x.shape[3:])
+    return shard(x, "examples", *whole)
 
 
 def whole_keys(

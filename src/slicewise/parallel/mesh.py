@@ -3,13 +3,14 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import jax
 import numpy as np
+from jax.dtypes import canonicalize_dtype
 from jax.experimental.mesh_utils import create_device_mesh
 from jax.sharding import AxisType, Mesh
 
-from slicewise.data.batch import Batch
 from slicewise.parallel.devices import Device
 from slicewise.parallel.sharding import described
 from slicewise.spec.axes import MESH_AXES
@@ -66,24 +67,34 @@ def inference_mesh(model: ModelConfig, devices: Sequence[Device]) -> Mesh:
     return make_mesh(dict.fromkeys(MESH_AXES, 1) | degrees, devices)
 
 
-def describe_batch(mesh: Mesh, rows: int, seq_len: int) -> Batch[jax.ShapeDtypeStruct]:
-    ids, mask = (described(mesh, ("examples", None), (rows, seq_len), t) for t in (np.int32, bool))
-    return Batch(ids, ids, ids, ids, mask)
+def describe_batch(mesh: Mesh, examples: int, example: Any) -> Any:
+    """For any pytree of arrays. Only their first axis is split, so an example stays together."""
+
+    def one(x: Any) -> jax.ShapeDtypeStruct:
+        axes, dtype = ("examples", *[None] * np.ndim(x)), np.asarray(x).dtype
+        return described(mesh, axes, (examples, *np.shape(x)), canonicalize_dtype(dtype))
+
+    return jax.tree.map(one, example)
 
 
-def batch_reader(
-    read: Callable[[list[int]], Batch[np.ndarray]], like: Batch[jax.ShapeDtypeStruct]
-) -> Callable[[int], Batch[jax.Array]]:
-    """A function from a batch's first example to the batch, on the devices.
+def own_examples(like: Any) -> list[int]:
+    """Those of a batch that this host's devices hold."""
+    first = jax.tree.leaves(like)[0]
+    parts = first.sharding.addressable_devices_indices_map(first.shape).values()
+    return sorted({row for part in parts for row in range(first.shape[0])[part[0]]})
 
-    A host reads only the rows that its own devices hold.
-    """
-    shape, sharding = like.tokens.shape, like.tokens.sharding
-    parts = sharding.addressable_devices_indices_map(shape).values()
-    rows = sorted({row for part in parts for row in range(shape[0])[part[0]]})
 
-    def batch_at(first: int) -> Batch[jax.Array]:
-        local = read([first + row for row in rows])
-        return Batch(*(jax.make_array_from_process_local_data(sharding, x, shape) for x in local))
+def on_devices(own: Any, like: Any) -> Any:
+    """The whole batch, from each host's own examples."""
 
-    return batch_at
+    def place(x: np.ndarray, like: jax.ShapeDtypeStruct) -> jax.Array:
+        local = np.asarray(x, like.dtype)
+        return jax.make_array_from_process_local_data(like.sharding, local, like.shape)
+
+    return jax.tree.map(place, own, like)
+
+
+def batch_reader(read: Callable[[list[int]], Any], like: Any) -> Callable[[int], Any]:
+    """A function from a batch's first example to the batch. A host reads only its own examples."""
+    own = own_examples(like)
+    return lambda first: on_devices(read([first + row for row in own]), like)

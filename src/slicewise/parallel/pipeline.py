@@ -23,28 +23,28 @@ def stage_count() -> int:
 
 
 def pipelined(
-    stage: Stage, x: Array, rows: Any, layers: Any, microbatches: int, laps: int, wrap: Any
+    stage: Stage, x: Array, rows: Any, layers: Any, microbatches: int, interleave: int, wrap: Any
 ) -> tuple[Array, Any]:
-    """With several laps, a stage holds as many chunks of layers, and a microbatch goes round the
-    stages once for each: Megatron's interleaved schedule (arXiv 2104.04473).
+    """A stage holds `interleave` chunks of layers, its virtual stages, and a microbatch goes round
+    the stages once for each: Megatron's interleaved schedule (arXiv 2104.04473).
 
     `layers` must be in `stage_order`. `wrap` rematerializes a stage's work on one chunk.
     """
     axes, stages = tuple(a for a in RULES["layers"] if degrees().get(a, 1) > 1), stage_count()
-    microbatch_at, lap_at, busy_at = _schedule(stages, microbatches, laps)
+    microbatch_at, chunk_at, busy_at = _schedule(stages, microbatches, interleave)
 
     def run_stage(inputs: Array, rows: Any, layers: Any, *schedule: Array) -> tuple[Array, Any]:
         inputs = inputs.astype(x.dtype)
-        chunks = jax.tree.map(lambda y: y.reshape(laps, -1, *y.shape[1:]), layers)
+        chunks = jax.tree.map(lambda y: y.reshape(interleave, -1, *y.shape[1:]), layers)
 
-        def work(x: Array, microbatch: Array, lap: Array) -> tuple[Array, Any]:
-            own = layers if laps == 1 else jax.tree.map(lambda y: y[lap], chunks)
+        def work(x: Array, microbatch: Array, chunk: Array) -> tuple[Array, Any]:
+            own = layers if interleave == 1 else jax.tree.map(lambda y: y[chunk], chunks)
             return stage(x, jax.tree.map(lambda y: y[microbatch], rows), own)
 
         def tick(received: Array, now: tuple[Array, ...]) -> tuple[Array, Any]:
-            microbatch, lap, busy, entering = now
+            microbatch, chunk, busy, entering = now
             out, sums = wrap(work)(
-                jnp.where(entering, inputs[microbatch], received), microbatch, lap
+                jnp.where(entering, inputs[microbatch], received), microbatch, chunk
             )
             ring = [(n, (n + 1) % stages) for n in range(stages)]
             return jax.lax.ppermute(out, axes, ring), (out, jax.tree.map(lambda y: y * busy, sums))
@@ -52,8 +52,8 @@ def pipelined(
         _, (outs, sums) = jax.lax.scan(
             tick, jnp.zeros_like(inputs[0]), tuple(y[0] for y in schedule[:4])
         )
-        # Each microbatch's result is what the last stage gave on its last lap.
-        ends = np.flatnonzero(busy_at[-1] & (lap_at[-1] == laps - 1)).tolist()
+        # Each microbatch's result is what the last stage gave on its last chunk.
+        ends = np.flatnonzero(busy_at[-1] & (chunk_at[-1] == interleave - 1)).tolist()
         results = jnp.where(schedule[4][0], jnp.stack([outs[end] for end in ends]), 0)
         return results[None], jax.tree.map(lambda y: y.sum(0)[None], sums)
 
@@ -64,9 +64,9 @@ def pipelined(
     place, by_stage = np.arange(stages), PartitionSpec(axes)
     schedule = (
         microbatch_at,
-        lap_at,
+        chunk_at,
         busy_at,
-        (lap_at == 0) & (place == 0)[:, None],
+        (chunk_at == 0) & (place == 0)[:, None],
         place == stages - 1,
     )
     layers, *tables = jax.tree.map(
@@ -84,28 +84,28 @@ def pipelined(
     return reshard(out, layout_of(x)), jax.tree.map(lambda y: y.sum(0), sums)
 
 
-def _schedule(stages: int, microbatches: int, laps: int) -> tuple[np.ndarray, ...]:
-    """For each stage and tick: the microbatch, the lap, and whether that is real work.
+def _schedule(stages: int, microbatches: int, interleave: int) -> tuple[np.ndarray, ...]:
+    """For each stage and tick: the microbatch, the chunk, and whether that is real work.
 
     Microbatches go in groups of `stages`, so the first comes round as the last sets out.
     """
-    work = microbatches * laps
+    work = microbatches * interleave
     turn = np.arange(work + stages - 1) - np.arange(stages)[:, None]
     busy, turn = (turn >= 0) & (turn < work), turn.clip(0, work - 1).astype(np.int32)
-    return turn // (stages * laps) * stages + turn % stages, turn // stages % laps, busy
+    return turn // (stages * interleave) * stages + turn % stages, turn // stages % interleave, busy
 
 
-def stage_order(layers: Any, stages: int, laps: int) -> Any:
+def stage_order(layers: Any, stages: int, interleave: int) -> Any:
     """From the model's order to the one that puts each stage's chunks side by side.
 
-    With `stages` and `laps` exchanged, it goes back.
+    With `stages` and `interleave` exchanged, it goes back.
     """
     rest = layers.shape[1:]
-    return layers.reshape(laps, stages, -1, *rest).swapaxes(0, 1).reshape(layers.shape)
+    return layers.reshape(interleave, stages, -1, *rest).swapaxes(0, 1).reshape(layers.shape)
 
 
 @partial(jax.jit, static_argnums=(1, 2, 3))
-def reordered(array: Array, stages: int, laps: int, axis: int) -> Array:
+def reordered(array: Array, stages: int, interleave: int, axis: int) -> Array:
     """`stage_order` for a sharded array, along one of its axes."""
     layers = gather_over(array, RULES["layers"]).swapaxes(0, axis)
-    return reshard(stage_order(layers, stages, laps).swapaxes(0, axis), layout_of(array))
+    return reshard(stage_order(layers, stages, interleave).swapaxes(0, axis), layout_of(array))

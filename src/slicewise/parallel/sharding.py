@@ -9,6 +9,7 @@ from jax import Array
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from slicewise.spec.axes import mesh_axes
+from slicewise.spec.kernels import KERNELS, Kernels
 
 
 def degrees() -> dict[str, int]:
@@ -46,7 +47,9 @@ def shard(array: Array, *axes: str | None) -> Array:
 def summable(array: Array) -> Array:
     """For an array whose gradient `shard_map` will add up over devices, as it does for one that is
     copied or gathered. In bf16, that sum crashes XLA's CPU compiler."""
-    return array.astype("float32") if on_cpu() and array.dtype == "bfloat16" else array
+    return (
+        array if kernels().native_bfloat16 or array.dtype != "bfloat16" else array.astype("float32")
+    )
 
 
 def per_device(
@@ -92,9 +95,8 @@ def device_kind() -> str:
     return "cpu" if device is None else device.device_kind
 
 
-def on_tpu() -> bool:
-    return device_kind().startswith("TPU")
-
-
-def on_cpu() -> bool:
-    return device_kind() == "cpu"
+def kernels() -> Kernels:
+    """The kernel table's row for the program being traced."""
+    if (kind := device_kind()) == "cpu":
+        return KERNELS["cpu"]
+    return KERNELS["tpu" if kind.startswith("TPU") else "gpu"]

@@ -5,7 +5,6 @@ from typing import NamedTuple
 from slicewise.planning.job import Job, expert_rows
 
 _MOMENTS = {"adamw": 2, "muon": 1}
-_JOINED = ("key", "value", "gate")  # to another matrix, with which they read their input
 _LAYER_SECONDS = 100e-6  # to launch one layer's kernels, both ways
 
 
@@ -40,11 +39,12 @@ def count_compute(job: Job) -> Compute:
 
     dense = routed = moved = forward = again = 0.0
     rows = expert_rows(place) if work.sparse_layers else 0
-    for name, layers, whole_inputs, whole_outputs, parameter in work.matrices:
+    for name, layers, whole_inputs, whole_outputs, parameter, is_joined, is_last in work.matrices:
         by_rows, sparse = parameter.axes[-2] in ("heads", "mlp"), parameter.role == "expert"
         inputs = whole_inputs / (tensor if by_rows else 1)
         outputs = whole_outputs / (1 if by_rows else tensor)
-        flops, redo = 2 * _padded(inputs, tile) * _padded(outputs, tile) * layers, job.redoes(name)
+        flops = 2 * _padded(inputs, tile) * _padded(outputs, tile) * layers
+        redo = job.redoes(name, is_last)
         if sparse:
             flops *= model.experts_per_token
             routed += flops * (1 + backward + redo)
@@ -52,7 +52,7 @@ def count_compute(job: Job) -> Compute:
             dense += flops * (1 + backward + redo)
         forward, again = forward + flops, again + flops * redo
         # At best, all elementwise work is fused into the reading and writing of these.
-        operands = outputs if name.endswith(_JOINED) else inputs + outputs
+        operands = outputs if is_joined else inputs + outputs
         moved += operands * layers * (3 + redo) * (rows if sparse else 1)
     redone = again / forward if forward else 0
     # Two norms read and write the residual stream, and two additions read it.
@@ -65,6 +65,8 @@ def count_compute(job: Job) -> Compute:
     logits = (in_stage if place.own else tokens) * model.vocab_size / tensor
     head = 2 * (1 + backward) * logits * model.width
     fused, plain, scores = _attention(job)
+    declared = sum(block.flops * len(block.layers) for block in work.blocks.values())
+    plain += declared * (3 + (job.kept is not None)) / tensor
     updated = place.trained.held / (place.degree("data") if job.zero_stage in (1, 2) else 1)
     # Reading and writing the weights and the moments, and adding up the microbatches' gradients.
     update = updated * (16 + 8 * moments(job)) + place.trained.held * 4 * (passes - 1)
@@ -88,17 +90,15 @@ def count_compute(job: Job) -> Compute:
 def _attention(job: Job) -> tuple[float, float, float]:
     """For a token: FLOPs in a fused kernel, FLOPs in plain matmuls, and scores read or written."""
     place = job.placement
-    model, length, tile = place.work.model, place.work.seq_len, place.cluster.chip.tile
-    heads, redo = model.heads / place.tensor, job.redoes("attended")
-    if job.attention == "reference":
-        pairs = heads * length * model.layers
-    else:  # the blocks on the diagonal are computed whole
-        keys = (
-            min(window - window**2 / (2 * length) + 2 * tile, length) * layers
-            for window, layers in place.work.windows.items()
+    length, tile, redo = place.work.seq_len, place.cluster.chip.tile, job.redoes("attended")
+    pairs = flops = 0.0
+    for (heads, window), layers in place.work.attention.items():
+        # The blocks on the diagonal are computed whole.
+        keys = min(window - window**2 / (2 * length) + 2 * tile, length)
+        own = (
+            (length if job.attention == "reference" else keys) * layers * heads.heads / place.tensor
         )
-        pairs = heads * sum(keys)
-    flops = 4 * pairs * _padded(model.head_dim, tile)
+        pairs, flops = pairs + own, flops + 4 * own * _padded(heads.head_dim, tile)
     if job.attention == "fused":  # whose backward pass makes the scores again
         return flops * (3.5 + redo), 0, 0
     return 0, flops * (3 + redo), 4 * pairs * (3 + redo)

@@ -10,8 +10,8 @@ from slicewise.planning.search import Keys
 from slicewise.planning.step import fitted, predict, step_seconds
 from slicewise.planning.traffic import dcn_bytes
 from slicewise.spec.axes import MESH_AXES
-from slicewise.spec.flops import flops_per_token
 from slicewise.spec.mesh import describe_mesh
+from slicewise.spec.parameters import flops_per_token
 
 CHIP_HOURS_TO_FAILURE = 50_700  # Llama 3's 419 unplanned stops (arXiv 2407.21783)
 RESTART_SECONDS = 600  # to notice, find a machine, compile and restore

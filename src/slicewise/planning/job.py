@@ -9,13 +9,13 @@ from typing import NamedTuple, Self
 
 from slicewise.planning.clusters import Cluster
 from slicewise.spec.axes import RULES, mesh_axes
+from slicewise.spec.blocks import Parameter, Table, blocks_of
 from slicewise.spec.config import ComputeConfig, Config
+from slicewise.spec.kernels import KEPT, Hardware, choose_compute
 from slicewise.spec.mesh import mesh_shape, microbatches
-from slicewise.spec.parameters import Parameter, Table, adapter_table, parameter_table
-from slicewise.spec.remat import KEPT
+from slicewise.spec.parameters import adapter_table, parameter_table
 
 OWN = "slicewise"
-LAST_PRODUCTS = ("down", "shared_down")  # which a layer's backward pass doesn't read
 
 
 class Matrix(NamedTuple):
@@ -24,6 +24,8 @@ class Matrix(NamedTuple):
     inputs: int
     outputs: int
     parameter: Parameter
+    is_joined: bool  # to an earlier matrix, with which it reads its input
+    is_last: bool  # of its layer, whose backward pass doesn't read its product
 
 
 class Workload:
@@ -35,18 +37,34 @@ class Workload:
         table = table or parameter_table(self.model)
         adapters = adapter_table(self.model, config.lora)
         self.frozen = bool(adapters)
-        self.matrices = [
-            Matrix(path.removeprefix("layers."), p.shape[0], p.shape[-2], p.shape[-1], p)
-            for path, p in table.items()
-            if p.role in ("matrix", "expert")
-        ]
+        self.blocks = blocks_of(self.model)
+        self.matrices = _matrices(table, {kind.mlp for kind in self.model.kinds})
         # Parameters that are sharded alike, by their role, whether they train, and their axes.
         self.sizes: Counter[tuple[str, bool, tuple[tuple[str, int], ...]]] = Counter()
         for path, one in (table | adapters).items():
             axes = tuple((axis, n) for axis, n in zip(one.axes, one.shape, strict=True) if axis)
             self.sizes[one.role, path in adapters or not adapters, axes] += one.size
-        self.windows = Counter(min(w or self.seq_len, self.seq_len) for w in self.model.windows)
+        # The layers that attend alike, by their heads and their window.
+        windows = [min(window or self.seq_len, self.seq_len) for window in self.model.windows]
+        self.attention = Counter(
+            (block.heads, windows[layer])
+            for block in self.blocks.values()
+            if block.heads
+            for layer in block.layers
+        )
         self.sparse_layers = len(self.model.sparse_layers)
+
+
+def _matrices(table: Table, second_blocks: set[str]) -> list[Matrix]:
+    found, inputs = [], set()
+    for one in table.values():
+        if one.role in ("matrix", "expert"):
+            layers, *_, rows, columns = one.shape
+            reads = (one.block, one.role, one.axes[-2], rows)
+            is_last = one.block in second_blocks and one.axes[-2:] == ("mlp", "width")
+            found.append(Matrix(one.name, layers, rows, columns, one, reads in inputs, is_last))
+            inputs.add(reads)
+    return found
 
 
 @dataclass
@@ -120,23 +138,19 @@ class Job(NamedTuple):
 
     @classmethod
     def of(cls, placement: Placement, compute: ComputeConfig, accumulate: int = 1) -> Self:
-        """With `auto` as `parallel.kernels` would take it."""
-        cluster, model = placement.cluster, placement.work.model
-        cpu, attention = cluster.is_cpu, compute.attention
-        dtype = compute.dtype if compute.dtype != "auto" else "float32" if cpu else "bfloat16"
-        unsuited = dtype == "float32" or model.attention_softcap or placement.context > 1
-        cudnn = "fp8" in cluster.chip.peak_flops and not unsuited  # Hopper has brought both
-        if attention == "auto" and not (cluster.chip.torus_axes or cudnn):
-            attention = "blocked"
+        """With the kernels that `train` would choose."""
+        hardware, model = hardware_of(placement.cluster), placement.work.model
+        compute = choose_compute(compute, hardware, model, placement.context)
+        attention = compute.attention
         return cls(
             placement,
-            dtype if compute.quantize == "none" else compute.quantize,
-            4 if dtype == "float32" else 2,
+            compute.precision,
+            4 if compute.dtype == "float32" else 2,
             attention if attention in ("blocked", "reference") else "fused",
             accumulate,
             compute.microbatches or 1,
             compute.interleave if placement.stages > 1 else 1,
-            offload_optimizer=compute.offload_optimizer and not cpu,
+            offload_optimizer=compute.offload_optimizer,
         ).with_remat(compute.remat)
 
     def with_remat(self, remat: str) -> Self:
@@ -159,11 +173,20 @@ class Job(NamedTuple):
         noise = self.placement.work.config.optim.noise_scale
         return self.placement.own and (self.accumulate > 1 or self.placement.stages > 1 or noise)
 
-    def redoes(self, name: str) -> bool:
+    def redoes(self, name: str, is_last: bool = False) -> bool:
         if self.kept is None or name in self.kept:
             return False
-        unread = name in LAST_PRODUCTS and self.placement.work.model.norm_placement == "pre"
+        unread = is_last and self.placement.work.model.norm_placement == "pre"
         return not (unread and self.skips_unused)
+
+
+def hardware_of(cluster: Cluster) -> Hardware:
+    """A CPU is planned in float32. Hopper has brought both fp8 and cuDNN's packed attention."""
+    if cluster.is_cpu:
+        return Hardware("cpu", has_bfloat16=False)
+    if cluster.chip.torus_axes:
+        return Hardware("tpu")
+    return Hardware("gpu", capability=9 if "fp8" in cluster.chip.peak_flops else 8)
 
 
 def job_for(cluster: Cluster, config: Config) -> Job:

@@ -1,12 +1,12 @@
 """The bytes that a device needs for Slicewise's step."""
 
+from collections import defaultdict
 from typing import NamedTuple
 
 from slicewise.planning.compute import moments
-from slicewise.planning.job import LAST_PRODUCTS, Job, expert_rows
+from slicewise.planning.job import Job, Matrix, expert_rows, hardware_of
+from slicewise.spec.kernels import ATTENTION_BLOCKS
 
-_CHUNK_LOGITS = 2**28  # as in `ops.loss`
-_BLOCKS = 8  # of queries, in `ops.attention`
 _VECTOR_MEMORY = 100e6  # where v5e and v6e keep small buffers
 LANES = 128  # a TPU pads an array's last axis to this
 
@@ -26,20 +26,20 @@ def state_bytes(job: Job) -> State:
 def saved_bytes(job: Job, names: frozenset[str] | None) -> float:
     """Of these activations, or with None of all, from the forward pass to the backward one."""
     place, work = job.placement, job.placement.work
-    model, rows = work.model, expert_rows(place) if work.sparse_layers else 0
-    padding = max(LANES / model.head_dim, 1) if place.cluster.chip.torus_axes else 1
-    widths = {"input": model.width, "attended": model.heads * model.head_dim * padding}
-    widths = {name: width * model.layers for name, width in widths.items()}
+    widths = defaultdict(float, {"input": float(work.model.width * work.model.layers)})
+    for (heads, _), layers in work.attention.items():
+        head_dim = max(heads.head_dim, LANES) if place.cluster.chip.torus_axes else heads.head_dim
+        widths["attended"] += heads.heads * head_dim * layers
     for one in work.matrices:
-        if one.name not in LAST_PRODUCTS:
-            widths[one.name] = (
-                one.outputs * one.layers * (rows if one.parameter.role == "expert" else 1)
-            )
+        if not one.is_last:
+            widths[one.name] += _outputs(job, one) * one.layers
     total = sum(width for name, width in widths.items() if names is None or name in names)
     if names is None and place.own:
         # Autodiff also keeps the steps of each activation function, and those of norms in float32.
-        total += 4 * sum(width for name, width in widths.items() if name.endswith("up"))
+        activated = (one for one in _widening(job) if not one.is_joined)
+        total += 4 * sum(_outputs(job, one) * one.layers for one in activated)
         total += 14 * widths["input"]
+        total += sum(block.memory * len(block.layers) for block in work.blocks.values())
     tokens = place.tokens / job.accumulate * (1 + job.bubble) / place.stages
     return total / place.tensor * tokens * job.bytes
 
@@ -58,14 +58,22 @@ def count_memory(job: Job) -> dict[str, float]:
 
     layers, vocab = place.dense.held + place.experts.held, model.vocab_size / place.tensor
     table = vocab * model.width / (3 if work.frozen else 1)  # whole, with its gradients
-    logits = min(place.tokens / job.accumulate / place.stages * vocab, _CHUNK_LOGITS)
+    logits = min(
+        place.tokens / job.accumulate / place.stages * vocab,
+        hardware_of(place.cluster).kernels.chunk_logits,
+    )
     layer = size * (place.dense.used + place.experts.used) * place.stages / model.layers
-    mlp = model.expert_width * expert_rows(place) if work.sparse_layers else model.mlp_width
-    inner = tokens * size * mlp * (1 + model.gated_mlp) / place.tensor
+    inside = defaultdict(
+        float, {(name, "matrix"): block.memory for name, block in work.blocks.items()}
+    )
+    for one in _widening(job):
+        inside[one.parameter.block, one.parameter.role] += _outputs(job, one)
+    inner = tokens * size * max(inside.values()) / place.tensor  # in the widest block
     hidden = tokens * size * model.width
     if job.attention != "fused":  # the scores of a block of queries, and their gradients
-        queries = tokens / (_BLOCKS if job.attention == "blocked" else 1)
-        inner = max(inner, 4 * queries * work.seq_len * model.heads / place.tensor)
+        queries = tokens / (ATTENTION_BLOCKS if job.attention == "blocked" else 1)
+        heads = max((heads.heads for heads, _ in work.attention), default=0)
+        inner = max(inner, 4 * queries * work.seq_len * heads / place.tensor)
     # Most of the weights are cast once, outside the layers' loop. A pipeline's ends hold all rows,
     # and each of its ticks has a result and gradients of its own.
     lasting = 1.6 * layers * (size == 2 and not work.frozen)
@@ -91,3 +99,13 @@ def count_memory(job: Job) -> dict[str, float]:
 def host_bytes(job: Job) -> float:
     saved = saved_bytes(job, job.offloaded) if job.offloaded else 0
     return saved + (state_bytes(job).optimizer if job.offload_optimizer else 0)
+
+
+def _widening(job: Job) -> list[Matrix]:
+    """The matrices that lead into an MLP."""
+    return [one for one in job.placement.work.matrices if one.parameter.axes[-1] == "mlp"]
+
+
+def _outputs(job: Job, matrix: Matrix) -> float:
+    """For a token, in one layer."""
+    return matrix.outputs * (expert_rows(job.placement) if matrix.parameter.role == "expert" else 1)

@@ -13,12 +13,13 @@ from slicewise.planning.job import Job, Placement, Workload
 from slicewise.planning.market import Market
 from slicewise.planning.memory import saved_bytes
 from slicewise.spec import limits
+from slicewise.spec.blocks import Table
 from slicewise.spec.config import Config
 from slicewise.spec.config_file import make_config
 from slicewise.spec.errors import InputError
 from slicewise.spec.hardware import precision_name
-from slicewise.spec.parameters import Table, parameter_table
-from slicewise.spec.remat import KEPT
+from slicewise.spec.kernels import KEPT
+from slicewise.spec.parameters import parameter_table
 
 _KEYS = {
     "layers": "model.layers",
@@ -236,6 +237,6 @@ def _table(config: Config, extra: str) -> Table:
         like = table["layers.query"]
         for name, shape in shapes.items():
             table[f"layers.{name}"] = replace(
-                table.get(f"layers.{name}", like), shape=(layers, *shape)
+                table.get(f"layers.{name}", like), shape=(layers, *shape), name=name
             )
     return table

@@ -11,12 +11,12 @@ from slicewise.planning.memory import count_memory, host_bytes
 from slicewise.planning.step import constants_for, count_work, step_parts
 from slicewise.spec.config import Config, DcnConfig, IciConfig
 from slicewise.spec.errors import InputError
-from slicewise.spec.mesh import divisors, mesh_shape, splittable
+from slicewise.spec.mesh import divisors, mesh_shape, most_stages, splittable, supports
 
 USABLE = 0.9  # of a chip's memory: the rest covers this model's error, and the runtime's own
 _REMATS = ("matmuls", "attention", "qkv", "full")  # `none` is no faster than the first
 _SHORTEST_STRIPE = 1024  # and four times that in a pipeline
-_LAPS = (1, 2, 4)
+_INTERLEAVES = (1, 2, 4)
 _USUAL = {"ici": "fsdp", "dcn": "data"}
 
 Keys = dict[str, Any]
@@ -79,9 +79,10 @@ class Search:
         """Pure FSDP comes first, to win a tie. Meshes that are seldom any good come only when there
         is no other."""
         model, config = self.work.model, self.config
-        alike = len(model.sparse_layers) in (0, model.layers)
-        stages, apart = model.layers if alike else 1, not config.diloco.sync_every
-        ici = {"tensor": splittable(model), "context": self.work.seq_len}
+        stages = most_stages(model) if supports(model, "pipeline") else 1
+        apart = not config.diloco.sync_every
+        ici = {"tensor": splittable(model)}
+        ici["context"] = self.work.seq_len if supports(model, "context") else 1
         ici |= {"expert": model.experts if model.sparse_layers else 1, "pipeline": stages}
         dcn = {"pipeline": stages if apart else 1, "fsdp": 0 if apart else 1, "data": 0}
         inner = list(self._factors("ici", ici | {"data": 0, "fsdp": 0}, self.cluster.devices))
@@ -121,11 +122,17 @@ class Search:
     def _starts(self, mesh: dict[str, int]) -> Iterator[Layout]:
         """The mesh at its fastest, whatever that needs of memory."""
         place = Placement(self.work, self.cluster, mesh)
-        plain = Job.of(place, self.config.compute)
+        try:
+            plain = Job.of(place, self.config.compute)
+        except InputError as error:  # a kernel that was asked for does not run on this mesh
+            self.refusal = str(error)
+            return
         depth = self.work.model.layers // place.stages
-        for laps in self._choices("compute.interleave", _LAPS) if place.stages > 1 else [1]:
-            if depth % laps == 0 and (
-                jobs := next(self._ways(plain._replace(interleave=laps)), [])
+        for interleave in (
+            self._choices("compute.interleave", _INTERLEAVES) if place.stages > 1 else [1]
+        ):
+            if depth % interleave == 0 and (
+                jobs := next(self._ways(plain._replace(interleave=interleave)), [])
             ):
                 yield Layout(min(map(self._seconds, jobs)), jobs[0], {})
 

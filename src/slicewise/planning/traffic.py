@@ -134,14 +134,16 @@ def _activations(job: Job, redone: float) -> Iterator[Transfer]:
     hidden = tokens * model.width * job.bytes
     ticks = job.accumulate * job.microbatches * (1 + job.bubble)
     turns = ticks * model.layers / place.stages
-    keys = 2 * tokens * place.context * model.kv_heads * model.head_dim * job.bytes / place.tensor
+    attending = work.attention.total()
+    features = sum(n * heads.kv_heads * heads.head_dim for (heads, _), n in work.attention.items())
+    keys = 2 * tokens * place.context * features / max(attending, 1) * job.bytes / place.tensor
     # Slicewise's chips pool their tokens. Others send each to its experts alone.
     routed = hidden * (place.expert if place.own else model.experts_per_token / place.tensor)
     exchanges = 2 * (2 + redone) * ticks * work.sparse_layers / place.stages
     when: When = "blocking" if place.own else "background"
     for network in ("", "dcn_") if place.cluster.slices > 1 else ("",):
         yield Transfer((f"{network}tensor",), hidden, 2 * (2 + redone) * turns, "tensor", "reduce")
-        yield Transfer((f"{network}context",), keys, 3 * turns, when)
+        yield Transfer((f"{network}context",), keys, 3 * ticks * attending / place.stages, when)
         yield Transfer((f"{network}expert",), routed, exchanges, "blocking")
         stages, sent = (f"{network}pipeline",), hidden / place.tensor
         yield Transfer(stages, sent, 2 * ticks * job.interleave, when, "send")

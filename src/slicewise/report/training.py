@@ -45,10 +45,11 @@ def model_facts(config: Config) -> dict[str, str]:
 def mesh_facts(config: Config, shape: Mapping[str, int]) -> dict[str, str]:
     facts, count = {"Mesh": describe_mesh(shape)}, stages(shape)
     if count > 1:
-        parts, laps = microbatches(config, shape), config.compute.interleave
+        parts, interleave = microbatches(config, shape), config.compute.interleave
         facts["Pipeline"] = (
-            f"{count} stages, {parts} microbatch{'es' * (parts > 1)}, {counted(laps, 'lap')}: "
-            f"a bubble of {bubble(count, parts, laps):.1%}"
+            f"{count} stages, {parts} microbatch{'es' * (parts > 1)}, "
+            f"{counted(interleave, 'virtual stage')} each: "
+            f"a bubble of {bubble(count, parts, interleave):.1%}"
         )
     if every := config.diloco.sync_every:
         slices = counted(shape["dcn_data"], "slice")

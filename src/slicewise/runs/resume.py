@@ -13,12 +13,13 @@ from slicewise.spec.errors import InputError
 
 # With these changed, the checkpoint or its position in the data would mean something else.
 _FIXED = re.compile(
-    r"model\.(?!preset).*|lora\..*|run\.seed|optim\.name"
+    r"model\.(?!preset).*|lora\..*|run\.seed|(optim|objective)\.name"
     r"|data\.(seq_len|.*batch_size|ramp_steps|overlong|version)"
 )
 # These may change on the way. A run that has ended would have ended otherwise with them.
 _DECISIVE = re.compile(
     r"optim\.(?!accumulate).*|diloco\..*|compute\.quantize|faults\.spike.*|eval\.target_loss"
+    r"|objective\..*"
 )
 # Paths may change, as when a run moves to another machine. What they hold is compared instead.
 _LOCATIONS = (
@@ -32,6 +33,7 @@ _LOCATIONS = (
     "data.chat_template",
     "model.load",
     "compute.executable",
+    "run.accept_code",
 )
 
 
@@ -107,11 +109,11 @@ def check_config(folder: RunFolder, config: Config, slices: int) -> list[str]:
     return list(changed.values())
 
 
-def check_ended(folder: RunFolder, config: Config, dtype: str, step: int) -> None:
+def check_ended(folder: RunFolder, config: Config, dtype: str, step: int, edits: list[str]) -> None:
     """For a start with nothing to train, whose result must not pass for that of other settings."""
     before = folder.trained_config(step)
     changed = _changes(before, config)
-    unused = [text for key, text in changed.items() if _DECISIVE.fullmatch(key)]
+    unused = [text for key, text in changed.items() if _DECISIVE.fullmatch(key)] + edits
     # The command that a run was extended from may be given again. The result names its own step.
     if config.steps != before.steps and not config.steps < before.steps <= step:
         unused.insert(0, f"{config.steps:,} steps (was {before.steps:,})")
@@ -156,10 +158,16 @@ def check_base(folder: RunFolder, config: Config, base: dict[str, Any]) -> None:
         _refuse(folder, [f"model.load={new} {why}"])
 
 
+def check_frozen(folder: RunFolder, identities: dict[str, str]) -> None:
+    before = folder.info().get("frozen", {}) if folder.has_steps else {}
+    changed = [name for name, now in identities.items() if before.get(name, now) != now]
+    _refuse(folder, [f"the frozen model {name} has other weights than it had" for name in changed])
+
+
 def default_folder(config: Config) -> str:
     """Named after the experiment, so the same command resumes and another one starts afresh."""
     # Without the defaults, a key that a later release adds leaves the name as it is.
-    sections = {"model", "data", "optim", "lora", "diloco"}
+    sections = {"objective", "model", "data", "optim", "lora", "diloco"}
     keys = flatten(config.model_dump(include=sections, exclude_defaults=True))
     for key in ("optim.warmup_steps", "optim.accumulate", "data.cache", "data.version"):
         keys.pop(key, None)
@@ -170,8 +178,10 @@ def default_folder(config: Config) -> str:
 
 
 def _changes(before: Config, after: Config) -> dict[str, str]:
+    """An option that only one of them has came or went with its plugin, which is compared too."""
     old, new = settings(before), settings(after)
-    return {key: f"{key}={new[key]} (was {old[key]})" for key in new if new[key] != old[key]}
+    both = (key for key in new if key in old)
+    return {key: f"{key}={new[key]} (was {old[key]})" for key in both if new[key] != old[key]}
 
 
 def _refuse(folder: RunFolder, differences: list[str]) -> None:

@@ -28,6 +28,7 @@ RULES: dict[str | None, tuple[str, ...]] = {
     "examples": _EXAMPLES,
     "batch": (*_EXAMPLES, "context", *_STAGES),
     "features": ("tensor",),
+    "tokens": ("tensor",),  # of a sequence, where a token's features are needed whole
     None: (),
 }
 

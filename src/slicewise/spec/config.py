@@ -15,12 +15,14 @@ from slicewise.spec.section import (
     Decay,
     Fraction,
     NonNegative,
+    OpenSection,
     Positive,
     Section,
     Size,
     Text,
     Whole,
     choice,
+    is_empty,
     listed,
 )
 
@@ -44,12 +46,23 @@ class RunConfig(Section):
     """Also write the run as an MLPerf log."""
     wandb: Text | None = None
     """Also send the metrics to this Weights & Biases `PROJECT` or `ENTITY/PROJECT`."""
+    accept_code: Annotated[Text | None, AnyCase] = None
+    """Resume with [an edited plugin](porting.md#editing-a-plugin), by the digest that the refusal
+    gives."""
 
     @model_validator(mode="after")
     def _one_length(self) -> Self:
         if self.steps and self.tokens:
             raise ValueError("run.steps and run.tokens both set the run's length; give one")
         return self
+
+
+class ObjectiveConfig(OpenSection):
+    """What is minimized. The section's other keys are the options of that objective. See
+    [An objective](porting.md#an-objective)."""
+
+    name: Annotated[Text, AnyCase] = "lm"
+    """`lm`, the cross-entropy of the next token, or a plugin's."""
 
 
 def _source(value: Any) -> Any:
@@ -145,9 +158,6 @@ class DataConfig(Section):
         return self
 
 
-OPTIMIZERS = ("adamw", "muon", "sgd")
-
-
 class OptimConfig(Section):
     """The optimizer and its schedule."""
 
@@ -187,6 +197,8 @@ class OptimConfig(Section):
     """Microbatches in a step."""
     noise_scale: bool = False
     """Log the gradient noise scale, in sequences. It needs several microbatches or replicas."""
+    options: OpenSection = Field(default=OpenSection(), exclude_if=is_empty)
+    """`optim.options.NAME` sets an option of [a plugin's optimizer](porting.md#an-optimizer)."""
 
 
 def _targets(value: Any) -> Any:
@@ -365,7 +377,8 @@ class FaultsConfig(Section):
     bad_steps: Count = 5
     """Stop after so many non-finite steps in a row, or rollbacks to one checkpoint."""
     blow_up: NonNegative = 1.0
-    """A loss that stays this many nats above its lowest level has diverged; 0 for never."""
+    """A loss that stays this many nats above its lowest level has diverged; 0 for never.
+    By default 1, and 0 for an objective other than `lm`, whose loss may have any scale."""
     spikes: Annotated[Literal["ignore", "skip", "rollback"], AnyCase] = "ignore"
     """For a step whose loss or gradient norm spikes. `rollback` returns to the last checkpoint,
     and goes on with the data after the spike."""
@@ -387,6 +400,7 @@ class Config(Section):
     version: Count = 1
     """Of the config's format."""
     run: RunConfig = RunConfig()
+    objective: ObjectiveConfig = ObjectiveConfig()
     model: ModelConfig = ModelConfig()
     data: DataConfig = DataConfig()
     optim: OptimConfig = OptimConfig()

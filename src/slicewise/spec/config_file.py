@@ -14,6 +14,7 @@ from pydantic import BaseModel, ValidationError
 
 from slicewise.spec.config import Config
 from slicewise.spec.errors import InputError
+from slicewise.spec.section import complaint
 from slicewise.spec.yaml_file import RECIPES, parse_yaml, read_yaml
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | None
@@ -30,6 +31,16 @@ def _keys(section: type[BaseModel], prefix: str = "") -> Iterator[str]:
 
 KEYS = tuple(_keys(Config))
 _SECTIONS = {key[: dot.start()] for key in KEYS for dot in re.finditer(r"\.", key)}
+_OPTION = re.compile(r"(objective|optim\.options|model\.options\.[^.]+)\.\w+")
+_OPTIONS = re.compile(r"optim\.options|model\.options(\.[^.]+)?")  # sections of them
+# The keys that choose what has options, with the start of those options' keys.
+_OWNERS = {
+    "objective.name": "objective.",
+    "optim.name": "optim.options.",
+    **dict.fromkeys(
+        ("model.attention_block", "model.mlp_block", "model.layer_kinds"), "model.options."
+    ),
+}
 SOURCES = ("data.train", "data.eval")
 _LENGTHS = ("run.steps", "run.tokens")
 
@@ -63,10 +74,19 @@ def overlay(under: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]
         keys |= dict.fromkeys(_LENGTHS)
     if "model.preset" in keys and over.get("model.preset") not in (None, keys["model.preset"]):
         keys = _without_model(keys)
+    for owner, prefix in _OWNERS.items():
+        if owner in over and keys.get(owner):
+            for name in _names(keys[owner]) - _names(over[owner]):
+                gone = f"{prefix}{name}." if prefix == "model.options." else prefix
+                keys = {key: value for key, value in keys.items() if not key.startswith(gone)}
     for network in ("mesh.ici.", "mesh.dcn."):
         if any(key.startswith(network) and str(value) == "-1" for key, value in over.items()):
             keys |= {k: None for k, v in keys.items() if k.startswith(network) and str(v) == "-1"}
     return keys | dict(over)
+
+
+def _names(value: Any) -> set[str]:
+    return set(re.findall(r"\w+", str(value).lower().replace("-", "_")))
 
 
 def without_nulls(keys: Mapping[str, Any]) -> dict[str, Any]:
@@ -74,8 +94,9 @@ def without_nulls(keys: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def is_resolved(keys: Mapping[str, Any]) -> bool:
-    """As a run's config.yaml is, which spells the model's whole shape out."""
-    return all(key in keys for key in KEYS if key.startswith("model."))
+    """As a run's config.yaml is, which spells the model's whole shape out. An earlier release
+    wrote fewer keys, but these are in all, and nobody types them together."""
+    return {"version", "model.preset", "model.load", "model.mup_base_width"} <= keys.keys()
 
 
 def _without_model(keys: Mapping[str, Any]) -> dict[str, Any]:
@@ -102,14 +123,14 @@ def flatten(tree: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for name, value in tree.items():
         key = prefix + str(name).strip().lower().replace("-", "_")
-        if key in KEYS:
+        if key in KEYS or _OPTION.fullmatch(key):
             found = {key: os.fspath(value) if isinstance(value, os.PathLike) else value}
-        elif key not in _SECTIONS:
+        elif key not in _SECTIONS and not _OPTIONS.fullmatch(key):
             raise _unknown(key, value)
         elif isinstance(value, Mapping | None):
             found = flatten(value or {}, f"{key}.")
         else:
-            example = next(known for known in KEYS if known.startswith(f"{key}."))
+            example = next((one for one in KEYS if one.startswith(f"{key}.")), f"{key}.NAME")
             raise InputError(f"{key} is a section; set one of its keys, such as {example}")
         if twice := flat.keys() & found.keys():
             raise InputError(f"{min(twice)} is set twice; keep one")
@@ -202,12 +223,8 @@ def _validate(keys: Mapping[str, Any]) -> Config:
     try:
         return Config.model_validate(nested(keys))
     except ValidationError as failure:
-        error = failure.errors()[0]
-    key = ".".join(map(str, error["loc"]))
-    reason = error["msg"].removeprefix("Value error, ").removeprefix("Input ").split(", unable")[0]
-    if error["type"] == "less_than_equal" and (most := error["ctx"]["le"]) >= 1000:
-        reason = f"is past the limit of {most:,}; lower it"
-    raise InputError(f"{key}={error['input']} {reason}" if key in KEYS else reason)
+        key, value, reason = complaint(failure)
+    raise InputError(f"{key}={value} {reason}" if key in KEYS else reason)
 
 
 def _derive(config: Config) -> Config:
@@ -223,4 +240,6 @@ def _derive(config: Config) -> Config:
         config = config.replace("optim", warmup_steps=min(config.steps // 20, 2000))
     if config.eval.target_loss and "every" not in config.eval.model_fields_set:
         config = config.replace("eval", every=min(max(config.steps // 20, 1), config.eval.every))
+    if config.objective.name != "lm" and "blow_up" not in config.faults.model_fields_set:
+        config = config.replace("faults", blow_up=0.0)
     return config

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from functools import cache
 
 from slicewise.spec.axes import MESH_AXES, REPLICA_AXES, RULES
+from slicewise.spec.blocks import blocks_of
 from slicewise.spec.config import Config, Degrees
 from slicewise.spec.errors import InputError
 from slicewise.spec.model import ModelConfig
@@ -21,7 +22,7 @@ def mesh_shape(config: Config, devices: int, slices: int) -> dict[str, int]:
     dcn = _fill(config.mesh.dcn, "dcn", slices, config.model)
     degrees = ici | {f"dcn_{axis}": degree for axis, degree in dcn.items()}
     shape = {axis: degrees[axis] for axis in MESH_AXES}
-    _check_tensor(config.model, shape["tensor"], devices // slices)
+    check_model(config.model, shape, config.compute.interleave)
     _check_batch(config.data.batch_size, config.optim.accumulate, batch_shards(shape))
     _check_splits(config, shape)
     for _, size in config.data.ramp:
@@ -60,17 +61,23 @@ def stages(shape: Mapping[str, int]) -> int:
 
 def microbatches(config: Config, shape: Mapping[str, int]) -> int:
     """Of a pipeline. By default the most that the batch allows, up to four for each stage."""
-    count, laps, wanted = stages(shape), config.compute.interleave, config.compute.microbatches
+    count, interleave, wanted = (
+        stages(shape),
+        config.compute.interleave,
+        config.compute.microbatches,
+    )
     if count == 1:
         return 1
     unit = batch_shards(shape) * config.optim.accumulate
-    possible = [n for n in divisors(config.data.batch_size // unit) if laps == 1 or n % count == 0]
+    possible = [
+        n for n in divisors(config.data.batch_size // unit) if interleave == 1 or n % count == 0
+    ]
     if wanted in possible or (possible and not wanted):
         return wanted or max(n for n in possible if n <= 4 * count)
-    if laps > 1 and wanted and wanted % count:
+    if interleave > 1 and wanted and wanted % count:
         raise InputError(
-            f"compute.interleave={laps} needs compute.microbatches={wanted} to be a multiple of "
-            f"the {count} stages; use {wanted + -wanted % count}"
+            f"compute.interleave={interleave} needs compute.microbatches={wanted} to be a "
+            f"multiple of the {count} stages; use {wanted + -wanted % count}"
         )
     size, step = config.data.batch_size, unit * (wanted or count)
     raise InputError(
@@ -79,9 +86,9 @@ def microbatches(config: Config, shape: Mapping[str, int]) -> int:
     )
 
 
-def bubble(count: int, microbatches: int, laps: int) -> float:
+def bubble(count: int, microbatches: int, interleave: int) -> float:
     """The share of the time in which a stage waits."""
-    return (count - 1) / (microbatches * laps + count - 1)
+    return (count - 1) / (microbatches * interleave + count - 1)
 
 
 def batch_shards(shape: Mapping[str, int]) -> int:
@@ -122,26 +129,73 @@ def _fill(section: Degrees, network: str, total: int, model: ModelConfig) -> dic
 
 
 def splittable(model: ModelConfig) -> int:
-    return math.gcd(*(getattr(model, key) for key in _split_keys(model)))
+    """The degrees of tensor parallelism that suit the model are the divisors of this."""
+    return math.gcd(*_split_sizes(model).values()) if supports(model, "tensor") else 1
 
 
-def _split_keys(model: ModelConfig) -> list[str]:
-    return ["heads", "kv_heads", "mlp_width", "width"] + ["expert_width"] * bool(model.experts)
+def supports(model: ModelConfig, axis: str) -> bool:
+    return all(one.block.supports(axis) for one in blocks_of(model).values())
 
 
-def _check_tensor(model: ModelConfig, tensor: int, slice_devices: int) -> None:
-    for key in _split_keys(model):
-        if getattr(model, key) % tensor:
+def most_stages(model: ModelConfig) -> int:
+    """Of a pipeline, whose stages must be alike: how often the kinds of layer repeat."""
+    kinds = model.kinds
+    period = next(n for n in divisors(len(kinds)) if kinds == kinds[:n] * (len(kinds) // n))
+    return len(kinds) // period
+
+
+def _split_sizes(model: ModelConfig) -> dict[str, int]:
+    """All that tensor parallelism cuts, by the key that sets it where there is one."""
+    sizes = {}
+    for name, block in blocks_of(model).items():
+        own = dict(heads=block.heads.heads, kv_heads=block.heads.kv_heads) if block.heads else {}
+        for one in block.parameters.values():
+            if "mlp" in one.axes:
+                key = "expert_width" if one.role == "expert" else "mlp_width"
+                own[key] = math.gcd(own.get(key, 0), one.shape[one.axes.index("mlp")])
+        for key, size in own.items():
+            is_keys = size == getattr(model, key)
+            sizes[f"model.{key}={size}" if is_keys else f"the {size} of the block {name}"] = size
+    return sizes | {f"model.width={model.width}": model.width}
+
+
+def check_model(model: ModelConfig, shape: Mapping[str, int], interleave: int) -> None:
+    """Refuse a mesh that the model's blocks don't support, or don't divide over."""
+    tensor, count = shape["tensor"], stages(shape)
+    degrees = {"tensor": tensor, "context": shape["context"], "pipeline": count}
+    for name, one in blocks_of(model).items():
+        for axis, degree in degrees.items():
+            if degree > 1 and not one.block.supports(axis):
+                raise InputError(
+                    f"the block {name} does not support the mesh's {axis} axis; "
+                    "use mesh.ici.fsdp instead"
+                )
+    for what, size in _split_sizes(model).items():
+        if size % tensor:
             fitting = math.gcd(tensor, splittable(model))
+            devices = math.prod(n for axis, n in shape.items() if not axis.startswith("dcn_"))
             raise InputError(
-                f"mesh.ici.tensor={tensor} does not divide model.{key}={getattr(model, key)}; "
-                f"use mesh.ici.tensor={fitting} mesh.ici.fsdp={slice_devices // fitting} "
-                "mesh.ici.data=1"
+                f"mesh.ici.tensor={tensor} does not divide {what}; use mesh.ici.tensor={fitting} "
+                f"mesh.ici.fsdp={devices // fitting} mesh.ici.data=1"
             )
+    chunks = count * interleave
+    over = f"{count} pipeline stages"
+    if interleave > 1:
+        over += f" x compute.interleave={interleave}"
+    if count > 1 and model.layers % chunks:
+        raise InputError(
+            f"model.layers={model.layers} does not divide over {over}; "
+            f"their product must be one of {', '.join(map(str, divisors(model.layers)))}"
+        )
+    if count > 1 and most_stages(model) % chunks:
+        raise InputError(
+            f"a pipeline's stages must be alike, and this model's kinds of layer differ over {over}"
+            "; use fewer stages, or FSDP instead"
+        )
 
 
 def _check_splits(config: Config, shape: Mapping[str, int]) -> None:
-    model, count, laps = config.model, stages(shape), config.compute.interleave
+    model, count, interleave = config.model, stages(shape), config.compute.interleave
     if shape["expert"] > 1 and not model.sparse_layers:
         raise InputError(
             "mesh.ici.expert shards experts, and the model has none; use mesh.ici.fsdp"
@@ -156,17 +210,6 @@ def _check_splits(config: Config, shape: Mapping[str, int]) -> None:
                 f"mesh.ici.{axis}={shape[axis]} does not divide {key}={size}; "
                 f"use mesh.ici.{axis}={math.gcd(size, shape[axis])}"
             )
-    if count > 1 and model.layers % (count * laps):
-        raise InputError(
-            f"model.layers={model.layers} does not divide over {count} pipeline stages"
-            + f" x compute.interleave={laps}" * (laps > 1)
-            + f"; their product must be one of {', '.join(map(str, divisors(model.layers)))}"
-        )
-    if count > 1 and 0 < len(model.sparse_layers) < model.layers:
-        raise InputError(
-            "a pipeline's stages must be alike, and this model has dense layers among sparse ones; "
-            "use mesh.ici.expert and FSDP instead"
-        )
     for axis in ("dcn_fsdp", "dcn_pipeline") if config.diloco.sync_every else ():
         if shape[axis] > 1:
             raise InputError(
@@ -175,7 +218,7 @@ def _check_splits(config: Config, shape: Mapping[str, int]) -> None:
             )
     clashes = {
         "diloco.sync_every": config.diloco.sync_every,
-        "compute.interleave": min(count, laps) > 1,
+        "compute.interleave": min(count, interleave) > 1,
     }
     for key in filter(clashes.get, clashes) if config.compute.offload_optimizer else ():
         raise InputError(f"compute.offload_optimizer does not work with {key}; unset one")

@@ -1,9 +1,10 @@
 """The config's `model` section: every choice that the decoder offers."""
 
 import math
+import re
 from itertools import cycle, islice
 from pathlib import PurePath
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
@@ -13,12 +14,14 @@ from slicewise.spec.section import (
     AnyCase,
     Count,
     NonNegative,
+    OpenSection,
     Positive,
     Section,
     Size,
     Text,
     Whole,
     choice,
+    is_empty,
     listed,
 )
 
@@ -59,6 +62,29 @@ def _pattern(value: str) -> str:
     if not value or set(value.upper()) - {"L", "G"}:
         raise ValueError("must be letters for local and global layers, such as LLG")
     return value.upper()
+
+
+def _kinds(value: Any) -> Any:
+    kinds = listed(re.sub(r"\s*\+\s*", "+", value) if isinstance(value, str) else value)
+    if not isinstance(kinds, list | tuple):
+        return kinds
+    kinds = [str(kind).lower().replace(" ", "") for kind in kinds]
+    if not all(re.fullmatch(r"[^+]+(\+[^+]+)?", kind) for kind in kinds):
+        raise ValueError("must list a block or a pair for each layer, as [conv, attention+mlp]")
+    return kinds
+
+
+class BlockOptions(OpenSection):
+    """The options of each block that has any, by the block's name."""
+
+    __pydantic_extra__: dict[str, OpenSection] = Field(init=False)
+
+
+class LayerKind(NamedTuple):
+    """The names of a layer's two blocks."""
+
+    attention: str
+    mlp: str
 
 
 class ModelConfig(Section):
@@ -147,6 +173,11 @@ class ModelConfig(Section):
     """A layer's first half, which a plugin's block can replace."""
     mlp_block: Annotated[Text, AnyCase] = "mlp"
     """Its second half."""
+    layer_kinds: Annotated[tuple[str, ...], BeforeValidator(_kinds)] = ()
+    """For layers that differ, repeated: `[conv, conv, attention]`. `FIRST+SECOND` also replaces
+    `mlp_block`."""
+    options: BlockOptions = Field(default=BlockOptions(), exclude_if=is_empty)
+    """`model.options.BLOCK.NAME` sets an option of [a plugin's block](porting.md#a-block)."""
     vocab_size: Size = 257
     """Rows of the embedding. By default the tokenizer's size."""
     tie_embeddings: bool = False
@@ -167,6 +198,12 @@ class ModelConfig(Section):
         return loaded or self.preset or f"decoder-{self.layers}x{self.width}"
 
     @property
+    def residual_std(self) -> float:
+        """For matrices that write to the residual stream. As in GPT-2: it sums 2 x layers
+        branches, and should not grow with depth."""
+        return self.init_std / math.sqrt(2 * self.layers)
+
+    @property
     def windows(self) -> tuple[int, ...]:
         """For each layer, how many tokens a token sees, itself included; 0 for all before it."""
         letters = islice(cycle(self.window_pattern), self.layers)
@@ -178,6 +215,31 @@ class ModelConfig(Section):
             self.experts_every - 1, self.layers if self.experts else 0, self.experts_every
         )
         return tuple(layer for layer in chosen if layer not in self.dense_layers)
+
+    @property
+    def kinds(self) -> tuple[LayerKind, ...]:
+        """Of each layer. In a sparse one, the experts are the second block."""
+        pattern = [LayerKind(self.attention_block, self.mlp_block)]
+        if self.layer_kinds:
+            pairs = (kind.partition("+") for kind in self.layer_kinds)
+            pattern = [LayerKind(first, second or self.mlp_block) for first, _, second in pairs]
+        kinds = list(islice(cycle(pattern), self.layers))
+        for layer in self.sparse_layers:
+            kinds[layer] = LayerKind(kinds[layer].attention, "experts")
+        return tuple(kinds)
+
+    @property
+    def named_blocks(self) -> dict[str, str]:
+        """Each block that a key asks for, with that key and its value."""
+        named = {}
+        if self.attention_block != "attention":
+            named[self.attention_block] = f"model.attention_block={self.attention_block}"
+        if self.mlp_block != "mlp":
+            named[self.mlp_block] = f"model.mlp_block={self.mlp_block}"
+        for kind in self.layer_kinds:
+            for name in kind.split("+"):
+                named.setdefault(name, f"model.layer_kinds=[{', '.join(self.layer_kinds)}]")
+        return named
 
     def rope(self, local: bool) -> tuple[float, RopeScaling]:
         if local and self.local_rope_theta:
@@ -213,7 +275,7 @@ class ModelConfig(Section):
                 f"model.experts_per_token={self.experts_per_token} is more than "
                 f"model.experts={self.experts}; lower it"
             )
-        if "experts" in (self.attention_block, self.mlp_block):
+        if "experts" in self.named_blocks:
             raise ValueError("experts are not chosen as a block; set model.experts")
         if self.shared_experts and not self.experts:
             raise ValueError("model.shared_experts stand beside routed ones; set model.experts")

@@ -88,7 +88,12 @@ class Checkpoints:
         return bad
 
     def save(
-        self, step: int, weights: Any, optimizer: Any, examples: int, marks: Marks | None = None
+        self,
+        step: int,
+        weights: Any,
+        optimizer: Any,
+        data: dict[str, Any],
+        marks: Marks | None = None,
     ) -> None:
         """Returns once the arrays are copied to the host. They are written in the background."""
         self.wait()
@@ -97,7 +102,7 @@ class Checkpoints:
         draft, before, every = self._saved.draft(step), self.latest, self._config.keep_every
         sealed = (marks or Marks(good=step))._replace(milestone=bool(every) and step % every == 0)
         self.good = sealed.good
-        handler, data = _handler(draft), {"version": VERSION, "examples": examples}
+        handler, data = _handler(draft), {"version": VERSION, **data}
         _report_failures_once()
 
         async def start(*trees: Any) -> list[Any]:

@@ -20,7 +20,7 @@ from slicewise.runs.resume import settings
 from slicewise.runs.trials import Trial
 from slicewise.spec.config import DATA_VERSION, Config
 from slicewise.spec.errors import InputError
-from slicewise.spec.flops import flops_per_token
+from slicewise.spec.parameters import flops_per_token
 from slicewise.studies.grid import Grid
 
 

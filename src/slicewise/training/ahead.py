@@ -9,10 +9,12 @@ import jax
 from slicewise.parallel.collectives import find_collectives
 from slicewise.spec.cluster import Slice
 from slicewise.spec.errors import RunError
-from slicewise.spec.mesh import batch_shards
+from slicewise.spec.mesh import batch_shards, splittable, supports
 from slicewise.spec.parameters import parameter_count
 from slicewise.training import executables
-from slicewise.training.program import Program, step_bytes
+from slicewise.training.program import Program
+from slicewise.training.state import bytes_on_device
+from slicewise.training.step import train_step
 
 _OUT_OF_MEMORY = re.compile(r"(Used |temporaries \()([\d.]+)([KMGT])")
 
@@ -23,17 +25,18 @@ def compile_ahead(program: Program, target: Slice, save_as: str | None = None) -
 
         assume_hopper()
     started, capacity = time.perf_counter(), target.accelerator.memory
+    state_bytes = bytes_on_device(program)
     needed, compiled, everything = None, None, None
-    if program.memory.bytes_on_device < capacity:  # otherwise the answer is known
+    if state_bytes < capacity:  # otherwise the answer is known
         try:
             if save_as:
                 everything = executables.compile_all(program)
-                compiled = everything.steps[program.config.data.batch_size]
+                compiled = everything[train_step, program.config.data.batch_size]
             else:
-                compiled = program.compile()
-            needed = step_bytes(compiled)
+                compiled = executables.compile_train_step(program)
+            needed = executables.step_bytes(compiled)
         except jax.errors.JaxRuntimeError as error:
-            needed = _bytes_refused(str(error), program)
+            needed = _bytes_refused(str(error), state_bytes)
     seconds = time.perf_counter() - started
     fits = compiled is not None and (needed or 0) <= capacity
     if fits and save_as and everything:
@@ -52,33 +55,33 @@ def compile_ahead(program: Program, target: Slice, save_as: str | None = None) -
         "parameters": parameter_count(program.config.model),
         "mesh": dict(program.mesh.shape),
         "hbm_gib": needed / 2**30 if needed else None,
-        "state_gib": program.memory.bytes_on_device / 2**30,
+        "state_gib": state_bytes / 2**30,
         "host_gib": host_gib,
         "capacity_gib": capacity / 2**30,
         "fits": fits,
-        "advice": [] if fits else _advice(program, capacity),
+        "advice": [] if fits else _advice(program, state_bytes < capacity),
         "compile_seconds": seconds,
         "saved": save_as if fits else None,
         "collectives": collectives,
     }
 
 
-def _bytes_refused(error: str, program: Program) -> int | None:
+def _bytes_refused(error: str, state_bytes: int) -> int | None:
     """What a step needs that is too large to compile, if the compiler says."""
     if "RESOURCE_EXHAUSTED" not in error or "hbm" not in error.lower():
         raise RunError(f"the compiler refused the step: {error[:2000]}")
     if not (used := _OUT_OF_MEMORY.search(error)):
         return None
     size = int(float(used[2]) * 1024 ** (1 + "KMGT".index(used[3])))
-    return size if used[1] == "Used " else size + program.memory.bytes_on_device
+    return size if used[1] == "Used " else size + state_bytes
 
 
-def _advice(program: Program, capacity: int) -> list[str]:
+def _advice(program: Program, state_fits: bool) -> list[str]:
     """What would need less memory, the change that costs the least speed first."""
     config, shape, advice = program.config, program.mesh.shape, []
     if shape["data"] > 1:
         advice.append("mesh.ici.data=1 mesh.ici.fsdp=-1 shards the weights over the whole slice")
-    if program.memory.bytes_on_device < capacity:
+    if state_fits:
         rows = config.data.batch_size // batch_shards(shape)
         more = [n for n in range(config.optim.accumulate + 1, rows + 1) if rows % n == 0]
         if more:
@@ -87,12 +90,13 @@ def _advice(program: Program, capacity: int) -> list[str]:
             advice.append("compute.remat=full keeps only each layer's input")
         if not config.compute.remat.endswith("offloaded"):
             advice.append("compute.remat=full_offloaded keeps each layer's input on the host")
-        if not more and config.data.seq_len % (2 * shape["context"]) == 0:
+        stripes = config.data.seq_len if supports(config.model, "context") else 1
+        if not more and stripes % (2 * shape["context"]) == 0:
             advice.append(
                 f"mesh.ici.context={2 * shape['context']}, with twice the optim.accumulate, "
                 "splits each sequence"
             )
-        if not more and config.model.kv_heads % (2 * shape["tensor"]) == 0:
+        if not more and splittable(config.model) % (2 * shape["tensor"]) == 0:
             advice.append(
                 f"mesh.ici.tensor={2 * shape['tensor']}, with twice the optim.accumulate, "
                 "splits each sequence's activations"

@@ -12,6 +12,7 @@ from slicewise.files.places import copy_file, files_in, locate, remove_folder, w
 from slicewise.parallel.hosts import gather, require_agreement, together
 from slicewise.runs.folder import RunFolder
 from slicewise.spec.errors import InputError
+from slicewise.training.program import Program
 
 
 def describe_base(request: Request) -> dict[str, Any]:
@@ -29,6 +30,15 @@ def describe_base(request: Request) -> dict[str, Any]:
         return {"fingerprint": None, "origin": {}}
     whole = identity(base, jax.process_index(), gather)
     return {"fingerprint": fingerprint, "identity": whole, "origin": base.origin}
+
+
+def describe_frozen_models(program: Program) -> dict[str, str]:
+    """What run.json keeps of each of the objective's. Every host calls this."""
+    sources = {name: source for name, source in program.frozen_sources.items() if source}
+    with together():
+        fingerprints = {name: source.fingerprint for name, source in sources.items()}
+    require_agreement({"the fingerprints of the frozen models": fingerprints})
+    return {name: identity(one, jax.process_index(), gather) for name, one in sources.items()}
 
 
 def check_named_base(request: Request) -> None:

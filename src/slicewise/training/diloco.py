@@ -1,6 +1,6 @@
 """DiLoCo (arXiv 2311.08105): slices train alone, and now and then take one step together."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 import jax
@@ -9,60 +9,67 @@ import optax
 from jax import Array
 from jax.sharding import PartitionSpec, reshard
 
-from slicewise.data.batch import Batch
 from slicewise.model.layer import Weights
 from slicewise.parallel.sharding import degrees, layout_of
 from slicewise.spec.config import DilocoConfig
-from slicewise.training.step import Controls, Figures, State
+from slicewise.spec.objectives import Mean
+from slicewise.training.objective import Frozen
+from slicewise.training.step import COUNT, Controls, Metrics, TrainState
 
 _SLICES = "dcn_data"
 
 
 class Rounds(NamedTuple):
-    slices: State  # each slice's own, along a first axis
+    slices: TrainState  # each slice's own, along a first axis
     shared: Weights  # as of the round's start
     momentum: Weights
 
 
-def start(state: State) -> Rounds:
+def start(state: TrainState) -> Rounds:
     return Rounds(
         jax.tree.map(_for_each, state), state.weights, optax.tree.zeros_like(state.weights)
     )
 
 
 def inner_step(
-    step: Callable[..., tuple[State, Figures]],
+    step: Callable[..., tuple[TrainState, Metrics]],
     rounds: Rounds,
-    frozen: Weights,
-    batch: Batch[Array],
+    frozen: Frozen,
+    batch: Any,
     controls: Controls,
-) -> tuple[Rounds, Figures]:
-    """An ordinary step in each slice, on its own rows. Only the reported figures cross DCN."""
+) -> tuple[Rounds, Metrics]:
+    """An ordinary step in each slice, on its own examples. Only the metrics cross DCN."""
 
-    def alone(state: State, frozen: Weights, batch: Batch[Array], controls: Controls) -> Any:
-        state, figures = step(jax.tree.map(lambda x: x[0], state), frozen, batch, controls)
-        return jax.tree.map(lambda x: x[None], (state, figures, batch.counted.sum()))
+    def alone(state: TrainState, frozen: Frozen, batch: Any, controls: Controls, seed: Any) -> Any:
+        state = jax.tree.map(lambda x: x[0], state)
+        results = step(state, frozen, batch, controls._replace(seed=seed[0]))
+        return jax.tree.map(lambda x: x[None], results)
 
     each, same = PartitionSpec(_SLICES), PartitionSpec()
-    slices, figures, tokens = jax.shard_map(
+    seeds = controls.seed + jnp.arange(degrees()[_SLICES], dtype=jnp.uint32) * 0x3C6EF372
+    slices, metrics = jax.shard_map(
         alone,
-        in_specs=(each, same, each, same),
+        in_specs=(each, same, each, same, each),
         out_specs=each,
         axis_names={_SLICES},
         check_vma=False,
-    )(rounds.slices, frozen, batch, controls)
+    )(rounds.slices, frozen, batch, controls, reshard(seeds, each))
     # Means over all slices' tokens, in one exchange.
-    *sums, total = (jnp.stack([*figures.values(), jnp.ones_like(tokens)]) * tokens).sum(1)
-    means = {key: x / jnp.maximum(total, 1) for key, x in zip(figures, sums, strict=True)}
-    return rounds._replace(slices=slices), means
+    counts = metrics.pop(COUNT)
+    *sums, total = (jnp.stack([*metrics.values(), jnp.ones_like(counts)]) * counts).sum(1)
+    means = {name: Mean(x, total).value for name, x in zip(metrics, sums, strict=True)}
+    return rounds._replace(slices=slices), means | {COUNT: total}
 
 
-def outer_step(rounds: Rounds, diloco: DilocoConfig) -> Rounds:
-    """Nesterov momentum, with the slices' mean change as the gradient. Adam's moments stay."""
-    change = optax.tree.sub(rounds.shared, average(rounds))
+def outer_step(rounds: Rounds, diloco: DilocoConfig, optimized: Collection[str]) -> Rounds:
+    """Nesterov momentum, with the slices' mean change as the gradient. Adam's moments stay, and
+    buffers are only averaged."""
+    mean = average(rounds)
+    change = optax.tree.sub(rounds.shared, mean)
     momentum = optax.tree.add_scale(change, diloco.momentum, rounds.momentum)
     direction = optax.tree.add_scale(change, diloco.momentum, momentum)
-    shared = optax.tree.add_scale(rounds.shared, -diloco.lr, direction)
+    stepped = optax.tree.add_scale(rounds.shared, -diloco.lr, direction)
+    shared = mean | {path: stepped[path] for path in optimized}
     return Rounds(rounds.slices._replace(weights=jax.tree.map(_for_each, shared)), shared, momentum)
 
 

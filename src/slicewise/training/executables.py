@@ -4,8 +4,10 @@ import io
 import json
 import time
 import zipfile
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
@@ -14,15 +16,19 @@ from typing import Any
 import jax
 from jax.experimental.serialize_executable import deserialize_and_load, serialize
 
+from slicewise.parallel.platforms import compiler_options
+from slicewise.parallel.sharding import described
 from slicewise.report.formats import is_saved_step
 from slicewise.report.outputs import option_output
 from slicewise.spec.config_file import flatten
 from slicewise.spec.errors import InputError
+from slicewise.spec.objectives import plugins_in
+from slicewise.training import diloco
 from slicewise.training.program import Program
-from slicewise.training.step import Controls
+from slicewise.training.state import describe_frozen, describe_state, shardings_of
+from slicewise.training.step import Controls, train_step
 
-VERSION = 1
-_OUTER = "outer"
+VERSION = 2
 # The loop applies these, so one executable serves any value of them.
 _AT_RUN_TIME = {
     "model": {"preset", "load", "init_std"},
@@ -33,15 +39,43 @@ _AT_RUN_TIME = {
 
 @dataclass(frozen=True)
 class Executables:
-    steps: dict[int, jax.stages.Compiled]  # for each batch size of the run
-    outer: jax.stages.Compiled | None  # DiLoCo's
+    """`executables[train_step, N]` is that function, compiled for a batch of N examples. DiLoCo's
+    `outer_step` takes no batch, and so has 0. Both are given the state to overwrite."""
+
+    by_name: dict[str, jax.stages.Compiled]
     seconds: float
+
+    def __getitem__(self, key: tuple[Callable[..., Any], int]) -> jax.stages.Compiled:
+        return self.by_name[_name(*key)]
 
 
 def compile_all(program: Program) -> Executables:
-    started = time.perf_counter()
-    steps = {size: program.at(size).compile() for _, size in program.config.data.ramp}
-    return Executables(steps, program.compile_outer(), time.perf_counter() - started)
+    started, sizes = time.perf_counter(), [size for _, size in program.config.data.ramp]
+    found = {_name(train_step, size): compile_train_step(program.at(size)) for size in sizes}
+    if program.config.diloco.sync_every:
+        step = partial(diloco.outer_step, diloco=program.config.diloco, optimized=program.optimized)
+        state = describe_state(program)
+        traced = _trace(program, step, shardings_of(state), state)
+        found[_name(diloco.outer_step, 0)] = _compile(program, traced)
+    return Executables(found, time.perf_counter() - started)
+
+
+def trace_train_step(program: Program) -> jax.stages.Traced:
+    step: Any = partial(train_step, program=program)
+    if program.config.diloco.sync_every:
+        step = partial(diloco.inner_step, step)
+    arguments = _arguments(program)
+    return _trace(program, step, (shardings_of(arguments[0]), None), *arguments)
+
+
+def compile_train_step(program: Program) -> jax.stages.Compiled:
+    return _compile(program, trace_train_step(program))
+
+
+def step_bytes(compiled: jax.stages.Compiled) -> int:
+    """Arguments and temporaries on each device. The results reuse the arguments' memory."""
+    memory: Any = compiled.memory_analysis()
+    return int(memory.argument_size_in_bytes + memory.temp_size_in_bytes)
 
 
 def start_compiling(program: Program) -> "Future[Executables]":
@@ -55,25 +89,52 @@ def start_compiling(program: Program) -> "Future[Executables]":
 
 
 def save(program: Program, executables: Executables, file: str) -> None:
-    named = {str(size): step for size, step in executables.steps.items()}
-    figures = {name: list(step.out_info[1]) for name, step in named.items()}
-    header = {"version": VERSION, "made_for": _made_for(program), "figures": figures}
+    steps = {name: one for name, one in executables.by_name.items() if "train_step" in name}
+    metrics = {name: list(step.out_info[1]) for name, step in steps.items()}
+    header = {"version": VERSION, "made_for": _made_for(program), "figures": metrics}
     content = io.BytesIO()
     with zipfile.ZipFile(content, "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr("header.json", json.dumps(header, indent=2))
-        for name, compiled in (named | {_OUTER: executables.outer}).items():
-            if compiled:
-                archive.writestr(name, serialize(compiled)[0])
+        for name, compiled in executables.by_name.items():
+            archive.writestr(name, serialize(compiled)[0])
     output = option_output("save", file)
     output.check(is_saved_step)
     output.write(content.getvalue())
 
 
+def _name(function: Callable[..., Any], batch_size: int) -> str:
+    return f"{function.__name__}-{batch_size}"
+
+
+def _arguments(program: Program) -> tuple[Any, ...]:
+    numbers = Controls(0).as_arguments()
+    controls = Controls(*(described(program.mesh, (), (), one.dtype) for one in numbers))
+    return describe_state(program), describe_frozen(program), program.batch, controls
+
+
+def _trace(program: Program, step: Any, out: Any, *arguments: Any) -> jax.stages.Traced:
+    jitted = jax.jit(step, donate_argnums=0, out_shardings=out)
+    with jax.sharding.use_abstract_mesh(program.mesh.abstract_mesh):
+        return jitted.trace(*arguments)
+
+
+def _compile(program: Program, traced: jax.stages.Traced) -> jax.stages.Compiled:
+    chip = program.accelerator.name if program.accelerator else ""
+    options: Any = compiler_options(program.device.platform, chip, program.compute.quantize)
+    with jax.sharding.use_abstract_mesh(program.mesh.abstract_mesh):
+        # JAX can't tell the maker of a GPU that is not there.
+        nvidia = ("cuda",) if program.device.device_kind.startswith("NVIDIA") else None
+        return traced.lower(lowering_platforms=nvidia).compile(options)
+
+
 def _made_for(program: Program) -> dict[str, Any]:
     config = program.config.model_copy(update={"compute": program.compute})
-    keys = config.model_dump(include={"model", "lora", "optim", "compute"}, exclude=_AT_RUN_TIME)  # type: ignore[arg-type]
+    sections = {"objective", "model", "lora", "optim", "compute"}
+    keys = config.model_dump(include=sections, exclude=_AT_RUN_TIME)  # type: ignore[arg-type]
     tpu = program.device.platform == "tpu" and find_spec("libtpu")
     facts = flatten(keys) | {
+        "the plugins": {name: code.digest for name, code in plugins_in(config).items()},
+        "the frozen models": {n: one[0].model_dump() for n, one in program.frozen_models.items()},
         "data.seq_len": config.data.seq_len,
         "batch sizes": [size for _, size in config.data.ramp],
         "diloco": config.diloco.sync_every and [config.diloco.lr, config.diloco.momentum],
@@ -106,18 +167,15 @@ def _matching_header(program: Program, file: str) -> dict[str, Any]:
 
 def _load(program: Program, file: str, header: Any) -> Executables:
     """This unpickles, so the file must be one that the user has named."""
-    started, memory, devices = time.perf_counter(), program.memory, list(program.mesh.devices.flat)
+    started, devices, found = time.perf_counter(), list(program.mesh.devices.flat), {}
+    arguments = _arguments(program)
+    state = arguments[0]
     with zipfile.ZipFile(Path(file).expanduser()) as archive:
-
-        def read(name: str, arguments: tuple[Any, ...], results: Any) -> jax.stages.Compiled:
-            trees = jax.tree.structure((arguments, {})), jax.tree.structure(results)
-            return deserialize_and_load(archive.read(name), *trees, devices[0].client, devices)
-
-        arguments = (memory.state, memory.frozen, program.batch, Controls(0))
-        steps = {
-            int(size): read(size, arguments, (memory.state, dict.fromkeys(figures, 0)))
-            for size, figures in header["figures"].items()
-        }
-        has_outer = _OUTER in archive.namelist()
-        outer = read(_OUTER, (memory.state,), memory.state) if has_outer else None
-    return Executables(steps, outer, time.perf_counter() - started)
+        for name in set(archive.namelist()) - {"header.json"}:
+            trees: Any = ((state,), {}), state
+            if name in header["figures"]:
+                trees = (arguments, {}), (state, dict.fromkeys(header["figures"][name], 0))
+            given, returned = map(jax.tree.structure, trees)
+            client = devices[0].client
+            found[name] = deserialize_and_load(archive.read(name), given, returned, client, devices)
+    return Executables(found, time.perf_counter() - started)

@@ -1,7 +1,8 @@
-"""The loss and its gradients over a whole batch, however it is split."""
+"""An objective's sums and its gradients over a whole batch, however that is split."""
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,87 +10,120 @@ import optax
 from jax import Array
 from jax.sharding import PartitionSpec, reshard
 
-from slicewise.data.batch import Batch
-from slicewise.model.decoder import Sums, summed_loss
 from slicewise.model.layer import Weights
-from slicewise.model.router import no_routing
-from slicewise.model.weights import with_frozen
 from slicewise.parallel.pipeline import stage_count
-from slicewise.parallel.sharding import degrees, gather_over, layout_of, precision, shard
+from slicewise.parallel.sharding import degrees, gather_over, layout_of, shard
 from slicewise.spec.axes import REPLICA_AXES
-from slicewise.spec.config import ComputeConfig, LoraConfig
-from slicewise.spec.model import ModelConfig
-from slicewise.training.noise import spread_of
+from slicewise.spec.objectives import Mean
+from slicewise.training.objective import Examples, Frozen, Sums
 
-Totals = tuple[Sums, Weights]  # with the gradients, also summed over the counted tokens
-Summer = Callable[[Weights, Weights, Batch[Array]], Totals]
+# From weights, constants and some examples, to small sums and the gradients of those weights.
+Part = Callable[[Weights, Any, Examples], tuple[Any, Weights]]
 
 
-def loss_and_gradients(
+class Spread(NamedTuple):
+    """For the gradient noise scale (arXiv 1812.06162), added up over the parts of a step.
+
+    A part with n tokens and the summed gradient S has E|S|²/n = n|G|² + tr(Σ). Added over k parts,
+    that exceeds the same figure for the whole batch by (k - 1) tr(Σ).
+    """
+
+    squares: Array  # |S|²/n
+    parts: Array
+
+    @classmethod
+    def of(cls, summed: Weights, count: Array) -> "Spread":
+        return cls(Mean(optax.tree.norm(summed, squared=True), count).value, jnp.float32(count > 0))
+
+    def metrics(self, grad_norm: Array, count: Array, examples: int) -> dict[str, Array]:
+        """Unbiased estimates of tr(Σ), for one example, and of |G|²."""
+        whole = count * grad_norm**2
+        variance = (self.squares - whole) / jnp.maximum(self.parts - 1, 1)
+        return {
+            "grad_variance": Mean(variance * examples, count).value,
+            "grad_signal": Mean(whole - variance, count).value,
+        }
+
+
+def sums_and_gradients(
+    objective: Callable[[Weights, Frozen, Examples], Sums],
     weights: Weights,
-    frozen: Weights,
-    batch: Batch[Array],
-    model: ModelConfig,
-    lora: LoraConfig,
-    compute: ComputeConfig,
-    parts: int,
+    frozen: Frozen,
+    examples: Examples,
+    microbatches: int = 1,
     noise: bool = False,
-) -> Totals:
-    """Sums over `parts` microbatches, divided once by the whole batch's counted tokens."""
+) -> tuple[Sums, Weights, Spread | None]:
+    """The gradients are those of the sum of the terms, each over its count in the whole batch.
 
-    def loss(weights: Weights, frozen: Weights, rows: Batch[Array]) -> tuple[Array, Sums]:
-        return summed_loss(with_frozen(weights, frozen, lora), rows, model, compute)
+    A part's are taken times the main term's count, which divides them all once, at the end.
+    """
+    objective = jax.jit(objective, inline=True)  # so that it is traced only once
 
-    def sums(weights: Weights, frozen: Weights, rows: Batch[Array]) -> Totals:
-        gradients, reported = jax.grad(loss, has_aux=True)(weights, frozen, rows)
-        spread = spread_of(gradients, rows.counted) if noise else None
-        return reported._replace(spread=spread), gradients
+    def loss(weights: Weights, frozen: Frozen, counts: Any, part: Examples) -> tuple[Array, Sums]:
+        sums = objective(weights, frozen, part)
+        main, *others = sums.minimized
+        first, *rest = jax.lax.stop_gradient(counts or _counts(sums))
+        ratios = [Mean(first + (first == 0), count).value for count in rest]
+        return main.sum + sum(r * term.sum for r, term in zip(ratios, others, strict=True)), sums
 
-    with precision(compute.dtype):
-        whole = partial(_accumulate, sums, model, parts, noise) if parts > 1 else sums
-        if parts > 1 or stage_count() > 1 or noise:
-            whole = partial(_in_each_replica, whole)
-        total = whole(weights, frozen, batch)
-    return optax.tree.scale(1 / jnp.maximum(batch.counted.sum(), 1), total)
+    def gradients_of(weights: Weights, constants: Any, part: Examples) -> tuple[Any, Weights]:
+        gradients, sums = jax.grad(loss, has_aux=True)(weights, *constants, part)
+        return (sums, Spread.of(gradients, _counts(sums)[0]) if noise else None), gradients
+
+    def counts_of(_: Weights, constants: Any, part: Examples) -> tuple[Any, Weights]:
+        return _counts(objective(*constants, part)), {}
+
+    if microbatches == 1 and stage_count() == 1 and not noise:
+        (sums, spread), gradients = gradients_of(weights, (frozen, None), examples)
+    else:
+        # The compiler drops all that the counts don't depend on, which as a rule is the model.
+        counts, _ = _in_each_replica(counts_of, microbatches, {}, (weights, frozen), examples)
+        constants = (frozen, counts)
+        total = _in_each_replica(gradients_of, microbatches, weights, constants, examples)
+        (sums, spread), gradients = total
+    return sums, optax.tree.scale(Mean(1, _counts(sums)[0]).value, gradients), spread
+
+
+def _counts(sums: Sums) -> list[Array]:
+    return [term.count for term in sums.minimized]
 
 
 def _accumulate(
-    sums: Summer,
-    model: ModelConfig,
-    parts: int,
-    noise: bool,
-    weights: Weights,
-    frozen: Weights,
-    batch: Batch[Array],
-) -> Totals:
+    part: Part, microbatches: int, weights: Weights, constants: Any, examples: Examples
+) -> tuple[Any, Weights]:
     def split(x: Array) -> Array:
-        # Microbatch i takes every `parts`-th row, so each row stays on its device.
-        return shard(x.reshape(-1, parts, x.shape[1]).swapaxes(0, 1), None, "examples", None)
+        # Microbatch i takes every n-th example, so each stays whole, and on its device.
+        x = x.reshape(-1, microbatches, *x.shape[1:]).swapaxes(0, 1)
+        return shard(x, None, "examples", *[None] * (x.ndim - 2))
 
-    def add(total: Totals, microbatch: Batch[Array]) -> tuple[Totals, None]:
-        return optax.tree.add(total, sums(weights, frozen, microbatch)), None
+    def add(total: Weights, microbatch: Examples) -> tuple[Weights, Any]:
+        sums, gradients = part(weights, constants, microbatch)
+        return optax.tree.add(total, gradients), sums
 
-    zero = Sums(jnp.zeros(()), no_routing(model), jnp.zeros(2) if noise else None)
-    return jax.lax.scan(add, (zero, optax.tree.zeros_like(weights)), jax.tree.map(split, batch))[0]
+    if microbatches == 1:
+        return part(weights, constants, examples)
+    total, sums = jax.lax.scan(add, optax.tree.zeros_like(weights), jax.tree.map(split, examples))
+    return jax.tree.map(lambda x: x.sum(0), sums), total
 
 
 def _in_each_replica(
-    sums: Summer, weights: Weights, frozen: Weights, batch: Batch[Array]
-) -> Totals:
-    """Each replica sums over its own rows, and the replicas' sums are added once.
+    part: Part, microbatches: int, weights: Weights, constants: Any, examples: Examples
+) -> tuple[Any, Weights]:
+    """Each replica sums over its own examples, and the replicas' sums are added once.
 
     Left to the compiler, gradients would cross DCN for every microbatch.
     """
+    accumulate = partial(_accumulate, part, microbatches)
     axes = tuple(axis for axis in REPLICA_AXES if degrees().get(axis, 1) > 1)
     if not axes:
-        return sums(weights, frozen, batch)
-    reported, gradients = jax.shard_map(
-        lambda *own: jax.tree.map(lambda x: x[None], sums(*own)),
+        return accumulate(weights, constants, examples)
+    sums, gradients = jax.shard_map(
+        lambda *own: jax.tree.map(lambda x: x[None], accumulate(*own)),
         in_specs=(PartitionSpec(), PartitionSpec(), PartitionSpec(axes)),
         out_specs=PartitionSpec(axes),
         axis_names=set(axes),
         check_vma=False,
-    )(*jax.tree.map(partial(gather_over, axes=axes), (weights, frozen)), batch)
-    return jax.tree.map(lambda x: x.sum(0), reported), {
-        p: reshard(gradients[p].sum(0), layout_of(weights[p])) for p in weights
+    )(*jax.tree.map(partial(gather_over, axes=axes), (weights, constants)), examples)
+    return jax.tree.map(lambda x: x.sum(0), sums), {
+        path: reshard(gradients[path].sum(0), layout_of(weights[path])) for path in weights
     }

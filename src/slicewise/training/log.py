@@ -1,73 +1,89 @@
-"""Each step's figures, from the devices to the run folder and the terminal."""
+"""Each step's metrics, from the devices to the run folder and the terminal."""
 
 import statistics
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, nullcontext
+from typing import Self
 
 import jax
 
 from slicewise.report.terminal import Advance
 from slicewise.report.training import step_remark
 from slicewise.runs.metrics import MetricsWriter, Row
-from slicewise.training.noise import NoiseScale
-from slicewise.training.program import Program
-from slicewise.training.trainer import Trainer
+from slicewise.training.callbacks import Callback, Pause
+from slicewise.training.setup import Run
+from slicewise.training.step import COUNT, Metrics
+
+_DECAY = 0.98  # of the noise scale's running means: about 50 steps
 
 
-@contextmanager
-def step_log(trainer: Trainer, done: int, see: Callable[[Row], None]) -> Iterator["StepLog"]:
-    """For the steps after `done`. `see` is shown each row once it is written, on every host."""
-    folder = trainer.folder
-    with (
-        closing(MetricsWriter(folder, done)) if folder.leads else nullcontext() as writer,
-        trainer.terminal.progress("Training", trainer.config.steps, done) as advance,
-    ):
-        yield StepLog(trainer.program, writer, advance, see)
-
-
-class StepLog:
-    """Reads a step's figures only once the next is queued, so the devices never wait for it."""
+class StepLog(Callback):
+    """Reads a step's metrics only once the next is queued, so the devices never wait for it."""
 
     def __init__(
-        self,
-        program: Program,
-        writer: MetricsWriter | None,
-        advance: Advance,
-        see: Callable[[Row], None],
+        self, run: Run, writer: MetricsWriter | None, advance: Advance, see: Callable[[Row], None]
     ) -> None:
-        self._program, self._writer, self._advance, self._see = program, writer, advance, see
+        self._run, self._writer, self._advance, self._see = run, writer, advance, see
         self._running: deque[Row] = deque()
         self._speeds: deque[float] = deque(maxlen=21)
         self._noise, self._clock = NoiseScale(), time.perf_counter()
 
-    def add(self, step: int, lr: float, figures: dict[str, jax.Array]) -> None:
-        for array in figures.values():
+    @classmethod
+    @contextmanager
+    def opened(cls, run: Run, done: int, see: Callable[[Row], None]) -> Iterator[Self]:
+        """For the steps after `done`. `see` is shown each row once it is written, on every host."""
+        with (
+            closing(MetricsWriter(run.folder, done)) if run.folder.leads else nullcontext() as file,
+            run.terminal.progress("Training", run.config.steps, done) as advance,
+        ):
+            yield cls(run, file, advance, see)
+
+    def add(self, step: int, lr: float, metrics: Metrics) -> None:
+        del metrics[COUNT]
+        for array in metrics.values():
             array.copy_to_host_async()
-        self._running.append({"step": step, "loss": figures["loss"], **figures, "lr": lr})
+        self._running.append({"step": step, "loss": metrics["loss"], **metrics, "lr": lr})
         if len(self._running) > 1:
             self.write(self.wait())
+        self._run.timeline.stepped(step, metrics)
 
     def wait(self) -> Row:
         """The row of the oldest running step, once it is done."""
         row = self._running.popleft()
         row |= {key: float(value) for key, value in row.items() if isinstance(value, jax.Array)}
-        now, config = time.perf_counter(), self._program.config
+        now, config = time.perf_counter(), self._run.config
         seconds, self._clock = now - self._clock, now
         row |= {"tokens": config.tokens_by(row["step"]), "step_seconds": seconds}
         if config.optim.noise_scale:
             row["noise_scale"] = self._noise.add(row["grad_variance"], row["grad_signal"])
         self._speeds.append(config.tokens_at(row["step"]) / seconds)
-        return row | self._program.utilization(self._speeds[-1])
+        return row | self._run.program.utilization(self._speeds[-1])
+
+    def at_pause(self, pause: Pause) -> None:
+        self.write(pause.row)
+
+    def sync(self, pause: Pause) -> None:
+        if self._writer:
+            self._writer.sync()
 
     def write(self, row: Row) -> None:
         if self._writer:
             self._writer.write(row)
         speed = statistics.median(self._speeds)
-        self._advance(row["step"], step_remark(row, speed, self._program.config))
+        self._advance(row["step"], step_remark(row, speed, self._run.config))
         self._see(row)
 
-    def sync(self) -> None:
-        if self._writer:
-            self._writer.sync()
+
+class NoiseScale:
+    """In sequences. Each estimate is smoothed before one is divided by the other."""
+
+    def __init__(self) -> None:
+        self._variance = self._signal = 0.0
+
+    def add(self, variance: float, signal: float) -> float | None:
+        if abs(variance + signal) < float("inf"):
+            self._variance = _DECAY * self._variance + variance
+            self._signal = _DECAY * self._signal + signal
+        return self._variance / self._signal if min(self._variance, self._signal) > 0 else None

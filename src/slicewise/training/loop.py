@@ -1,97 +1,138 @@
 """The training loop."""
 
-from collections.abc import Callable
-from contextlib import closing
-from functools import partial
+import zlib
+from contextlib import ExitStack, closing
 from typing import Any
 
-from slicewise.health.agenda import Agenda, every
-from slicewise.health.corruption import compare_replicas, replayed
-from slicewise.health.guard import Guard, Spike
+import jax
+
 from slicewise.health.signals import StopRequest
-from slicewise.health.stragglers import Stragglers
 from slicewise.model.layer import Weights
+from slicewise.parallel.backend import return_free_memory
+from slicewise.spec.config import Config
+from slicewise.spec.errors import Diverged
 from slicewise.spec.schedule import learning_rate
-from slicewise.training.log import step_log
-from slicewise.training.profiler import Profiler
-from slicewise.training.step import Controls
-from slicewise.training.trainer import Start, Trainer
+from slicewise.training.callbacks import Callback, Evaluation, Pause, Profiler, Saving, every
+from slicewise.training.diloco import outer_step
+from slicewise.training.executables import Executables, start_compiling, step_bytes
+from slicewise.training.feed import BatchFeed
+from slicewise.training.guard import Guard, Spike
+from slicewise.training.hardware_checks import Checksums, Replay, Stragglers
+from slicewise.training.log import StepLog
+from slicewise.training.objective import Frozen
+from slicewise.training.setup import Run
+from slicewise.training.state import (
+    checkpoint_items,
+    from_checkpoint,
+    initial_state,
+    model_weights,
+    read_frozen,
+)
+from slicewise.training.step import Controls, train_step
+from slicewise.training.votes import Votes
 
 
-def train_to_end(trainer: Trainer, stop: StopRequest) -> Weights:
+def take_steps(
+    config: Config,
+    compiled: Executables,
+    state: Any,
+    frozen: Frozen,
+    batches: BatchFeed,
+    guard: Guard,
+    log: StepLog,
+    callbacks: list[Callback],
+) -> Any:
+    for step in batches.steps:
+        # Queue the step. Nothing here waits for the devices.
+        batch = batches.next(step, state)
+        lr = learning_rate(config.optim, step, config.steps)
+        seed = zlib.crc32(b"%d" % config.run.seed) + step
+        max_loss, max_grad_norm = guard.limits(step)
+        controls = Controls(lr, max_loss, max_grad_norm, seed).as_arguments()
+        for callback in callbacks:
+            callback.before_step(step, state, frozen, batch, controls)
+        size = config.data.batch_size_at(step)
+        state, metrics = compiled[train_step, size](state, frozen, batch, controls)
+        if every(config.diloco.sync_every, step):
+            state = compiled[outer_step, 0](state)
+        log.add(step, lr, metrics)
+
+        # Now and then, all hosts pause after the same step.
+        due = [callback.is_due(step) for callback in callbacks]
+        if any(due):
+            pause = Pause(step, state, frozen, log.wait())
+            for callback in callbacks:
+                callback.at_pause(pause)
+            if pause.stop:
+                break
+    return state
+
+
+def train_to_end(run: Run, stop: StopRequest) -> Weights:
     """From the newest checkpoint to the last step, the target loss or a signal."""
-    past_spike = 0  # the first example that is still to be used
-    with trainer.watched():
-        while True:
-            start = trainer.load(past_spike)
-            try:
-                return _take_steps(trainer, start, stop)
-            except Spike as spike:
-                past_spike = start.passed_over + trainer.config.data.examples_by(spike.step)
-                trainer.roll_back(spike.step)
+    rollbacks: list[int] = []  # the checkpoint that each went back to
+    first_example = 0
+    while True:
+        try:
+            return _from_newest_checkpoint(run, stop, first_example)
+        except Spike as spike:
+            with run.timeline.timed("rollback", spike=spike.step):
+                run.checkpoints.wait()
+            back = run.checkpoints.latest
+            if rollbacks.count(back) == (most := run.config.faults.bad_steps):
+                raise Diverged(f"step {spike.step} spiked, after {most} rollbacks") from None
+            rollbacks.append(back)
+            first_example = spike.examples
+            run.terminal.say(
+                f"Step {spike.step:,} spiked; back to step {back:,}, with the data after it"
+            )
 
 
-def _take_steps(trainer: Trainer, start: Start, stop: StopRequest) -> Weights:
-    config, memory, timeline = trainer.config, trainer.program.memory, trainer.timeline
-    done, state, frozen, passed_over = start
-    steps, compiled = range(done + 1, config.steps + 1), trainer.compiled()
-    guard = Guard(config, trainer.folder, trainer.checkpoints, trainer.terminal)
-    lowest = trainer.loss_to_beat()
-    agenda = Agenda(config, trainer.program.mesh, stop, timeline)
-    stragglers = Stragglers(trainer.program.mesh.local_devices, timeline, trainer.terminal)
-    with (
-        stop,
-        step_log(trainer, done, guard.see) as log,
-        closing(trainer.batches(steps, passed_over)) as batches,
-        closing(Profiler(config.profile, trainer.folder)) as profiler,
-    ):
-        timeline.begin_steps()
-        for step, batch in zip(steps, batches, strict=True):
-            # Queue the step. Nothing here waits for the devices.
-            lr = learning_rate(config.optim, step, config.steps)
-            controls = Controls(lr, *guard.limits(step)).as_arguments()
-            take_step: Callable[..., Any] = compiled.steps[len(batch.tokens)]
-            if every(config.faults.replay_every, step):
-                take_step = partial(replayed, take_step, step, timeline)
-            profiler.before(step, state)
-            state, figures = take_step(state, frozen, batch, controls)
-            if compiled.outer and every(config.diloco.sync_every, step):
-                state = compiled.outer(state)
-            log.add(step, lr, figures)
-            timeline.stepped(step, figures)
-            trainer.checkpoints.check()
+def _from_newest_checkpoint(run: Run, stop: StopRequest, first_example: int) -> Weights:
+    done = run.checkpoints.latest
+    state, frozen, position = _load(run)
+    position["examples"] = max(position["examples"], first_example)
+    with ExitStack() as stack:
+        batches = stack.enter_context(closing(BatchFeed(run, frozen, done, position)))
+        compiled, guard = _compiled(run), Guard(run, batches)
+        stack.enter_context(stop)
+        log = stack.enter_context(StepLog.opened(run, done, guard.see))
+        votes, checksums = Votes(run, stop), Checksums(run)
+        callbacks = [  # in the order in which they act at a pause
+            stack.enter_context(closing(Profiler(run))),
+            Replay(run, compiled),
+            Evaluation(run),
+            log,
+            Stragglers(run, votes),
+            checksums,
+            Saving(run, votes, guard, batches, before=[checksums.verify, log.sync]),
+        ]
+        run.timeline.begin_steps()
+        state = take_steps(run.config, compiled, state, frozen, batches, guard, log, callbacks)
+    return model_weights(run.program, state, frozen)
 
-            # Now and then, all hosts pause after the same step.
-            if not any(due := agenda.after(step)):
-                continue
-            row = log.wait()
-            if due.evaluation:
-                row |= trainer.evaluate(memory.model_weights(state, frozen))
-            log.write(row)
-            eval_loss = row.get("eval_loss")
-            ending = step == config.steps or config.eval.reached(eval_loss)
-            blown_up = guard.trend.verdict(step, row["eval_loss"]) if ending else None
-            # After a step that was not finite, the state may be the cause. The next will tell.
-            scheduled = ending or (due.save and not guard.bad_steps)
-            if best := eval_loss is not None and eval_loss < lowest and not guard.bad_steps:
-                lowest = row["eval_loss"]
-            saving = scheduled or best
-            if due.roll_call:
-                stragglers.roll_call()
-            if agenda.checksum_every and (due.checksum or saving):
-                compare_replicas(state, step, timeline)
-            if saving:
-                examples = passed_over + config.data.examples_by(step)
-                marks = guard.trend.marks()._replace(
-                    end=ending and not blown_up, only_best=not scheduled, eval_loss=eval_loss
-                )
-                with timeline.timed("save"):
-                    log.sync()
-                    trainer.checkpoints.save(step, *memory.to_stored(state), examples, marks)
-            if blown_up:
-                raise blown_up  # its weights are saved, and then set aside
-            if scheduled:
-                agenda.saved()
-                if ending or due.stop:
-                    break
-    return memory.model_weights(state, frozen)
+
+def _load(run: Run) -> tuple[Any, Frozen, dict[str, Any]]:
+    """The newest checkpoint or a new state, the frozen weights, and the position in the data."""
+    program, done = run.program, run.checkpoints.latest
+    run.timeline.step = done
+    with run.timeline.timed("restore" if done else "initialize"):
+        frozen = read_frozen(program, run.base)
+        if done:
+            items = run.checkpoints.restore(done, **checkpoint_items(program))
+            state, position = from_checkpoint(program, items), items["data"]
+        else:
+            state, position = initial_state(program, run.base), {"examples": 0}
+        return jax.block_until_ready(state), frozen, position
+
+
+def _compiled(run: Run) -> Executables:
+    """The event's `seconds` are those in which the run had nothing else to do."""
+    with run.timeline.timed("compile") as event, run.terminal.waiting("Compiling"):
+        compiled = (run.compiling or start_compiling(run.program)).result()
+        event["compiler_seconds"] = compiled.seconds
+    return_free_memory()
+    needed = max(map(step_bytes, compiled.by_name.values()))
+    remedy = "set compute.remat=full, raise optim.accumulate or use more devices"
+    run.program.check_fits(needed, "a step needs", remedy)
+    return compiled

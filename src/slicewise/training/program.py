@@ -1,47 +1,54 @@
-"""The train step for one config on one mesh: described, checked for size, and compiled."""
+"""What a run computes and where: one config on one mesh, with all that follows from the two."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any, Self
 
-import jax
-import numpy as np
 from jax.sharding import Mesh
 
-from slicewise.data.batch import Batch
+from slicewise.data.batch import Batches
+from slicewise.families.source import Source, open_source
 from slicewise.parallel.devices import Device, device_memory
-from slicewise.parallel.flags import compiler_options
-from slicewise.parallel.kernels import choose_attention, choose_compute, speeds_up
 from slicewise.parallel.mesh import count_slices, describe_batch, make_mesh
-from slicewise.parallel.sharding import described
+from slicewise.parallel.platforms import hardware_of, speeds_up
+from slicewise.spec.blocks import Table
 from slicewise.spec.config import ComputeConfig, Config
 from slicewise.spec.errors import InputError
-from slicewise.spec.flops import flops_per_token
 from slicewise.spec.hardware import Accelerator, find_device_kind
-from slicewise.spec.mesh import mesh_shape, microbatches, with_batch
+from slicewise.spec.kernels import Case, Hardware, choose_attention, choose_compute
+from slicewise.spec.mesh import check_model, mesh_shape, microbatches, stages, with_batch
 from slicewise.spec.model import ModelConfig
-from slicewise.training import diloco
-from slicewise.training.memory import Memory
-from slicewise.training.step import Controls, train_step
+from slicewise.spec.objectives import OBJECTIVES, Objective
+from slicewise.spec.parameters import flops_per_token, trained_table
 
 
 @dataclass(frozen=True)
 class Program:
+    """It holds no array. `state` makes those, and `executables` compiles for them."""
+
     config: Config
     mesh: Mesh
+    frozen_sources: Mapping[str, Source | None] = field(default_factory=dict)  # None: LoRA's base
 
     @classmethod
     def on(cls, config: Config, devices: Sequence[Device]) -> Self:
+        """Refuses a mesh that the model or the objective can't use."""
         shape = mesh_shape(config, len(devices), count_slices(config.mesh, devices))
-        return cls(config, make_mesh(shape, devices))
+        program = cls(config, make_mesh(shape, devices), _open_frozen(config, shape))
+        if (program.batches.uses_model or program.objective.evaluate) and not program.can_decode:
+            raise InputError(
+                f"the objective {config.objective.name} runs the model between steps, which the "
+                "mesh's context and pipeline axes don't support; use mesh.ici.fsdp instead"
+            )
+        return program
 
-    def at(self, batch_size: int) -> "Program":
+    def at(self, batch_size: int) -> Self:
         """The same program for one stage of the batch ramp."""
         if batch_size == self.config.data.batch_size:
             return self
-        return Program(with_batch(self.config, self.mesh.shape, batch_size), self.mesh)
+        return replace(self, config=with_batch(self.config, self.mesh.shape, batch_size))
 
     @property
     def device(self) -> Device:
@@ -61,25 +68,49 @@ class Program:
         return find_device_kind(self.device.device_kind)
 
     @property
-    def _case(self) -> tuple[Device, ModelConfig, int]:
-        return self.device, self.config.model, self.mesh.shape["context"]
+    def hardware(self) -> Hardware:
+        return hardware_of(self.device)
+
+    @property
+    def can_decode(self) -> bool:
+        """The other layouts are for whole sequences, and many of them."""
+        return self.mesh.shape["context"] == 1 and stages(self.mesh.shape) == 1
 
     @cached_property
     def compute(self) -> ComputeConfig:
-        parts = {"microbatches": microbatches(self.config, self.mesh.shape)}
-        return choose_compute(self.config.compute, *self._case).model_copy(update=parts)
+        return self._compute_for(self.config.model)
 
     @cached_property
-    def memory(self) -> Memory:
-        # A CPU gains nothing by narrow frozen weights, which it would widen for every step.
-        frozen = "float32" if self.device.platform == "cpu" else self.compute.dtype
-        return Memory(
-            self.config, self.mesh, jax.numpy.dtype(frozen), self.compute.offload_optimizer
-        )
+    def table(self) -> Table:
+        """What a step changes, and a checkpoint holds."""
+        return trained_table(self.config.model, self.config.lora)
 
     @cached_property
-    def batch(self) -> Batch[jax.ShapeDtypeStruct]:
-        return describe_batch(self.mesh, self.config.data.batch_size, self.config.data.seq_len)
+    def optimized(self) -> Table:
+        """What of that has gradients."""
+        return {path: one for path, one in self.table.items() if one.role != "buffer"}
+
+    @property
+    def objective(self) -> Objective:
+        return OBJECTIVES[self.config.objective.name]
+
+    @property
+    def batches(self) -> type[Batches]:
+        return self.objective.batches or Batches
+
+    @cached_property
+    def batch(self) -> Any:
+        """Its shapes and shardings."""
+        example = self.batches.example(self.config)
+        return describe_batch(self.mesh, self.config.data.batch_size, example)
+
+    @cached_property
+    def frozen_models(self) -> dict[str, tuple[ModelConfig, ComputeConfig]]:
+        found = {}
+        for name, source in self.frozen_sources.items():
+            model = source.model if source else self.config.model
+            found[name] = model, self._compute_for(model).model_copy(update={"quantize": "none"})
+        return found
 
     @cached_property
     def flops_per_token(self) -> int:
@@ -90,9 +121,9 @@ class Program:
 
     def describe_compute(self) -> str:
         compute = self.compute
-        asked = compute.model_copy(update={"attention": self.config.compute.attention})
-        lines = [f"{compute.dtype}, remat {compute.remat}"]
-        lines.append("{} attention, {}".format(*choose_attention(asked, *self._case)))
+        case = Case(self.hardware, compute.dtype, self.config.model, self.mesh.shape["context"])
+        kernel, reason = choose_attention(self.config.compute.attention, case)
+        lines = [f"{compute.dtype}, remat {compute.remat}", f"{kernel} attention, {reason}"]
         if compute.quantize != "none":
             gain = speeds_up(compute.quantize, self.device)
             warning = ". Warning: this hardware has no faster units for it, so expect a slower run"
@@ -107,51 +138,33 @@ class Program:
         )
         return {"mfu": against(self.compute.precision), "emfu": against("bfloat16")}
 
-    def trace(self) -> jax.stages.Traced:
-        """`(state, frozen, batch, controls) -> (state, figures)`, with the state donated."""
-        sections = {name: getattr(self.config, name) for name in ("model", "lora", "optim")}
-        step: Any = partial(train_step, **sections, compute=self.compute)
-        if self.config.diloco.sync_every:
-            step = partial(diloco.inner_step, step)
-        number, memory = described(self.mesh, (), (), np.float32), self.memory
-        controls = Controls(*[number] * len(Controls._fields))
-        return self._trace(step, (memory.shardings, None), memory.frozen, self.batch, controls)
-
-    def compile(self) -> jax.stages.Compiled:
-        return self._compile(self.trace())
-
-    def compile_outer(self) -> jax.stages.Compiled | None:
-        """DiLoCo's `state -> state`."""
-        if not self.config.diloco.sync_every:
-            return None
-        step = partial(diloco.outer_step, diloco=self.config.diloco)
-        return self._compile(self._trace(step, self.memory.shardings))
-
-    def _trace(self, step: Any, out: Any, *arguments: Any) -> jax.stages.Traced:
-        jitted = jax.jit(step, donate_argnums=0, out_shardings=out)
-        with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
-            return jitted.trace(self.memory.state, *arguments)
-
-    def _compile(self, traced: jax.stages.Traced) -> jax.stages.Compiled:
-        chip = self.accelerator.name if self.accelerator else ""
-        options: Any = compiler_options(self.device.platform, chip, self.compute.quantize)
-        with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
-            # JAX can't tell the maker of a GPU that is not there.
-            nvidia = ("cuda",) if self.device.device_kind.startswith("NVIDIA") else None
-            return traced.lower(lowering_platforms=nvidia).compile(options)
-
     def check_fits(self, needed: int, what: str, remedy: str) -> None:
         """Refuse what would otherwise end in an allocation failure, or in the machine swapping."""
         local = self.mesh.local_devices
-        needed *= len(local) if self.device.platform == "cpu" else 1
+        if not self.hardware.kernels.has_host_memory:  # the devices share the machine's
+            needed *= len(local)
         if (memory := device_memory(local[0])) and needed > memory:
             raise InputError(
                 f"{what} {needed / 2**30:,.1f} GiB, and a device has {memory / 2**30:,.1f}; "
                 + remedy
             )
 
+    def _compute_for(self, model: ModelConfig) -> ComputeConfig:
+        shape = self.mesh.shape
+        chosen = choose_compute(self.config.compute, self.hardware, model, shape["context"])
+        return chosen.model_copy(update={"microbatches": microbatches(self.config, shape)})
 
-def step_bytes(compiled: jax.stages.Compiled) -> int:
-    """Arguments and temporaries on each device. The results reuse the arguments' memory."""
-    memory: Any = compiled.memory_analysis()
-    return int(memory.argument_size_in_bytes + memory.temp_size_in_bytes)
+
+def _open_frozen(config: Config, shape: Mapping[str, int]) -> dict[str, Source | None]:
+    frozen, found = OBJECTIVES[config.objective.name].frozen, dict[str, Source | None]()
+    for name, model in (frozen(config) if frozen else {}).items():
+        try:
+            if not model:
+                raise InputError("none is named; set the key that names it")
+            found[name] = None
+            if not (config.lora.rank and model == config.model.load):
+                found[name] = source = open_source(model)
+                check_model(source.model, shape, config.compute.interleave)
+        except InputError as error:
+            raise InputError(f"the objective's frozen model {name}: {error}") from None
+    return found

@@ -1,5 +1,6 @@
 """A run from its config to its result."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -11,7 +12,6 @@ from slicewise.data.packing import Span
 from slicewise.data.tokenizer import Bytes
 from slicewise.families.request import Request
 from slicewise.health.signals import StopRequest
-from slicewise.inference.trained import Model
 from slicewise.model.layer import Weights
 from slicewise.parallel.hosts import gather, lost_touch
 from slicewise.report import training as report
@@ -20,11 +20,9 @@ from slicewise.report.terminal import Terminal, counted
 from slicewise.runs.history import read_history
 from slicewise.runs.mllog import write_mllog
 from slicewise.spec.errors import Diverged, HostLost, Interrupted, RunError
-from slicewise.spec.mesh import stages
 from slicewise.spec.parameters import parameter_count
 from slicewise.training.loop import train_to_end
-from slicewise.training.setup import set_up
-from slicewise.training.trainer import Trainer
+from slicewise.training.setup import Run, set_up
 
 _LARGEST_SAMPLED = 10**9  # parameters; a larger run has chips waiting to be given back
 
@@ -42,46 +40,50 @@ def train(
     take longer than its steps.
     """
     stop, weights = trial or StopRequest(), None
-    with _explained(), set_up(request, devices, terminal, began) as trainer:
-        folder, result = trainer.folder, trainer.result()
+    with _explained(), set_up(request, devices, terminal, began) as run:
+        folder, result = run.folder, run.result()
         if result["status"] == "interrupted":
             try:
-                weights = _recording_failure(trainer, stop)
-                result = trainer.result()
+                weights = _recording_failure(run, stop)
+                result = run.result()
                 folder.record("stop", step=result["steps"], status=result["status"])
             finally:
-                _write_reports(trainer, page=not trial)
+                _write_reports(run, page=not trial)
         else:
             on = "raise run.steps" if result["status"] == "finished" else "lower the target"
             terminal.say(f"{folder.name} is complete, at step {result['steps']:,}; to go on, {on}")
-        result |= _time_spent(trainer)
+        result |= _time_spent(run)
     if stop.signal:
         raise Interrupted(stop.signal, result)
-    report.show_result(result, trainer.config, terminal)
+    report.show_result(result, run.config, terminal)
     if weights is not None and not trial:
-        _show_sample(weights, trainer)
+        _show_sample(weights, run)
     return result
 
 
-def _recording_failure(trainer: Trainer, stop: StopRequest) -> Weights:
+def _recording_failure(run: Run, stop: StopRequest) -> Weights:
     try:
-        with _explained():
-            return train_to_end(trainer, stop)
+        with _explained(), run.timeline.watchdog, jax.set_mesh(run.program.mesh):
+            try:
+                return train_to_end(run, stop)
+            finally:
+                if not lost_touch(sys.exception()):  # a save would wait for the host that has gone
+                    run.checkpoints.wait()
     except Diverged as error:
-        raise _after_divergence(trainer, error) from None
+        raise _after_divergence(run, error) from None
     except Exception as error:
-        trainer.timeline.failed(error)
+        run.timeline.failed(error)
         raise
 
 
-def _after_divergence(trainer: Trainer, error: Diverged) -> Diverged:
+def _after_divergence(run: Run, error: Diverged) -> Diverged:
     """The next start must go on from weights that were good."""
-    checkpoints, folder = trainer.checkpoints, trainer.folder
+    checkpoints, folder = run.checkpoints, run.folder
     # A step that was good stays so, even if this start failed at once, as on a broken chip.
     events = read_history(folder).events if folder.leads else []
     earlier = [event["good"] for event in events if "good" in event][-1:]
     aside = checkpoints.set_aside_after(max([checkpoints.good, *gather(earlier)[0]]))
-    trainer.timeline.failed(error, good=(good := checkpoints.latest))
+    run.timeline.failed(error, good=(good := checkpoints.latest))
     kept = f"the last good checkpoint is step {good}" if good else "there is no good checkpoint"
     moved = f" ({counted(len(aside), 'later one')} set aside as checkpoints/STEP.diverged)"
     return Diverged(
@@ -105,40 +107,37 @@ def _explained() -> Iterator[None]:
         raise
 
 
-def _time_spent(trainer: Trainer) -> dict[str, Any]:
+def _time_spent(run: Run) -> dict[str, Any]:
     """Over all of the run's starts."""
-    found = trainer.folder.leads and measure_goodput(read_history(trainer.folder).events)
+    found = run.folder.leads and measure_goodput(read_history(run.folder).events)
     unknown = dict.fromkeys(("goodput", "wall_seconds", "failures", "suggested_checkpoint_seconds"))
     return gather(found.figures if found else unknown)[0]
 
 
-def _write_reports(trainer: Trainer, page: bool) -> None:
+def _write_reports(run: Run, page: bool) -> None:
     """However the run ended. Both can be made again, so a failure here fails no run."""
-    folder = trainer.folder
+    folder = run.folder
     if folder.leads:
         try:
             if page:
                 folder.replace("report.html", analyze(str(folder.path)).page().encode())
-            if trainer.config.run.mllog:
+            if run.config.run.mllog:
                 write_mllog(folder)
         except Exception as error:
-            trainer.terminal.say(f"The report was not written: {error}")
+            run.terminal.say(f"The report was not written: {error}")
 
 
-def _show_sample(weights: Weights, trainer: Trainer) -> None:
+def _show_sample(weights: Weights, run: Run) -> None:
     """Continue the first few tokens of the evaluation data."""
-    tokenizer, program, config = trainer.tokenizer, trainer.program, trainer.config
+    tokenizer, program, config = run.tokenizer, run.program, run.config
     small = parameter_count(config.model) <= _LARGEST_SAMPLED
-    if program.mesh.shape["context"] > 1 or stages(program.mesh.shape) > 1:
-        return  # these layouts are for whole sequences, and many of them
-    if config.data.train == "synthetic" or not small or jax.process_count() > 1:
+    if config.data.is_synthetic or not (small and program.can_decode) or jax.process_count() > 1:
         return
-    if not isinstance(span := trainer.eval_set.spans[0], Span):
+    if not isinstance(span := run.eval_set.spans[0], Span):
         return  # the start of a chat is its template's
     start = span.window(0, 12)[0][:-1].tolist()
     prompt = tokenizer.decode([token for token in start if token < tokenizer.size])
-    model = Model(weights, config.model, config.context, program.compute, tokenizer, program.mesh)
-    trainer.terminal.say("\nSample", style="bold")
+    run.terminal.say("\nSample", style="bold")
     length = 240 if isinstance(tokenizer, Bytes) else 64
-    sample = model.generate(start[-config.context :], max_tokens=length)
-    trainer.terminal.say(prompt + sample["text"])
+    sample = run.model(weights).generate(start[-config.context :], max_tokens=length)
+    run.terminal.say(prompt + sample["text"])

@@ -1,12 +1,13 @@
-"""From a config to a trainer, checking all that can be checked on the way."""
+"""From a config to a run that can take steps, checking all that can be checked on the way."""
 
 import platform
+import statistics
 import time
 import uuid
 from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from importlib.metadata import version
 from typing import Any
 
@@ -26,30 +27,90 @@ from slicewise.families.intent import check_intent
 from slicewise.families.request import Request
 from slicewise.families.source import Source, Trained
 from slicewise.health.timeline import Timeline
+from slicewise.inference.trained import Model
+from slicewise.model.layer import Weights
 from slicewise.parallel.devices import start_devices
-from slicewise.parallel.hosts import require_agreement, together
+from slicewise.parallel.hosts import gather, require_agreement, together
 from slicewise.report import training as report
 from slicewise.report.terminal import Terminal, counted
-from slicewise.runs import resume
+from slicewise.runs import plugins, resume
 from slicewise.runs.folder import RunFolder
+from slicewise.runs.metrics import recent_rows
 from slicewise.runs.tracker import import_wandb
 from slicewise.spec.config import Config
 from slicewise.spec.errors import InputError
 from slicewise.spec.hardware import usable_cores
+from slicewise.spec.objectives import plugins_in
 from slicewise.spec.parameters import parameter_count
 from slicewise.storage.checkpoints import Checkpoints
-from slicewise.training.base import check_named_base, describe_base, keep_base
+from slicewise.training.base import (
+    check_named_base,
+    describe_base,
+    describe_frozen_models,
+    keep_base,
+)
 from slicewise.training.executables import Executables, start_compiling
 from slicewise.training.program import Program
-from slicewise.training.trainer import Trainer
+from slicewise.training.state import bytes_on_device
 
 _PACKAGES = ("slicewise", "jax", "jaxlib", "optax", "orbax-checkpoint", "numpy", "tokenizers")
+
+
+@dataclass(frozen=True)
+class Run:
+    """What the loop and its callbacks work with."""
+
+    program: Program
+    compiling: Future[Executables] | None  # none, if the run seemed to be complete
+    base: Source | None  # of `model.load`, unless a checkpoint has taken its place
+    tokenizer: Tokenizer
+    train_set: TrainSet
+    eval_set: EvalSet
+    folder: RunFolder
+    checkpoints: Checkpoints
+    timeline: Timeline
+    terminal: Terminal
+
+    @property
+    def config(self) -> Config:
+        return self.program.config
+
+    def model(self, weights: Weights) -> Model:
+        """To sample from and to score with, on the run's own devices."""
+        config, program = self.config, self.program
+        compute = program.compute.model_copy(update={"quantize": "none"})
+        return Model(weights, config.model, config.context, compute, self.tokenizer, program.mesh)
+
+    def result(self) -> dict[str, Any]:
+        """As of its newest checkpoint. Host 0 has the log, and tells the others."""
+        config, step = self.config, self.checkpoints.latest
+        rows = recent_rows(self.folder.metrics, step) if self.folder.leads else []
+        last = rows[-1] if rows else {}
+        # The median step has no evaluation or save in it.
+        paces = [row["step_seconds"] / config.tokens_at(row["step"]) for row in rows]
+        speed = 1 / statistics.median(paces) if rows else None
+        status = "finished" if step >= config.steps else "interrupted"
+        best, best_loss = self.checkpoints.best() or (None, None)
+        own = {
+            "steps": step,
+            "parameters": parameter_count(config.model),
+            "tokens": config.tokens_by(step),
+            "loss": last.get("loss"),
+            "eval_loss": last.get("eval_loss"),
+            "best_step": best,
+            "best_eval_loss": best_loss,
+            "tokens_per_second": speed,
+            **self.program.utilization(speed),
+            "status": "reached_target" if config.eval.reached(last.get("eval_loss")) else status,
+            "dir": str(self.folder.path),
+        }
+        return gather(own)[0]
 
 
 @contextmanager
 def set_up(
     request: Request, devices: int | None, terminal: Terminal, began: float
-) -> Iterator[Trainer]:
+) -> Iterator[Run]:
     """Cheap checks come first. A run with steps in it is changed only once all have passed."""
     phases = {"began": began, "imports": time.time()}
     found = start_devices(devices, join=True)
@@ -68,7 +129,9 @@ def set_up(
         if request.config.run.wandb and leads:
             import_wandb()
     packages = {package: version(package) for package in _PACKAGES}
-    require_agreement(resume.settings(request.config) | packages | {"run.dir": str(folder.path)})
+    code = {f"the {name}": one.digest for name, one in plugins_in(request.config).items()}
+    place = {"run.dir": str(folder.path)}
+    require_agreement(resume.settings(request.config) | packages | code | place)
 
     with together():
         request = request.laid_out(lambda config: Program.on(config, found))
@@ -76,14 +139,16 @@ def set_up(
         if leads:
             folder.check_usable()
             changes = resume.check_config(folder, request.config, program.slices)
-        needed, remedy = program.memory.bytes_on_device, "use more devices, or a smaller model"
+            changes += (edits := plugins.check_edits(folder, request.config))
+        needed, remedy = bytes_on_device(program), "use more devices, or a smaller model"
         program.check_fits(needed, "the weights and the optimizer need", remedy)
         if not request.resumes:
             check_intent(request.config, request.keys, request.base, tokenizer)
-    origin = describe_base(request)
+    origin, frozen = describe_base(request), describe_frozen_models(program)
 
     with together():
         resume.check_base(folder, request.config, origin)
+        resume.check_frozen(folder, frozen)
         # The compiler works while the data is tokenized, unless chats are to decide the length.
         sized = "data.seq_len" in request.keys or request.config.data.field == "text"
         compiling = compile_for(program) if sized else None
@@ -94,7 +159,8 @@ def set_up(
             program = Program.on(request.running, found)
         compiling = compiling if sized else compile_for(program)
     phases["data"] = time.time()
-    info = _info(program, tokenizer, corpora) | {"base": origin, "packages": packages}
+    info = _info(program, tokenizer, corpora) | {"base": origin, "frozen": frozen}
+    info["packages"] = packages
     fingerprints = info["data_fingerprint"]
     require_agreement({f"the fingerprint of data.{k}": v for k, v in fingerprints.items()})
 
@@ -110,21 +176,22 @@ def set_up(
         checkpoints = _open_checkpoints(folder, program.config, terminal)
         timeline = Timeline(folder, checkpoints.latest, program.config.faults.hang_seconds)
         inputs = (_base_to_read(request), tokenizer, train_set, eval_set)
-        trainer = Trainer(program, compiling, *inputs, folder, checkpoints, timeline, terminal)
+        run = Run(program, compiling, *inputs, folder, checkpoints, timeline, terminal)
         phases["folder"] = time.time()
-        goes_on = trainer.result()["status"] == "interrupted"
+        goes_on = run.result()["status"] == "interrupted"
         with together():
             if leads and not goes_on:
-                resume.check_ended(folder, request.config, program.compute.dtype, timeline.step)
+                dtype = program.compute.dtype
+                resume.check_ended(folder, request.config, dtype, timeline.step, edits)
                 check_named_base(request)
                 resume.settle(folder, request.config)
             elif leads and request.resumes:
                 _describe(folder, request, info, tokenizer)
         if goes_on:
-            terminal.facts(_facts(trainer, request, changes, corpora))
+            terminal.facts(_facts(run, request, changes, corpora))
             hardware = f"{program.chips} x {program.device.device_kind}"
             timeline.start(phases, hardware=hardware, changes=changes)
-        yield trainer
+        yield run
 
 
 def _open_data(
@@ -144,6 +211,7 @@ def _describe(
 ) -> None:
     own = {
         "id": folder.info()["id"] if request.resumes else uuid.uuid4().hex[:12],
+        "plugins": plugins.record(folder, request.config),
         "given": resume.given(folder, request.typed),
         "resumed": resume.resumed(folder) if request.resumes else None,
     }
@@ -202,26 +270,24 @@ def _info(program: Program, tokenizer: Tokenizer, corpora: list[Corpus]) -> dict
     }
 
 
-def _facts(
-    trainer: Trainer, request: Request, changes: list[str], corpora: list[Corpus]
-) -> dict[str, str]:
+def _facts(run: Run, request: Request, changes: list[str], corpora: list[Corpus]) -> dict[str, str]:
     """What was derived, for the user."""
-    program, config, step = trainer.program, trainer.config, trainer.checkpoints.latest
-    facts = {"Run": trainer.folder.name + (f", resumed after step {step:,}" if step else "")}
+    program, config, step = run.program, run.config, run.checkpoints.latest
+    facts = {"Run": run.folder.name + (f", resumed after step {step:,}" if step else "")}
     if changes:
         facts["Changed"] = "\n".join(changes)
-    if trainer.folder.leads:
-        kept = resume.kept(trainer.folder, request.typed, request.resumes)
+    if run.folder.leads:
+        kept = resume.kept(run.folder, request.typed, request.resumes)
         unfit = {key for key, value in request.layout.items() if value is None}
         for label, keys in (("Kept", kept.keys() - unfit), ("Does not fit", kept.keys() & unfit)):
             if keys:
                 facts[label] = " ".join(f"{key}={kept[key]}" for key in sorted(keys))
     facts |= report.model_facts(config)
-    if base := trainer.base:
+    if base := run.base:
         facts["From"] = "; ".join([facts["From"], *base.remarks])
     where = counted(program.mesh.size, f"{program.device.device_kind} device")
     if jax.process_count() > 1 or program.slices > 1:
         where += f" on {counted(jax.process_count(), 'host')} in {counted(program.slices, 'slice')}"
     facts["Devices"] = f"{where}, {program.describe_compute()}"
     facts |= report.mesh_facts(config, program.mesh.shape)
-    return facts | report.data_facts(config, corpora, trainer.train_set, trainer.eval_set)
+    return facts | report.data_facts(config, corpora, run.train_set, run.eval_set)

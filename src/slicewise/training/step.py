@@ -1,6 +1,7 @@
 """One training step, as a pure function of the state, a batch and its controls."""
 
 import math
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -9,22 +10,28 @@ import numpy as np
 import optax
 from jax import Array
 
-from slicewise.data.batch import Batch
 from slicewise.model.layer import Weights
-from slicewise.model.router import Routing
-from slicewise.parallel.sharding import degrees, layout_of
-from slicewise.spec.config import ComputeConfig, LoraConfig, OptimConfig
-from slicewise.spec.model import ModelConfig
-from slicewise.spec.parameters import Table, trained_table
-from slicewise.training.gradients import loss_and_gradients
-from slicewise.training.noise import noise_figures
+from slicewise.parallel.pipeline import stage_count, stage_order
+from slicewise.parallel.sharding import degrees, layout_of, precision, shard
+from slicewise.spec.blocks import Table, blocks_of
+from slicewise.spec.config import OptimConfig
+from slicewise.spec.errors import InputError
+from slicewise.spec.objectives import Mean
+from slicewise.training.gradients import sums_and_gradients
+from slicewise.training.objective import BASE, Examples, Frozen, Sums, objective_sums
 from slicewise.training.optimizer import make_optimizer
+from slicewise.training.program import Program
 
-Figures = dict[str, Array]
+Metrics = dict[str, Array]
+COUNT = "loss_count"  # the metric that a mean of several steps' metrics is weighted by
+_TAKEN = {
+    *("step", "loss", "grad_norm", "lr", "tokens", "step_seconds", "mfu", "emfu", "skipped"),
+    *("grad_variance", "grad_signal", "noise_scale", COUNT),
+}
 
 
-class State(NamedTuple):
-    weights: Weights
+class TrainState(NamedTuple):
+    weights: Weights  # with LoRA, the adapters alone
     optimizer: Any
 
 
@@ -34,47 +41,58 @@ class Controls(NamedTuple):
     lr: Any
     max_loss: Any = math.inf
     max_grad_norm: Any = math.inf
+    seed: Any = 0  # of the blocks' random keys
 
     def as_arguments(self) -> "Controls":
-        return Controls(*map(np.float32, self))
-
-
-def initial_state(weights: Weights, table: Table, optim: OptimConfig) -> State:
-    return State(weights, make_optimizer(optim, table).init(weights))
+        return Controls(*map(np.float32, self))._replace(seed=np.uint32(self.seed % 2**32))
 
 
 def train_step(
-    state: State,
-    frozen: Weights,
-    batch: Batch[Array],
-    controls: Controls,
-    model: ModelConfig,
-    lora: LoraConfig,
-    optim: OptimConfig,
-    compute: ComputeConfig,
-) -> tuple[State, Figures]:
-    """With LoRA, the state's weights are the adapters, and `frozen` has the model's own."""
-    means, gradients = loss_and_gradients(
-        state.weights, frozen, batch, model, lora, compute, optim.accumulate, optim.noise_scale
-    )
-    grad_norm = optax.tree.norm(gradients)
-    sound = (means.nats < controls.max_loss) & (grad_norm < controls.max_grad_norm)  # NaN is not
+    state: TrainState, frozen: Frozen, batch: Any, controls: Controls, program: Program
+) -> tuple[TrainState, Metrics]:
+    optim, examples = program.config.optim, with_seeds(batch, controls.seed)
+    trained = {path: state.weights[path] for path in program.optimized}
+    buffers = {path: x for path, x in state.weights.items() if path not in trained}
+    frozen = frozen | {BASE: frozen.get(BASE, {}) | buffers}
+    with precision(program.compute.dtype):
+        sums, gradients, spread = sums_and_gradients(
+            objective_of(program), trained, frozen, examples, optim.accumulate, optim.noise_scale
+        )
+
+    metrics, grad_norm = _metrics(sums), optax.tree.norm(gradients)
+    sound = (metrics["loss"] < controls.max_loss) & (grad_norm < controls.max_grad_norm)  # not NaN
+    metrics |= {"grad_norm": grad_norm, "skipped": jnp.float32(~sound)}
+    if spread:
+        metrics |= spread.metrics(grad_norm, metrics[COUNT], len(examples.seeds))
+
     if optim.clip_norm:
         shrink = optim.clip_norm / jnp.maximum(grad_norm, optim.clip_norm)
         gradients = optax.tree.scale(shrink, gradients)
-    if compute.offload_optimizer:
+    if program.compute.offload_optimizer:
         state = state._replace(optimizer=jax.device_put(state.optimizer, jax.memory.Space.Device))
-    updated = _update(state, gradients, controls.lr, trained_table(model, lora), optim)
-    figures = {"loss": means.nats, "grad_norm": grad_norm, "skipped": jnp.float32(~sound)}
-    if means.routing:
-        figures |= _routing_figures(means.routing, model)
-    if means.spread is not None:
-        figures |= noise_figures(means.spread, grad_norm, batch.counted)
-    return optax.tree.where(sound, updated, state), figures
+    before = TrainState(trained, state.optimizer)
+    trained, optimizer = _update(before, gradients, controls.lr, program.optimized, optim)
+    weights = trained | _updated_buffers(buffers, sums.layers, program)
+    return optax.tree.where(sound, TrainState(weights, optimizer), state), metrics
+
+
+def objective_of(program: Program) -> Any:
+    sections = {name: getattr(program.config, name) for name in ("objective", "model", "lora")}
+    return partial(
+        objective_sums, **sections, compute=program.compute, frozen_models=program.frozen_models
+    )
+
+
+def with_seeds(batch: Any, seed: Any) -> Examples:
+    numbers = jnp.arange(len(jax.tree.leaves(batch)[0]), dtype=jnp.uint32)
+    seeds = jnp.stack([jnp.full_like(numbers, seed), numbers], axis=-1)
+    return Examples(batch, shard(seeds, "examples", None))
 
 
 @jax.named_scope("optimizer")
-def _update(state: State, gradients: Weights, lr: Array, table: Table, optim: OptimConfig) -> State:
+def _update(
+    state: TrainState, gradients: Weights, lr: Array, table: Table, optim: OptimConfig
+) -> TrainState:
     # Optax knows nothing of shardings, so the compiler lays out what lies inside the update.
     update = jax.sharding.auto_axes(
         make_optimizer(optim, table).update,
@@ -82,20 +100,55 @@ def _update(state: State, gradients: Weights, lr: Array, table: Table, optim: Op
         out_sharding=jax.tree.map(layout_of, tuple(state)),
     )
     direction, optimizer = update(gradients, state.optimizer, state.weights)
-    return State(optax.tree.add_scale(state.weights, -lr, direction), optimizer)
+    return TrainState(optax.tree.add_scale(state.weights, -lr, direction), optimizer)
 
 
-def _routing_figures(routing: Routing, model: ModelConfig) -> Figures:
-    """Loads are against an even share, over all experts of all layers."""
-    layers = model.sparse_layers
-    load = (
-        jnp.stack([routing.load[layer] for layer in layers])
-        * model.experts
-        / model.experts_per_token
+def _updated_buffers(buffers: Weights, logged: dict[str, Mean], program: Program) -> Weights:
+    """Each block's own rule, for each of its layers, from what that layer has logged."""
+    model, table = program.config.model, program.table
+
+    def update(buffers: Weights, logged: dict[str, Mean]) -> Weights:
+        for name, block in blocks_of(model).items():
+            paths = {table[path].name: path for path in buffers if table[path].block == name}
+            if not (paths and block.block.update):
+                continue
+            layers = np.array(block.layers)
+            if stage_count() > 1:
+                layers = stage_order(layers, stage_count(), program.compute.interleave)
+            means = {key: _by_layer(mean)[layers] for key, mean in logged.items()}
+            own = {key: buffers[path] for key, path in paths.items()}
+            new = jax.vmap(lambda *given, rule=block.block.update: rule(*given, model))(own, means)
+            if any(key not in own or x.shape != own[key].shape for key, x in new.items()):
+                raise InputError(f"the update of the block {name} must return its buffers by name")
+            buffers = buffers | {paths[key]: jnp.float32(x) for key, x in new.items()}
+        return buffers
+
+    if not buffers:
+        return {}
+    layouts = jax.tree.map(layout_of, buffers)
+    return jax.sharding.auto_axes(update, axes=tuple(degrees()), out_sharding=layouts)(
+        buffers, logged
     )
-    return {
-        "balance_loss": routing.balance / len(layers),
-        "router_z_loss": routing.z / len(layers),
-        "expert_load_max": load.max(),
-        "expert_load_min": load.min(),
-    }
+
+
+def _by_layer(mean: Mean) -> Array:
+    return Mean(mean.sum.T, mean.count).value.T
+
+
+def _metrics(sums: Sums) -> Metrics:
+    """An array that a block logs gives its least and its largest mean in any layer."""
+    found = [(name, mean.value) for name, mean in sums.terms.items() if name != "loss"]
+    found += [(name, mean.value) for name, mean in sums.metrics.items()]
+    for name, mean in sums.layers.items():
+        if mean.sum.ndim == 1:
+            found.append((name, Mean(mean.sum.sum(), mean.count.sum()).value))
+            continue
+        means, logs_it = _by_layer(mean).T, mean.count > 0
+        found.append((f"{name}_max", jnp.where(logs_it, means, -jnp.inf).max()))
+        found.append((f"{name}_min", jnp.where(logs_it, means, jnp.inf).min()))
+    metrics: dict[str, Any] = {"loss": sum(term.value for term in sums.terms.values())}
+    for name, value in found:
+        if name in _TAKEN or name in metrics or name.startswith("eval_"):
+            raise InputError(f"another metric already has the name {name}; rename yours")
+        metrics[name] = value
+    return metrics | {COUNT: sums.minimized[0].count}

@@ -1,9 +1,13 @@
-"""Compiler options for the train step. Most of them overlap collectives with compute."""
+"""What a real device offers: its row of the kernel table, fast types, and compiler options."""
 
 import os
 
-from slicewise.parallel.backend import flags_in
+from slicewise.parallel.backend import cpu_features, flags_in
+from slicewise.parallel.devices import Device
+from slicewise.spec.hardware import find_device_kind
+from slicewise.spec.kernels import Hardware
 
+# For the train step. Most overlap collectives with compute.
 # Keyed by platform or by accelerator. A chip gets those of both.
 OPTIONS: dict[str, tuple[str, ...]] = {
     "tpu": (
@@ -25,6 +29,13 @@ OPTIONS: dict[str, tuple[str, ...]] = {
 }
 
 
+def hardware_of(device: Device) -> Hardware:
+    if device.platform == "cpu":
+        return Hardware("cpu", bool(cpu_features() & {"avx512_bf16", "amx_bf16"}))
+    capability = _capability(device)
+    return Hardware(device.platform, not 0 < capability < 8, capability)
+
+
 def compiler_options(platform: str, accelerator: str, quantize: str = "none") -> dict[str, object]:
     """An option beats the environment, so one that the user has set there is left out."""
     users = flags_in("XLA_FLAGS") | flags_in("LIBTPU_INIT_ARGS")
@@ -37,3 +48,18 @@ def compiler_options(platform: str, accelerator: str, quantize: str = "none") ->
     if platform == "gpu" and quantize == "fp8":
         options["xla_gpu_enable_triton_gemm"] = False  # or fp8 does not reach cuBLASLt
     return {name: on for name, on in options.items() if name not in users}
+
+
+def speeds_up(quantize: str, device: Device) -> bool:
+    """Whether the device multiplies 8 bits faster than 16."""
+    if device.platform == "cpu":
+        return quantize == "int8" and bool(cpu_features() & {"avx512_vnni", "avx_vnni", "amx_int8"})
+    if chip := find_device_kind(device.device_kind):
+        return chip.peak_flops.get(quantize, 0) > chip.peak_flops["bfloat16"]
+    return _capability(device) >= {"int8": 7.5, "fp8": 8.9}[quantize]
+
+
+def _capability(device: Device) -> float:
+    """NVIDIA's compute capability, or 0 for another maker's device."""
+    text = str(getattr(device, "compute_capability", ""))
+    return float(text) if text.replace(".", "", 1).isdecimal() else 0.0

@@ -1,0 +1,78 @@
+"""The block of experts: an MLP for each, of which a router chooses a few for every token."""
+
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
+from jaxtyping import Array, Bool, Float, Int
+
+from slicewise.model.layer import Hidden, Layer
+from slicewise.model.mlp import feed_forward
+from slicewise.ops.experts import through_experts
+from slicewise.parallel.context import stripe_count
+from slicewise.parallel.sharding import layout_of, per_device, shard
+from slicewise.spec.model import ModelConfig
+
+
+class Routing(NamedTuple):
+    chosen: Int[Array, "batch seq k"]
+    gates: Float[Array, "batch seq k"]
+    load: Float[Array, "batch seq experts"]  # whose mean is 1 for an even share
+    balance_loss: Float[Array, "batch seq"]
+    z_loss: Float[Array, "batch seq"]
+
+
+def experts(x: Hidden, layer: Layer) -> Hidden:
+    model, whole = layer.model, shard(x, "batch", None, None)
+    routing = route(whole, layer.weights["router"], layer.loss_mask, model)
+    layer.log("expert_load", routing.load)
+    layer.add_loss("balance_loss", routing.balance_loss, model.balance_loss)
+    layer.add_loss("router_z_loss", routing.z_loss, model.router_z_loss)
+
+    names = ("gate", "up", "down") if model.gated_mlp else ("up", "down")
+    weights = {name: layer.weights[f"expert_{name}"] for name in names}
+    mlp, quantize = partial(feed_forward, model), layer.compute.quantize
+    y = through_experts(mlp, weights, whole, routing.chosen, routing.gates, quantize)
+    if model.shared_experts:
+        y += mlp(x, lambda x, *names: layer.linear(x, *(f"shared_{name}" for name in names)))
+    return y
+
+
+def route(
+    x: Float[Array, "batch seq width"],
+    router: Float[Array, "width experts"],
+    loss_mask: Bool[Array, "batch seq"],
+    model: ModelConfig,
+) -> Routing:
+    """Each token's best experts and their gates, always in float32.
+
+    The balance loss is the Switch Transformer's (arXiv 2101.03961), which is 1 when even. It is
+    taken within each sequence, so that it does not depend on how a batch is split.
+    """
+    stripes = stripe_count()
+
+    def local(x: Array, router: Array, loss_mask: Array) -> Routing:
+        scores = jnp.matmul(x.astype(jnp.float32), router, precision="highest")
+        probs = jax.nn.softmax(scores)
+        # Always saved: computed again, a near tie could fall the other way.
+        chosen = checkpoint_name(jax.lax.top_k(scores, model.experts_per_token)[1], "routed")
+        picks = jax.nn.one_hot(chosen, model.experts)
+        gates = (picks * probs[:, :, None]).sum(-1)
+        if model.normalize_gates:
+            gates /= gates.sum(-1, keepdims=True)
+        counts = (loss_mask[..., None] * picks.sum(2)).sum(1, keepdims=True)
+        if stripes > 1:
+            counts = jax.lax.psum(counts, "context")
+        shares = counts / jnp.maximum(counts.sum(-1, keepdims=True), 1)
+        return Routing(
+            chosen,
+            gates,
+            load=model.experts * picks.mean(2),
+            balance_loss=model.experts * (shares * probs).sum(-1),
+            z_loss=jnp.square(jax.nn.logsumexp(scores, axis=-1)),
+        )
+
+    by_row = jax.sharding.PartitionSpec(layout_of(x)[0])
+    return per_device(local, by_row)(x, shard(router, None, None), loss_mask)

@@ -1,0 +1,121 @@
+"""The decoder as an objective sees it: a function from rows to outputs, as if on one device."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int, UInt32
+
+from slicewise.data.batch import Batch
+from slicewise.model.decoder import decoder, head
+from slicewise.model.layer import Logs, Rows, Weights
+from slicewise.ops import loss
+from slicewise.parallel.context import striped, unstriped
+from slicewise.parallel.sharding import shard
+from slicewise.spec.config import ComputeConfig
+from slicewise.spec.errors import InputError
+from slicewise.spec.model import ModelConfig
+from slicewise.spec.objectives import Mean
+
+PerToken = Float[Array, "examples ... seq"]
+
+
+@dataclass
+class Outputs:
+    """Of one forward pass. Arrays come and go in the shape of the batch's. Inside, each row stands
+    alone, and is cut into stripes under context parallelism."""
+
+    batch: Batch[Array]
+    logs: Logs
+    _logits: loss.Logits
+    _z_loss: float  # the weight of that which is still to be added
+
+    @property
+    def hidden(self) -> Float[Array, "examples ... seq width"]:
+        """After the final norm."""
+        return self._outward(self._logits.hidden)
+
+    def cross_entropy(self) -> Mean:
+        """Over the trained tokens, by the fused kernel. `model.z_loss` is in its gradient alone."""
+        targets, mask = (_inward(x, self.batch) for x in (self.batch.targets, self.batch.loss_mask))
+        hidden, table, cap = self._logits.hidden, self._logits.head, self._logits.cap
+        penalized, nats = loss.cross_entropy(hidden, table, targets, mask, self._z_loss, cap)
+        self._z_loss = 0.0
+        zero = penalized - jax.lax.stop_gradient(penalized)
+        return Mean(nats + zero, self.batch.loss_mask.sum(dtype=jnp.float32))
+
+    def log_probs(self, temperature: float = 1.0) -> PerToken:
+        """Of each target."""
+
+        def of_targets(logits: Float[Array, "tokens vocab"], targets: Int[Array, "tokens"]) -> Any:
+            log_probs = jax.nn.log_softmax(logits / temperature)
+            return jnp.take_along_axis(log_probs, targets[:, None], axis=-1)[:, 0]
+
+        return self.map_logits(of_targets, self.batch.targets)
+
+    def map_logits(self, function: Callable[..., Any], *arguments: "Array | Outputs") -> Any:
+        """`function(logits, *arguments)` for a chunk of tokens at a time. An argument is an array
+        with a value for each token, or another model's outputs, which stand for its logits."""
+        inputs = (
+            one._logits if isinstance(one, Outputs) else _inward(one, self.batch)
+            for one in (self, *arguments)
+        )
+        return jax.tree.map(self._outward, loss.map_logits(function, *inputs))
+
+    def own_loss(self) -> Mean | None:
+        """What the model adds to any objective: its blocks' losses, and its z-loss."""
+        parts, mask = list(self.logs.losses.values()), self.batch.loss_mask
+        if self._z_loss:
+            log_z = self.map_logits(lambda logits: jax.nn.logsumexp(logits, axis=-1))
+            parts.append(self._z_loss * Mean.of(jnp.square(log_z), mask).sum)
+        return Mean(sum(parts), mask.sum(dtype=jnp.float32)) if parts else None
+
+    def _outward(self, x: Array) -> Array:
+        x = unstriped(shard(x, "batch", *[None] * (x.ndim - 1)))
+        return x.reshape(*self.batch.tokens.shape, *x.shape[2:])
+
+
+@dataclass
+class Forward:
+    """A model with its weights. It keeps each pass, for the losses and metrics of its blocks."""
+
+    weights: Weights
+    config: ModelConfig
+    compute: ComputeConfig
+    seeds: UInt32[Array, "examples 2"] | None = None  # the step's, and each example's number in it
+    frozen: dict[str, "Forward"] = field(default_factory=dict)
+    passes: list[Outputs] = field(default_factory=list)
+
+    def __call__(self, batch: Batch[Array]) -> Outputs:
+        """The arrays are [examples, seq], or [examples, rows, seq] for rows that go together."""
+        tokens, _, segments, positions, mask = (_inward(x, batch) for x in batch)
+        keys = None if self.seeds is None else _inward(self._keys(self.seeds, batch), batch)
+        rows = Rows(positions, segments, mask, keys)
+        hidden, _, logs = decoder(self.weights, tokens, rows, self.config, self.compute)
+        logits = loss.Logits(hidden, head(self.weights, self.config), self.config.logit_softcap)
+        self.passes.append(Outputs(batch, logs, logits, self.config.z_loss))
+        return self.passes[-1]
+
+    def _keys(self, seeds: Array, batch: Batch[Array]) -> UInt32[Array, "examples ... seq 2"]:
+        """Threefry's keys need only differ: by the step and the pass, and by the token."""
+        examples, *rest = batch.tokens.shape
+        if examples != len(seeds):
+            raise InputError(
+                "an objective gives the model rows whose first axis is the batch's examples; "
+                "stack rows that go together on a second axis"
+            )
+        tokens = jnp.arange(math.prod(rest), dtype=jnp.uint32)
+        place = seeds[:, 1:] * len(tokens) + tokens
+        step = seeds[:, :1] + jnp.uint32(len(self.passes) * 0x9E3779B9 % 2**32) + 0 * tokens
+        return jnp.stack([step, place], axis=-1).reshape(examples, *rest, 2)
+
+
+def _inward(x: Array, batch: Batch[Array]) -> Array:
+    shape = batch.tokens.shape
+    if jnp.shape(x)[: len(shape)] != shape:
+        raise InputError(f"an array of {jnp.shape(x)} has no value for each token of {shape}")
+    x = shard(x, "examples", *[None] * (x.ndim - 1))
+    return striped(x.reshape(-1, *x.shape[len(shape) - 1 :]))

@@ -1,0 +1,90 @@
+"""A run's record of its plugins' source, which is kept to be read and compared, and never run."""
+
+import hashlib
+import logging
+import shlex
+from collections.abc import Collection
+from typing import Any
+
+from slicewise.runs.folder import RunFolder
+from slicewise.spec.blocks import BLOCKS, block_names
+from slicewise.spec.config import Config
+from slicewise.spec.errors import InputError
+from slicewise.spec.model import ModelConfig
+from slicewise.spec.objectives import REGISTRIES, plugins_in
+
+
+def code_digest(config: Config) -> str:
+    """Of all plugins that the config uses. It is what `run.accept_code` names."""
+    digests = sorted((name, code.digest) for name, code in plugins_in(config).items())
+    return hashlib.sha256(repr(digests).encode()).hexdigest()[:8]
+
+
+def record(folder: RunFolder, config: Config) -> dict[str, Any]:
+    """Copy the source into the folder. Returns what run.json keeps of it."""
+    entries = {}
+    for name, code in plugins_in(config).items():
+        files = {f"plugins/{code.digest}/{file}": text for file, text in code.files.items()}
+        for file, text in files.items():
+            folder.replace(file, text.encode())
+        entries[name] = {"digest": code.digest, "file": next(iter(files), None)}
+    return entries
+
+
+def require(folder: RunFolder, kinds: Collection[str] = REGISTRIES) -> None:
+    """Refuse to go on without a plugin that the run had, even if its name is also a built-in."""
+    for label, entry in folder.info().get("plugins", {}).items():
+        kind, _, name = label.partition(" ")
+        if kind in kinds and REGISTRIES[kind].code(name) is None:
+            copy = f". It has a copy of that code, {_copy(folder, entry)}" if entry["file"] else ""
+            raise InputError(
+                f"{folder.name} was trained with a plugin's {kind} {name}; give its file as "
+                f"--plugin FILE.py, import it, or install its package{copy}"
+            )
+
+
+def edited(folder: RunFolder, config: Config) -> list[str]:
+    """Those of the config's plugins whose code is not what the run was last trained with."""
+    if not folder.has_steps:
+        return []
+    recorded, found = folder.info().get("plugins"), []
+    for label, code in plugins_in(config).items():
+        kind, _, name = label.partition(" ")
+        if recorded is None:  # from a release that recorded none, and let none replace a built-in
+            is_same = name not in REGISTRIES[kind].built_in
+        else:
+            is_same = recorded.get(label, {}).get("digest") == code.digest
+        if not is_same:
+            found.append(label)
+    return found
+
+
+def check_edits(folder: RunFolder, config: Config) -> list[str]:
+    """Refuse edited code, unless `run.accept_code` names it. Returns the edits that it allows."""
+    labels = edited(folder, config)
+    if labels and config.run.accept_code != (digest := code_digest(config)):
+        entry = folder.info().get("plugins", {}).get(labels[0], {})
+        before = f" (it was {_copy(folder, entry)})" if entry.get("file") else ""
+        raise InputError(
+            f"the code of the {' and the '.join(labels)} has changed since {folder.name} was "
+            f"trained{before}. Choose another run.dir to train with it from the start, or add "
+            f"run.accept_code={digest} to go on with it, as after a bug fix"
+        )
+    return [f"the edited code of the {label}" for label in labels]
+
+
+def warn_of_edits(folder: RunFolder, model: ModelConfig) -> None:
+    """For a run whose weights are read with the blocks that the user has chosen to load."""
+    recorded = folder.info().get("plugins", {})
+    for name in block_names(model):
+        entry, code = recorded.get(f"block {name}"), BLOCKS.code(name)
+        if code and (entry["digest"] != code.digest if entry else name in BLOCKS.built_in):
+            before = _copy(folder, entry) if entry and entry["file"] else "another"
+            logging.getLogger("slicewise").warning(
+                f"Warning: {folder.name} was not trained with this code of the block {name}, "
+                f"but with {before}"
+            )
+
+
+def _copy(folder: RunFolder, entry: dict[str, Any]) -> str:
+    return shlex.quote(f"{folder.name.rstrip('/')}/{entry['file']}")

@@ -1,0 +1,107 @@
+"""Names for blocks, objectives, optimizers and families, and the plugins that add to them."""
+
+import os
+import pkgutil
+import sys
+import traceback
+from collections.abc import Callable, Mapping
+from contextvars import ContextVar
+from functools import cache
+from importlib.metadata import entry_points
+from pathlib import Path
+from types import ModuleType
+from typing import Any, Generic, TypeVar
+
+from slicewise.spec.code import Code, code_of
+from slicewise.spec.errors import InputError
+
+T = TypeVar("T")
+# A function, or "module:name" for one whose module imports JAX, which the planner does without.
+Function = Callable[..., Any] | str
+
+_files: list[Path] = []
+_from_package = ContextVar("from_package", default=False)
+
+
+class Registry(Generic[T]):
+    """A name that a script or `--plugin` registers wins over a built-in one. Installed packages
+    are imported only for a name that is neither, so theirs can't. Letter case never counts."""
+
+    def __init__(self, kind: str, built_in: Mapping[str, T]) -> None:
+        self.kind, self.built_in = kind, built_in
+        self._added: dict[str, tuple[T, Code]] = {}
+
+    def add(self, name: str, thing: T) -> None:
+        name = name.lower()
+        if name in self.built_in or name in self._added:
+            if _from_package.get():
+                return
+            if "jax" in sys.modules:  # its compiled functions know a block only by its name
+                sys.modules["jax"].clear_caches()
+        self._added[name] = thing, code_of(thing)
+
+    def __getitem__(self, name: str) -> T:
+        if (found := self.get(name)) is None:
+            raise InputError(
+                f"the {self.kind} {name} is unknown; use one of {', '.join(self.all())}, give "
+                "the file that adds it as --plugin FILE.py, or install its package"
+            )
+        return found
+
+    def get(self, name: str) -> T | None:
+        name = name.lower()
+        if name not in self.built_in and name not in self._added:
+            _import_packages()
+        return self._added[name][0] if name in self._added else self.built_in.get(name)
+
+    def all(self) -> dict[str, T]:
+        _import_packages()
+        return {**self.built_in, **{name: thing for name, (thing, _) in self._added.items()}}
+
+    def code(self, name: str) -> Code | None:
+        """The plugin's source, or None for a name that is built in or unknown."""
+        self.get(name)
+        return self._added[name.lower()][1] if name.lower() in self._added else None
+
+
+def resolve(function: Function) -> Callable[..., Any]:
+    return pkgutil.resolve_name(function) if isinstance(function, str) else function
+
+
+def load_plugin(name: str) -> None:
+    """Run a `--plugin` file. As a script can, it may import the modules that lie beside it."""
+    path = Path(os.path.abspath(os.path.expanduser(name)))
+    try:
+        source = path.read_bytes()
+    except OSError as error:
+        raise InputError(
+            f"--plugin {name} can't be read: {error.strerror}; give a Python file"
+        ) from None
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))
+    module = ModuleType(f"plugin_{len(_files)}")
+    module.__file__, sys.modules[module.__name__] = str(path), module
+    try:
+        exec(compile(source, path, "exec", dont_inherit=True), vars(module))
+    except Exception as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        lines = [frame.lineno for frame in frames if frame.filename == str(path)]
+        place = f"{name}, line {lines[-1]}" if lines else name
+        cause = error if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
+        raise InputError(f"--plugin {place}: {cause}") from None
+    _files.append(path)
+
+
+def plugin_options() -> list[str]:
+    """What gives another process this one's plugins."""
+    return [f"--plugin={path}" for path in _files]
+
+
+@cache
+def _import_packages() -> None:
+    token = _from_package.set(True)
+    try:
+        for plugin in entry_points(group="slicewise.plugins"):
+            plugin.load()
+    finally:
+        _from_package.reset(token)

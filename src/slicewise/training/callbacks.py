@@ -1,0 +1,169 @@
+"""What happens around the loop's steps: evaluating, saving and profiling."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+
+from slicewise.inference.evaluation import evaluate, weighted
+from slicewise.parallel.hosts import gather
+from slicewise.runs.metrics import Row
+from slicewise.training.feed import BatchFeed
+from slicewise.training.guard import Guard
+from slicewise.training.objective import Frozen
+from slicewise.training.setup import Run
+from slicewise.training.state import model_weights, to_checkpoint
+from slicewise.training.votes import Votes
+
+
+def every(interval: int, step: int) -> bool:
+    return interval > 0 and step % interval == 0
+
+
+@dataclass
+class Pause:
+    """A step that has finished on all hosts, with no other queued."""
+
+    step: int
+    state: Any
+    frozen: Frozen
+    row: Row  # of metrics.jsonl
+    stop: bool = False
+
+
+class Callback:
+    """Every host makes every call, and must give the same answers."""
+
+    def before_step(self, step: int, state: Any, *inputs: Any) -> None:
+        """With the arguments of `train_step`."""
+
+    def is_due(self, step: int) -> bool:
+        """Whether to pause after this step, which has just been queued."""
+        return False
+
+    def at_pause(self, pause: Pause) -> None:
+        """At every pause, whichever callback asked for it."""
+
+
+@dataclass
+class Evaluation(Callback):
+    """The loss on the evaluation data is the plain cross-entropy, whatever the objective."""
+
+    run: Run
+
+    def is_due(self, step: int) -> bool:
+        return step == self.run.config.steps or every(self.run.config.eval.every, step)
+
+    def at_pause(self, pause: Pause) -> None:
+        if not self.is_due(pause.step):
+            return
+        run, program, config = self.run, self.run.program, self.run.config
+        weights = model_weights(program, pause.state, pause.frozen)
+        with run.timeline.timed("evaluation"):
+            scores = evaluate(
+                weights,
+                run.eval_set,
+                config.data.batch_size // config.optim.accumulate,
+                config.model,
+                program.compute,
+                program.mesh,
+                advance=lambda *_: run.timeline.watchdog.feed("a batch of an evaluation"),
+            )
+            bits = weighted(scores["sources"], "bits_per_byte", run.eval_set.shares)
+            pause.row |= {"eval_loss": scores["loss"], "eval_bits_per_byte": bits}
+            if len(scores["sources"]) > 1:
+                pause.row["eval_sources"] = scores["sources"]
+            if program.objective.evaluate:
+                own = program.objective.evaluate(run.model(weights), config)
+                pause.row |= gather({f"eval_{name}": float(x) for name, x in own.items()})[0]
+        run.terminal.say(f"Step {pause.step:,}: evaluation loss {pause.row['eval_loss']:.4f}")
+
+
+class Saving(Callback):
+    """On a schedule, at each new lowest evaluation loss, and at the end, which it also decides."""
+
+    def __init__(
+        self,
+        run: Run,
+        votes: Votes,
+        guard: Guard,
+        batches: BatchFeed,
+        before: Sequence[Callable[[Pause], None]],
+    ) -> None:
+        self._run, self._votes, self._guard, self._batches = run, votes, guard, batches
+        self._before, self._lowest = before, _loss_to_beat(run)
+        self._pending = self._stopping = False  # each stays so until a save is done
+
+    def is_due(self, step: int) -> bool:
+        config, decided = self._run.config.checkpoint, self._votes.after(step)
+        self._run.checkpoints.check()
+        self._stopping |= bool(decided.stop)
+        self._pending |= self._stopping or bool(decided.save)
+        self._pending |= every(config.every, step) or every(config.keep_every, step)
+        return self._pending
+
+    def at_pause(self, pause: Pause) -> None:
+        run, guard, step = self._run, self._guard, pause.step
+        eval_loss = pause.row.get("eval_loss")
+        ending = step == run.config.steps or run.config.eval.reached(eval_loss)
+        blown_up = guard.trend.verdict(step, pause.row["eval_loss"]) if ending else None
+        # After a step that was not finite, the state may be the cause. The next will tell.
+        scheduled = ending or (self._pending and not guard.bad_steps)
+        best = eval_loss is not None and eval_loss < self._lowest and not guard.bad_steps
+        if best:
+            self._lowest = pause.row["eval_loss"]
+        if scheduled or best:
+            for action in self._before:
+                action(pause)
+            marks = guard.trend.marks()._replace(
+                end=ending and not blown_up, only_best=not scheduled, eval_loss=eval_loss
+            )
+            with run.timeline.timed("save"):
+                items = to_checkpoint(run.program, pause.state)
+                run.checkpoints.save(step, *items, self._batches.position(step), marks)
+        if blown_up:
+            raise blown_up  # its weights are saved, and then set aside
+        if scheduled:
+            self._pending, pause.stop = False, ending or self._stopping
+            self._votes.saved()
+
+
+def _loss_to_beat(run: Run) -> float:
+    """An evaluation below this is saved. A model that sees its data once does not overfit."""
+    config, best = run.config, run.checkpoints.best()
+    epochs = run.train_set.epochs(config.data.examples_by(config.steps))
+    if not (config.checkpoint.best and (config.model.load or max(epochs) > 1)):
+        return -math.inf
+    return best[1] if best else math.inf
+
+
+@dataclass
+class Profiler(Callback):
+    """A JAX profile of the steps that the `profile` section chooses."""
+
+    run: Run
+    _tracing: bool = False
+
+    def before_step(self, step: int, state: Any, *inputs: Any) -> None:
+        """The devices finish at both ends, so that the profile has these steps and no others."""
+        first, count = self.run.config.profile.start, self.run.config.profile.steps
+        wanted = bool(self.run.folder.leads and first and first <= step < first + count)
+        if wanted != self._tracing:
+            jax.block_until_ready(state)
+            self.close()
+            if wanted:
+                options = jax.profiler.ProfileOptions()
+                options.python_tracer_level = 0  # which would slow the steps that it times
+                jax.profiler.start_trace(
+                    self.run.folder.tensorboard,
+                    create_perfetto_trace=True,
+                    profiler_options=options,
+                )
+                self._tracing = True
+
+    def close(self) -> None:
+        if self._tracing:
+            self._tracing = False
+            jax.profiler.stop_trace()
