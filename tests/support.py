@@ -26,6 +26,7 @@ from slicewise.spec.axes import MESH_AXES
 from slicewise.spec.config import DataConfig, LoraConfig, ObjectiveConfig
 from slicewise.spec.kernels import KERNELS
 from slicewise.spec.parameters import parameter_table
+from slicewise.spec.plugins import load_plugin
 from slicewise.training.gradients import sums_and_gradients
 from slicewise.training.objective import objective_sums
 from slicewise.training.step import with_seeds
@@ -119,6 +120,10 @@ def on_mesh(mesh, model, weights, batch):
     table = parameter_table(model)
     weights = {path: placed(mesh, weights[path], *table[path].axes) for path in table}
     return weights, jax.tree.map(lambda x: placed(mesh, x, "examples", None), batch)
+
+
+def use_example(name):
+    load_plugin(str(ROOT / "examples" / f"{name}.py"))
 
 
 def gradients_of(model, compute, parts=1, noise=False, objective=None):

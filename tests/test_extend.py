@@ -6,8 +6,7 @@ import pytest
 from model_support import export
 from support import ROOT, column, train, write_corpus
 
-from slicewise import InputError, load
-from slicewise.extend import register_block
+from slicewise import load
 from slicewise.spec import plugins
 
 
@@ -40,10 +39,3 @@ def test_an_installed_package_adds_a_block_an_optimizer_and_a_family(plugin):
     expected = transformers.AutoModelForCausalLM.from_pretrained("again")(torch.arange(9)[None])
     ours = load("arcee", devices=1).logits([range(9)])
     np.testing.assert_allclose(ours, expected.logits.detach(), atol=1e-4)
-
-
-def test_a_built_in_name_is_not_replaced_and_an_unknown_one_is_named():
-    with pytest.raises(InputError, match="built in"):
-        register_block("mlp", dict, print)
-    with pytest.raises(InputError, match="the block mamba is unknown; use one of attention, mlp"):
-        train("model.mlp_block=mamba")

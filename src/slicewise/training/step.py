@@ -105,7 +105,7 @@ def _update(
 
 def _updated_buffers(buffers: Weights, logged: dict[str, Mean], program: Program) -> Weights:
     """Each block's own rule, for each of its layers, from what that layer has logged."""
-    model, table = program.config.model, program.table
+    model, table, stages = program.config.model, program.table, stage_count()
 
     def update(buffers: Weights, logged: dict[str, Mean]) -> Weights:
         for name, block in blocks_of(model).items():
@@ -113,8 +113,8 @@ def _updated_buffers(buffers: Weights, logged: dict[str, Mean], program: Program
             if not (paths and block.block.update):
                 continue
             layers = np.array(block.layers)
-            if stage_count() > 1:
-                layers = stage_order(layers, stage_count(), program.compute.interleave)
+            if stages > 1:
+                layers = stage_order(layers, stages, program.compute.interleave)
             means = {key: _by_layer(mean)[layers] for key, mean in logged.items()}
             own = {key: buffers[path] for key, path in paths.items()}
             new = jax.vmap(lambda *given, rule=block.block.update: rule(*given, model))(own, means)
