@@ -1,8 +1,10 @@
 """What many tests share: small inputs, and ways to run the product."""
 
+import html
 import json
 import os
 import random
+import re
 import subprocess
 import sys
 import tempfile
@@ -154,6 +156,15 @@ def rows_of(folder, name="metrics.jsonl"):
 
 def column(folder, key):
     return [row.get(key) for row in rows_of(folder)]
+
+
+def charts_of(page):
+    """Each chart's traces, by its title."""
+    figures = r"<figcaption>([^<]*)</figcaption>\s*<div[^>]*></div>\s*<script[^>]*>([^<]*)</script>"
+    return {
+        html.unescape(title): json.loads(figure, parse_constant=pytest.fail)["data"]
+        for title, figure in re.findall(figures, Path(page).read_text())
+    }
 
 
 def saved_weights(folder):

@@ -17,8 +17,8 @@ def invoke(*arguments, code=0):
     return json.loads(result.stdout or "null"), " ".join(result.stderr.split())
 
 
-def made_up_sweep(loss_of, *arguments, code=0):
-    """Each trial logs `loss_of(config, step)`, in place of training."""
+def made_up_sweep(loss_of, *arguments, code=0, metrics_of=lambda config, step: {}):
+    """Each trial logs `loss_of(config, step)` and `metrics_of` the same, in place of training."""
 
     def log(trials, workers, terminal):
         for trial in trials:
@@ -29,6 +29,7 @@ def made_up_sweep(loss_of, *arguments, code=0):
                     outcome = Outcome("diverged", "loss is nan")
                     break
                 row = {"step": step, "tokens": config.tokens_by(step), "step_seconds": 0.1}
+                row |= metrics_of(config, step)
                 evaluated = step % config.eval.every == 0 or step == config.steps
                 rows.append(row | {"loss": loss, "eval_loss": loss if evaluated else None})
                 if evaluated and loss <= (config.eval.target_loss or 0):

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 from mlperf_support import by_name
-from support import TINY, rows_of, train, write_corpus
+from support import TINY, charts_of, rows_of, train, write_corpus
 
 from slicewise import InputError, analyze, plan
 from slicewise.analysis.run_folder import read_run
@@ -230,3 +230,25 @@ def test_steps_count_once_and_missing_ones_are_pointed_out(runs):
     assert "leave out 1 of the steps" in row["notes"][0]
     rewrite("run", "events.jsonl", [{"event": "start", "time": 0, "step": 9}])
     assert analyze("run")["systems"][0]["goodput"] is None
+
+
+def test_a_runs_page_charts_its_own_metrics_and_none_of_the_fixed_ones(runs):
+    keys = ["model.experts=4", "optim.noise_scale=true", "optim.accumulate=2", "run.steps=4"]
+    train(f"data.train={write_corpus()}", *keys, "run.dir=run")
+    charts, rows = charts_of("run/report.html"), rows_of("run")
+    own = ["balance_loss", "expert_load_max", "expert_load_min", "noise_scale", "router_z_loss"]
+    assert [title for title in charts if title in rows[-1]] == own
+    (line,) = charts["balance_loss"]
+    assert line["x"] == [row["tokens"] for row in rows]
+    assert line["y"] == [row["balance_loss"] for row in rows]
+
+
+def test_a_metric_is_charted_for_the_runs_that_have_it_in_at_most_500_points(runs):
+    name = "</script><b>&%{y}"
+    for run in ("with", "without"):
+        shutil.copytree(runs / "one", run)
+    steps = [{"step": n, "tokens": 128 * n, "step_seconds": 1, "loss": 3} for n in range(1, 1001)]
+    rewrite("with", "metrics.jsonl", [row | {name: row["step"]} for row in steps])
+    analyze(["with", "without"], html="page.html")
+    (line,) = charts_of("page.html")[name]
+    assert line["name"] == "with" and line["y"] == [n + 0.5 for n in range(1, 1000, 2)]

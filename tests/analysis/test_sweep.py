@@ -1,6 +1,7 @@
 import math
 
 import pytest
+from support import charts_of
 from sweep_support import BATCHES_AND_RATES, made_up_sweep, with_critical_batch_of_24
 
 from slicewise import InputError
@@ -69,3 +70,36 @@ def test_a_sweep_that_cannot_support_a_critical_batch_says_why(change, reason):
 def test_a_sweep_fails_if_no_trial_finishes():
     result, said = made_up_sweep(lambda *_: math.nan, "optim.lr=1,2", code=1)
     assert result["best"] is None and "Error: no trial finished" in said
+
+
+def test_a_metric_is_charted_with_a_line_for_each_trial_that_logged_it():
+    def metrics(config, step):
+        logged = {"entropy": config.optim.lr * step + config.run.seed, "grad_norm": 1.0}
+        if step == 3 and config.optim.lr == 2 and config.run.seed == 1:
+            logged["eval_entropy"] = -0.5
+        return logged
+
+    losses = {1: [2.0, 2.1], 2: [2.2, 2.3]}
+    keys = ["optim.lr=1,2", "run.seed=0,1", "run.steps=3"]
+    made_up_sweep(by_rate(losses), *keys, metrics_of=metrics)
+    charts = charts_of("sweep/report.html")
+    assert list(charts)[-2:] == ["entropy", "eval_entropy"] and "grad_norm" not in charts
+    assert {line["hovertext"][0]: line["y"] for line in charts["entropy"]} == {
+        f"optim.lr={lr} run.seed={seed}": [lr * step + seed for step in (1, 2, 3)]
+        for lr in (1, 2)
+        for seed in (0, 1)
+    }
+    assert sorted(line["name"] for line in charts["entropy"] if line["showlegend"]) == ["1", "2"]
+    (point,) = charts["eval_entropy"]
+    assert (point["x"], point["y"]) == (charts["entropy"][0]["x"][-1:], [-0.5])
+    assert point["mode"] == "markers" and point["showlegend"]
+
+
+def test_metrics_are_charted_up_to_where_the_trials_diverged():
+    def loss(config, step):
+        return 2 if step < 3 else math.nan
+
+    keys = ["optim.lr=1,2", "run.steps=4"]
+    made_up_sweep(loss, *keys, code=1, metrics_of=lambda _, step: {"largest logit": 10**step})
+    lines = charts_of("sweep/report.html")["largest logit"]
+    assert [line["y"] for line in lines] == [[10, 100]] * 2

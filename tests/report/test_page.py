@@ -96,3 +96,15 @@ def test_a_sweeps_values_are_shown_as_text(browser):
     assert page.locator(".xtick text").all_text_contents().count(names[0]) == 2
     assert f"data.train={names[0]}" in page.locator(".legendtext").all_text_contents()
     assert not faults
+
+
+def test_a_metrics_name_is_shown_as_text(browser):
+    def metrics(config, step):
+        return {NAME: step, LINK: 0.5 if step == 2 else None}
+
+    made_up_sweep(lambda _, step: 3 / step, "optim.lr=1,2", "run.steps=3", metrics_of=metrics)
+    page, drawn, faults = open_page(browser, "sweep/report.html")
+    assert {NAME, LINK} <= set(page.locator(".ytitle").all_text_contents())
+    assert page.locator("figure", has_text=NAME).locator(".scatterlayer .trace").count() == 2
+    assert drawn[LINK] == 2
+    assert not faults

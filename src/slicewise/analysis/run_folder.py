@@ -1,5 +1,7 @@
 """A Slicewise run as a system."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from slicewise.analysis.goodput import measure_goodput
@@ -113,9 +115,10 @@ def _measure(system: System, history: History, target: float | None, config: Con
     evaluated = [Point(one.tokens, one.seconds / 60, one.loss) for one in history.evaluations]
     trained = smoothed([history.tokens, history.clock / 60, history.losses], _CURVE_POINTS)
     system.curves = {"evaluation": evaluated, "training": [Point(*point) for point in trained]}
+    system.metrics = {name: smoothed(own, _CURVE_POINTS) for name, own in history.metrics.items()}
 
 
-def smoothed(columns: list[np.ndarray], most: int) -> list[list[float]]:
+def smoothed(columns: Sequence[np.ndarray], most: int) -> list[list[float]]:
     """At most so many rows, each the mean of a stretch of those that are finite."""
     rows = np.stack(columns, axis=1)
     rows = rows[np.isfinite(rows).all(axis=1)]

@@ -60,6 +60,7 @@ class System:
     wall_time: Maybe[Goodput] = _UNRECORDED
     stated: dict[str, Maybe[float]] = field(default_factory=dict)  # measures that a table gives
     curves: dict[str, list[Point]] = field(default_factory=dict)  # evaluation, training
+    metrics: dict[str, list[list[float]]] = field(default_factory=dict)  # tokens and value, by name
     notes: list[str] = field(default_factory=list)
 
     @classmethod

@@ -11,7 +11,7 @@ from slicewise.analysis.chips import Overrides
 from slicewise.analysis.measures import Row
 from slicewise.analysis.study import Study, study
 from slicewise.planning.measured import add_predictions
-from slicewise.report.analysis_charts import Series, charts
+from slicewise.report.analysis_charts import Series, charts, metric_charts
 from slicewise.report.document import Document, Section
 from slicewise.report.figures import (
     Columns,
@@ -99,6 +99,7 @@ def as_document(study: Study) -> Document:
         for title, members in series.items():
             sections.append(Section(title, _tables([member.row for member in members])))
         sections.append(Section(f"Charts of {benchmark}", charts=partial(charts, series)))
+        sections.append(Section(f"Metrics of {benchmark}", charts=partial(metric_charts, series)))
     rows, sentences = study.rows, findings(study)
     prices = (f"{row['accelerator']}: {row['price_basis']}." for row in rows if row["price_basis"])
     sections.append(Section("Notes", lines=[*dict.fromkeys(prices), *caveats(study)]))

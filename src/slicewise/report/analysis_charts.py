@@ -5,9 +5,20 @@ from collections.abc import Iterator
 from slicewise.analysis.goodput import PARTS, Goodput
 from slicewise.analysis.measures import Row
 from slicewise.analysis.study import Member
-from slicewise.report.chart import COLOURS, Axis, Chart, Dot, axis, colour, log_axis, stacked_bars
+from slicewise.report.chart import (
+    COLOURS,
+    Axis,
+    Chart,
+    Dot,
+    axis,
+    colour,
+    line_mode,
+    log_axis,
+    stacked_bars,
+)
 from slicewise.report.figures import dollars, figure
 from slicewise.report.terminal import amount
+from slicewise.runs.history import metric_order
 
 Series = dict[str, list[Member]]
 _Lines = list[tuple[str, str, list[Row]]]  # each series' title, colour and rows
@@ -30,6 +41,20 @@ def charts(series: Series) -> Iterator[Chart]:
     yield _wall_time(timed)
     if len(timed) <= _MOST_TIMELINES:
         yield from (_timeline(*one) for one in timed)
+
+
+def metric_charts(series: Series) -> Iterator[Chart]:
+    """One for each metric that a run logged under a name of its own."""
+    systems = [member.system for members in series.values() for member in members]
+    for name in sorted({name for system in systems for name in system.metrics}, key=metric_order):
+        chart = Chart(name, axis("Tokens"), axis(name))
+        for index, system in enumerate(systems):
+            dots = [
+                Dot(tokens, value, f"{system.name}\n{value:.5g} at {amount(tokens)} tokens")
+                for tokens, value in system.metrics.get(name, ())
+            ]
+            chart.add(system.name, colour(index), dots, mode=line_mode(len(dots)))
+        yield chart
 
 
 def _chips_axis(lines: _Lines) -> Axis:

@@ -60,6 +60,11 @@ class Chart:
         self.traces.insert(0, {"name": name, "x": x, "y": y, "showlegend": first} | style)
 
 
+def line_mode(points: int) -> str:
+    """A line through one point would not show, and markers on hundreds would hide it."""
+    return "lines+markers" if points <= 20 else "lines"
+
+
 def colour(index: int) -> str:
     return COLOURS[index % len(COLOURS)]
 

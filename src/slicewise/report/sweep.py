@@ -11,7 +11,13 @@ from slicewise.analysis.unknown import Unknown
 from slicewise.report.document import Document, Section
 from slicewise.report.figures import Columns, Table, figure, tabulate, whole
 from slicewise.report.findings import on_critical_batch
-from slicewise.report.sweep_charts import batch_charts, result_charts, score_name, score_text
+from slicewise.report.sweep_charts import (
+    batch_charts,
+    metric_charts,
+    result_charts,
+    score_name,
+    score_text,
+)
 from slicewise.report.terminal import amount, counted
 from slicewise.runs.folder import RunFolder
 
@@ -63,6 +69,7 @@ def as_document(sweep: Sweep, folder: RunFolder) -> Document:
     if len(batches) > 1:
         table = tabulate([one | (one["convergence_scaling"] or {}) for one in batches], _BATCHES)
         sections.append(Section("Batch size", [table], charts=lambda: batch_charts(sweep)))
+    sections.append(Section("Metrics", charts=lambda: metric_charts(sweep)))
     failed = (one for one in sweep.results if one.outcome.reason)
     failures = [f"{one.trial.label} {one.outcome.status}: {one.outcome.reason}." for one in failed]
     sections.append(Section("Unfinished trials", lines=failures))

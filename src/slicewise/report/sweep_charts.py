@@ -21,6 +21,7 @@ from slicewise.report.chart import (
     named_axis,
 )
 from slicewise.report.terminal import amount
+from slicewise.runs.history import Curve, metric_order
 
 _CURVE_POINTS = 100
 _HEAT = [[0, "#4a97e6"], [1, "#eef4fb"]]  # all light enough for dark figures
@@ -47,13 +48,22 @@ def score_text(sweep: Sweep, value: float | None) -> str:
 def result_charts(sweep: Sweep) -> Iterator[Chart]:
     if sweep.best:
         yardstick = _yardstick(sweep)
-        yield _curves(sweep, yardstick.name.capitalize(), partial(_evaluations, yardstick))
+        yield _loss_chart(sweep, yardstick.name.capitalize(), partial(_evaluations, yardstick))
         trained_on = {str(one.trial.config.data.train) for one in sweep.results}
         if yardstick.is_loss and len(trained_on) == 1:  # or the training losses don't compare
-            yield _curves(sweep, "Training loss", lambda result: result.history.losses)
+            yield _loss_chart(sweep, "Training loss", _training_losses)
         yield from (_against(sweep, name) for name in sweep.axes)
         if len(sweep.axes) > 1:
             yield _heat_map(sweep)
+
+
+def metric_charts(sweep: Sweep) -> Iterator[Chart]:
+    """One for each metric that a trial logged under a name of its own."""
+    names = {name for result in sweep.results for name in result.history.metrics}
+    for name in sorted(names, key=metric_order):
+        chart = Chart(name, axis("Tokens", rangemode="tozero"), axis(name))
+        _add_trials(chart, sweep, partial(_logged, name))
+        yield chart
 
 
 def _hover(sweep: Sweep, setting: Setting) -> str:
@@ -61,38 +71,57 @@ def _hover(sweep: Sweep, setting: Setting) -> str:
     return f"{setting.name}\n{sweep.fate(setting) or score_text(sweep, setting.score) + spread}"
 
 
-def _evaluations(yardstick: Yardstick, result: Result) -> np.ndarray:
-    """For each step, and NaN where there was none."""
+def _evaluations(yardstick: Yardstick, result: Result) -> Curve:
+    """With NaN at the steps that had none."""
     rows, steps = result.history.eval_rows, result.history.steps.tolist()
-    return np.array([yardstick.of(rows[n]) if n in rows else None for n in steps], float)
+    values = np.array([yardstick.of(rows[n]) if n in rows else None for n in steps], float)
+    return Curve(result.history.tokens, values)
 
 
-def _curves(sweep: Sweep, name: str, values: Callable[[Result], np.ndarray]) -> Chart:
-    """The best few settings have a colour each, and the rest are grey behind them."""
+def _training_losses(result: Result) -> Curve:
+    return Curve(result.history.tokens, result.history.losses)
+
+
+def _logged(name: str, result: Result) -> Curve | None:
+    return result.history.metrics.get(name)
+
+
+def _loss_chart(sweep: Sweep, name: str, curve_of: Callable[[Result], Curve]) -> Chart:
     y = axis(_unit(sweep))
-    title = f"{name}, by {' and '.join(sweep.axes)}"
-    chart = Chart(title, axis("Tokens", rangemode="tozero"), y)
-    for rank, setting in reversed(list(enumerate(sweep.settings))):
-        leads = rank < len(COLOURS)
-        for result in reversed(setting.results):
-            points = smoothed([result.history.tokens, values(result)], _CURVE_POINTS)
-            chart.add(
-                ", ".join(setting.values.values()),
-                COLOURS[rank] if leads else GREY,
-                [Dot(x, loss, result.trial.label) for x, loss in points if len(points) > 1],
-                mode="lines",
-                hoverinfo="text+y",
-                line={"width": 1.6 if leads else 1},
-                opacity=1 if leads else 0.5,
-                showlegend=leads and result is setting.results[0],
-                legendrank=rank,
-            )
+    chart = Chart(f"{name}, by {' and '.join(sweep.axes)}", axis("Tokens", rangemode="tozero"), y)
+    _add_trials(chart, sweep, curve_of, fewest_points=2)
     if chart.traces:
         # The first steps, and trials that blew up, would leave no room for the rest.
         low, best = min(min(trace["y"]) for trace in chart.traces), chart.traces[-1]["y"]
         span = 1.5 * (max(best[len(best) // 20 :]) - low) or 1
         y["range"] = [low - span / 20, low + span]
     return chart
+
+
+def _add_trials(
+    chart: Chart, sweep: Sweep, curve_of: Callable[[Result], Curve | None], fewest_points: int = 1
+) -> None:
+    """A line for each. The best few settings have a colour, and the rest are grey behind them."""
+    for rank, setting in reversed(list(enumerate(sweep.settings))):
+        leads = rank < len(COLOURS)
+        in_legend = leads
+        for result in reversed(setting.results):
+            curve = curve_of(result)
+            points = smoothed(curve, _CURVE_POINTS) if curve else []
+            if len(points) < fewest_points:
+                continue
+            chart.add(
+                ", ".join(setting.values.values()),
+                COLOURS[rank] if leads else GREY,
+                [Dot(tokens, value, result.trial.label) for tokens, value in points],
+                mode="lines" if len(points) > 1 else "markers",
+                hoverinfo="text+y",
+                line={"width": 1.6 if leads else 1},
+                opacity=1 if leads else 0.5,
+                showlegend=in_legend,
+                legendrank=rank,
+            )
+            in_legend = False
 
 
 def _against(sweep: Sweep, name: str) -> Chart:

@@ -2,6 +2,8 @@
 
 import json
 import math
+from array import array
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -14,6 +16,13 @@ from slicewise.runs.folder import RunFolder
 Event = dict[str, Any]
 
 _LARGEST = 1e18  # no count or time is beyond this, unless its line is damaged
+_LARGEST_METRIC = 1e100  # far past float32, and the mean of any number of them is still finite
+# Any other number in a row is a metric of the run's own: of its objective, or of a block.
+_FIXED_KEYS = {
+    *("step", "tokens", "step_seconds", "loss", "lr", "mfu", "emfu", "skipped"),
+    *("grad_norm", "grad_variance", "grad_signal"),
+    *("eval_loss", "eval_bits_per_byte", "eval_sources"),
+}
 
 
 class Evaluated(NamedTuple):
@@ -21,6 +30,13 @@ class Evaluated(NamedTuple):
     tokens: int
     seconds: float  # on the training clock
     loss: float
+
+
+class Curve(NamedTuple):
+    """A metric, at the steps where it has a value."""
+
+    tokens: np.ndarray
+    values: np.ndarray
 
 
 @dataclass
@@ -35,6 +51,7 @@ class History:
     events: list[Event] = field(default_factory=list)
     skipped_lines: int = 0
     eval_rows: dict[int, dict[str, Any]] = field(default_factory=dict)  # whole, by step
+    metrics: dict[str, Curve] = field(default_factory=dict)  # the run's own, by name
 
     @property
     def clock(self) -> np.ndarray:
@@ -68,20 +85,65 @@ def attempts(events: list[Event]) -> list[list[Event]]:
     return found
 
 
+def metric_order(name: str) -> tuple[str, bool]:
+    """A sort key that puts `eval_NAME` right after `NAME`."""
+    return name.removeprefix("eval_"), name.startswith("eval_")
+
+
 def read_history(folder: RunFolder) -> History:
-    rows, eval_rows, events, skipped = {}, {}, [], 0
+    """Rows go straight into arrays of floats, since a run may have millions."""
+    table = array("d")
+    logged: dict[str, array[float]] = defaultdict(lambda: array("d"))  # row number, value, ...
+    eval_rows, count, skipped = {}, 0, 0
     for line in _whole_lines(folder.logs("metrics.jsonl")):
         try:
             row = json.loads(line)
-            counts = [float(row[key]) for key in ("step", "tokens", "step_seconds")]
-            if not all(1 / _LARGEST < count < _LARGEST for count in counts):
-                raise ValueError(line)
-            losses = [row.get(key) for key in ("loss", "eval_loss")]
-            rows[counts[0]] = (*counts, *(math.nan if x is None else float(x) for x in losses))
-            if losses[1] is not None:
-                eval_rows[int(counts[0])] = row
+            table.extend(_fixed_columns(row))
         except (ValueError, KeyError, TypeError, OverflowError):
             skipped += 1
+            continue
+        if row.get("eval_loss") is not None:
+            eval_rows[int(float(row["step"]))] = row
+        for name in row.keys() - _FIXED_KEYS:
+            value = row[name]
+            if type(value) in (int, float) and abs(value) < _LARGEST_METRIC:
+                logged[name].fromlist([count, value])
+        count += 1
+
+    rows = np.frombuffer(table).reshape(-1, 5)
+    # In the order of their steps. Of a step that was logged twice, the later row is kept.
+    kept = count - 1 - np.unique(rows[::-1, 0], return_index=True)[1]
+    steps, tokens, seconds, losses, eval_losses = rows[kept].T
+    metrics = {}
+    for name in sorted(logged, key=metric_order):
+        numbers, values = np.frombuffer(logged.pop(name)).reshape(-1, 2).T
+        column = np.full(count, np.nan)
+        column[numbers.astype(int)] = values
+        metrics[name] = _curve(tokens, column[kept])
+    events, skipped_events = _read_events(folder)
+    skipped += skipped_events
+    return History(steps, tokens, seconds, losses, eval_losses, events, skipped, eval_rows, metrics)
+
+
+def _fixed_columns(row: dict[str, Any]) -> list[float]:
+    columns = [float(row["step"]), float(row["tokens"]), float(row["step_seconds"])]
+    for number in columns:
+        if not 1 / _LARGEST < number < _LARGEST:
+            raise ValueError(number)
+    for loss in (row.get("loss"), row.get("eval_loss")):
+        columns.append(math.nan if loss is None else float(loss))
+    return columns
+
+
+def _curve(tokens: np.ndarray, values: np.ndarray) -> Curve:
+    """Metrics that every step has share one array of tokens."""
+    known = ~np.isnan(values)
+    return Curve(tokens, values) if known.all() else Curve(tokens[known], values[known])
+
+
+def _read_events(folder: RunFolder) -> tuple[list[Event], int]:
+    """The events, and the number of damaged lines among them."""
+    events, skipped = [], 0
     for line in _whole_lines(folder.logs("events.jsonl")):
         try:
             event = json.loads(line)
@@ -92,8 +154,7 @@ def read_history(folder: RunFolder) -> History:
             events.append(event | numbers | {"event": event["event"]})
         except (ValueError, KeyError, TypeError, AttributeError, OverflowError):
             skipped += 1
-    steps, tokens, seconds, loss, eval_loss = np.array(sorted(rows.values())).reshape(-1, 5).T
-    return History(steps, tokens, seconds, loss, eval_loss, events, skipped, eval_rows)
+    return events, skipped
 
 
 def _whole_lines(paths: list[Place]) -> Iterator[bytes]:
