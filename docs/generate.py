@@ -60,7 +60,7 @@ def file_list() -> Iterator[str]:
     layers = next(one["layers"] for one in contracts["contracts"] if one["type"] == "layers")
     yield "\n```\nsrc/slicewise/"
     for name in (name.strip() for layer in layers for name in layer.split("|")):
-        if name == "report":
+        if name == "planning":
             yield "  ------------------- no JAX below this line -------------------"
         if not (folder := SOURCE / name).is_dir():
             yield f"  {name + '.py':20}{first_line(SOURCE / f'{name}.py')}"

@@ -31,10 +31,12 @@ def train(
     """
     began = time.time()
     from slicewise.families.request import resolve_run
+    from slicewise.planning.measured import run_page
     from slicewise.report.terminal import Terminal
     from slicewise.training import run
 
-    return run.train(resolve_run(config, overrides), devices, Terminal(quiet=quiet), began)
+    request = resolve_run(config, overrides)
+    return run.train(request, devices, Terminal(quiet=quiet), began, make_page=run_page)
 
 
 def plan(
@@ -62,7 +64,7 @@ def plan(
     files to write. A layout's `overrides` can be added to those given to `train`.
     """
     from slicewise.planning.question import Question
-    from slicewise.report.plan import plan
+    from slicewise.planning.report import plan
 
     question = Question(
         on=on,
@@ -106,6 +108,8 @@ def analyze(
     `prices` (dollars a chip-hour) and `peaks` (bf16 TFLOP/s) are by accelerator, and so may
     `precision` be. `html` and `csv` are files to write.
     """
-    from slicewise.report.analysis import analyze
+    from slicewise.analysis.report import analyze
+    from slicewise.planning.measured import add_predictions
 
-    return analyze(paths, base, prices, peaks, precision, target_loss, html, csv).result
+    options = (base, prices, peaks, precision, target_loss, html, csv)
+    return analyze(paths, *options, add_predictions=add_predictions).result

@@ -1,9 +1,9 @@
 import pytest
 
 from slicewise.parallel.pipeline import _schedule
-from slicewise.report.training import mesh_facts
 from slicewise.spec.config_file import load_config
 from slicewise.spec.mesh import mesh_shape
+from slicewise.training.report import mesh_facts
 
 
 @pytest.mark.parametrize(("stages", "microbatches", "laps"), [(2, 3, 1), (4, 8, 3), (3, 3, 2)])

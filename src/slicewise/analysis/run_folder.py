@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from slicewise.analysis.goodput import measure_goodput
 from slicewise.analysis.numbers import positive
 from slicewise.analysis.system import Point, System
 from slicewise.analysis.unknown import Unknown
 from slicewise.files.places import Place, digest
 from slicewise.runs.folder import RunFolder
+from slicewise.runs.goodput import measure_goodput
 from slicewise.runs.history import History, read_history
 from slicewise.spec.config import ComputeConfig, Config
 from slicewise.spec.errors import InputError

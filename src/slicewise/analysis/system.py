@@ -4,8 +4,8 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from slicewise.analysis.goodput import Goodput
 from slicewise.analysis.unknown import Maybe, Unknown
+from slicewise.runs.goodput import Goodput
 
 _UNSAID = Unknown("the input does not say")
 _NO_PRECISION = Unknown("the input does not say the precision; give --precision")

@@ -37,9 +37,11 @@ def analyze(
       slicewise analyze runs/ training_results_v4.1/Google --price v6e=1.22 --html report.html
     """
     with command(as_json) as output:
-        from slicewise.report.analysis import analyze
+        from slicewise.analysis.report import analyze
+        from slicewise.planning.measured import add_predictions
 
         prices, peaks, precisions = map(by_name, (price, peak, precision))
-        document = analyze(paths, base or (), prices, peaks, precisions, target_loss, html, csv)
+        options = (base or (), prices, peaks, precisions, target_loss, html, csv)
+        document = analyze(paths, *options, add_predictions=add_predictions)
         document.show(output)
         output.result(document.result)

@@ -37,13 +37,13 @@ def compile_step(
         from slicewise.data.corpus import with_vocabulary
         from slicewise.data.tokenizer import load_tokenizer
         from slicewise.parallel.topology import absent_devices, prepare_compiler
-        from slicewise.report.compiled import show_compiled
         from slicewise.report.formats import is_saved_step
         from slicewise.report.outputs import option_output
         from slicewise.report.terminal import counted
-        from slicewise.report.training import mesh_facts, model_facts
         from slicewise.spec.cluster import parse_slice
         from slicewise.spec.mesh import mesh_shape
+        from slicewise.training.compiled import show_compiled
+        from slicewise.training.report import mesh_facts, model_facts
 
         if maxtext:
             settings, on = translated(settings, output, on=on, slices=slices)

@@ -47,8 +47,8 @@ def evaluate(
         from slicewise.data.corpus import length_for, open_parts, tokenizer_for
         from slicewise.data.sources import find_parts
         from slicewise.families.source import Trained, open_source
-        from slicewise.report.training import example_facts, skipped_facts
         from slicewise.spec.config_file import load_config, without_nulls
+        from slicewise.training.report import example_facts, skipped_facts
 
         source = open_source(path)
         if not source.tokenizer:

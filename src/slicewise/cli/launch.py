@@ -37,7 +37,7 @@ def launch(
     """
     with command(as_json) as output:
         from slicewise.launch.supervisor import Job, supervise
-        from slicewise.report.training import show_next_steps
+        from slicewise.training.report import show_next_steps
 
         job = Job(hosts, devices, cores, restarts, min_hosts, health_check)
         if maxtext:  # once, so that the batch stays the same when slices are lost

@@ -15,7 +15,7 @@ def prepare(settings: Settings = None, as_json: Json = False) -> None:
         data = read_config(settings).data
         from slicewise.data.corpus import open_corpora, tokenizer_for
         from slicewise.data.store import TokenStore
-        from slicewise.report.training import example_facts, skipped_facts
+        from slicewise.training.report import example_facts, skipped_facts
 
         tokenizer = tokenizer_for(data)
         corpora = open_corpora(data, tokenizer, tokenizer.size, output.progress)

@@ -50,14 +50,15 @@ def train(
     with command(as_json) as output:
         request = None if maxtext else read_request(settings)
         from slicewise.parallel.hosts import find_job
-        from slicewise.report.training import show_next_steps
+        from slicewise.planning.measured import run_page
         from slicewise.training import run
+        from slicewise.training.report import show_next_steps
 
         if find_job(os.environ) is not None:
             _reserve_standard_output(devices is not None or os.getenv("JAX_PLATFORMS") == "cpu")
         request = request or read_request(_from_maxtext(settings, devices, output))
         request = replace(request, layout=dict(key.split("=") for key in layout or ()))
-        result = run.train(request, devices, output, began)
+        result = run.train(request, devices, output, began, make_page=run_page)
         if not pulse.supervised:
             show_next_steps(result, request.config, output)
         output.result(result)

@@ -3,12 +3,12 @@
 from typing import Any, NamedTuple
 
 from slicewise.analysis.critical_batch import extra_examples
-from slicewise.analysis.goodput import best_interval
 from slicewise.planning.job import Job, Placement, Workload
 from slicewise.planning.memory import count_memory, host_bytes, state_bytes
 from slicewise.planning.search import Keys
 from slicewise.planning.step import fitted, predict, step_seconds
 from slicewise.planning.traffic import dcn_bytes
+from slicewise.runs.goodput import best_interval
 from slicewise.spec.axes import MESH_AXES
 from slicewise.spec.flops import flops_per_token
 from slicewise.spec.mesh import describe_mesh

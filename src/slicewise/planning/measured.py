@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from statistics import geometric_mean
 from typing import Any
 
+from slicewise.analysis.report import analyze
 from slicewise.analysis.run_folder import read_run
 from slicewise.analysis.study import Study
 from slicewise.analysis.unknown import Unknown
@@ -14,6 +15,11 @@ from slicewise.planning.step import step_seconds
 from slicewise.runs.folder import RunFolder
 from slicewise.spec.config import ComputeConfig
 from slicewise.spec.errors import InputError
+
+
+def run_page(path: str) -> str:
+    """A run's report.html: its analysis, with the predicted rate beside the measured one."""
+    return analyze(path, add_predictions=add_predictions).page()
 
 
 def add_predictions(study: Study) -> None:

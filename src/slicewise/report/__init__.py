@@ -1,1 +1,1 @@
-"""What a user sees: in the terminal, on a page or in a spreadsheet."""
+"""Tables, charts, pages, the terminal and output files, for any command's report."""

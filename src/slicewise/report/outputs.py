@@ -8,10 +8,10 @@ import stat
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any, Protocol
 
-from slicewise.files.places import write_whole
+from slicewise.files.places import is_file, write_whole
 from slicewise.report.formats import Format
-from slicewise.runs.folder import RunFolder
 from slicewise.spec.errors import InputError
 
 AnyPath = str | os.PathLike[str]
@@ -21,6 +21,11 @@ _OF_A_RUN = (
     *("metrics.jsonl", "events.jsonl", "mllog.txt"),
     *("checkpoints", "tokenizer", "base-weights"),
 )
+
+
+class Folder(Protocol):
+    name: str  # as the user wrote it
+    path: Any
 
 
 class Output:
@@ -115,12 +120,12 @@ def option_output(option: str, name: AnyPath, inputs: Iterable[object] = ()) -> 
     if os.path.isdir(file.path) or not os.path.isdir(file.path.parent):
         raise InputError(f"--{option} {name} should be a file in a folder that exists")
     for part in (file.path, *file.path.parents):
-        if part.name in _OF_A_RUN and RunFolder(part.parent).exists:
+        if part.name in _OF_A_RUN and is_file(part.parent / "run.json"):
             raise file.refusal(f"would overwrite the {part.name} of the run in {part.parent};")
     return file
 
 
-def study_output(folder: RunFolder, name: str, form: Format) -> TextOutput:
+def study_output(folder: Folder, name: str, form: Format) -> TextOutput:
     label = os.path.join(folder.name, name)
     return TextOutput(Output(str(folder.path / name), label, "choose another run.dir"), form)
 

@@ -4,11 +4,11 @@ import shlex
 from collections.abc import Sequence
 from typing import Any
 
+from slicewise.analysis.report import as_document
 from slicewise.analysis.study import Study, study
 from slicewise.families.request import new_request
 from slicewise.launch.supervisor import Job, supervise
 from slicewise.planning.measured import add_predictions
-from slicewise.report.analysis import as_document
 from slicewise.report.formats import JOB_CONFIG, PAGE
 from slicewise.report.outputs import study_output
 from slicewise.report.terminal import Terminal, counted

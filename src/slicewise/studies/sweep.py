@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from slicewise.analysis.sweep import read_sweep
+from slicewise.analysis.sweep_report import as_document
 from slicewise.analysis.unknown import Unknown
 from slicewise.analysis.yardstick import yardstick_for
 from slicewise.report.formats import PAGE
 from slicewise.report.outputs import study_output
-from slicewise.report.sweep import as_document
 from slicewise.report.terminal import Terminal
 from slicewise.runs.trials import FINISHED, Trial, check_sweep, write_trials
 from slicewise.spec import limits

@@ -9,10 +9,10 @@ from contextlib import closing, contextmanager, nullcontext
 import jax
 
 from slicewise.report.terminal import Advance
-from slicewise.report.training import step_remark
 from slicewise.runs.metrics import MetricsWriter, Row
 from slicewise.training.noise import NoiseScale
 from slicewise.training.program import Program
+from slicewise.training.report import step_remark
 from slicewise.training.trainer import Trainer
 
 

@@ -1,12 +1,11 @@
 """A run from its config to its result."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import jax
 
-from slicewise.analysis.goodput import measure_goodput
 from slicewise.data.packing import Span
 from slicewise.data.tokenizer import Bytes
 from slicewise.families.request import Request
@@ -14,14 +13,14 @@ from slicewise.health.signals import StopRequest
 from slicewise.inference.trained import Model
 from slicewise.model.layer import Weights
 from slicewise.parallel.hosts import gather, lost_touch
-from slicewise.report import training as report
-from slicewise.report.analysis import analyze
 from slicewise.report.terminal import Terminal, counted
+from slicewise.runs.goodput import measure_goodput
 from slicewise.runs.history import read_history
 from slicewise.runs.mllog import write_mllog
 from slicewise.spec.errors import Diverged, HostLost, Interrupted, RunError
 from slicewise.spec.mesh import stages
 from slicewise.spec.parameters import parameter_count
+from slicewise.training import report
 from slicewise.training.loop import train_to_end
 from slicewise.training.setup import set_up
 from slicewise.training.trainer import Trainer
@@ -35,8 +34,9 @@ def train(
     terminal: Terminal,
     began: float,
     trial: StopRequest | None = None,
+    make_page: Callable[[str], str] | None = None,
 ) -> dict[str, Any]:
-    """`began` is the time before JAX was imported.
+    """`began` is the time before JAX was imported. `make_page` gives a run folder's report.html.
 
     A sweep's `trial` has its own reasons to stop, and gets neither a page nor a sample, which can
     take longer than its steps.
@@ -50,7 +50,7 @@ def train(
                 result = trainer.result()
                 folder.record("stop", step=result["steps"], status=result["status"])
             finally:
-                _write_reports(trainer, page=not trial)
+                _write_reports(trainer, make_page)
         else:
             on = "raise run.steps" if result["status"] == "finished" else "lower the target"
             terminal.say(f"{folder.name} is complete, at step {result['steps']:,}; to go on, {on}")
@@ -112,13 +112,13 @@ def _time_spent(trainer: Trainer) -> dict[str, Any]:
     return gather(found.figures if found else unknown)[0]
 
 
-def _write_reports(trainer: Trainer, page: bool) -> None:
+def _write_reports(trainer: Trainer, make_page: Callable[[str], str] | None) -> None:
     """However the run ended. Both can be made again, so a failure here fails no run."""
     folder = trainer.folder
     if folder.leads:
         try:
-            if page:
-                folder.replace("report.html", analyze(str(folder.path)).page().encode())
+            if make_page:
+                folder.replace("report.html", make_page(str(folder.path)).encode())
             if trainer.config.run.mllog:
                 write_mllog(folder)
         except Exception as error:

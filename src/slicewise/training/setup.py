@@ -28,7 +28,6 @@ from slicewise.families.source import Source, Trained
 from slicewise.health.timeline import Timeline
 from slicewise.parallel.devices import start_devices
 from slicewise.parallel.hosts import require_agreement, together
-from slicewise.report import training as report
 from slicewise.report.terminal import Terminal, counted
 from slicewise.runs import resume
 from slicewise.runs.folder import RunFolder
@@ -38,6 +37,7 @@ from slicewise.spec.errors import InputError
 from slicewise.spec.hardware import usable_cores
 from slicewise.spec.parameters import parameter_count
 from slicewise.storage.checkpoints import Checkpoints
+from slicewise.training import report
 from slicewise.training.base import check_named_base, describe_base, keep_base
 from slicewise.training.executables import Executables, start_compiling
 from slicewise.training.program import Program

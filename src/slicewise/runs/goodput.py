@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
@@ -10,6 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from slicewise.report.figures import dollars, duration, figure
+from slicewise.report.terminal import counted
 from slicewise.runs.history import Event, attempts
 
 PARTS = {
@@ -127,3 +129,18 @@ def _stretches(events: list[Event]) -> Iterator[tuple[str, float]]:
         state = {"failure": "down", "stop": "down"}.get(kind, "working" if kind in _WORK else "up")
         if event.get("status") in ("finished", "reached_target"):
             state = "complete"
+
+
+def on_goodput(run: Mapping[str, Any]) -> str:
+    parts, wall = run["wall_seconds"], sum(run["wall_seconds"].values())
+    spent = f" and {dollars(run['spent_usd'])}" if run.get("spent_usd") else ""
+    always = ("steps", "data_wait", "save", "evaluation")
+    shown = [part for part in PARTS if part in always or parts[part] >= wall / 1000]
+    shares = ", ".join(f"{PARTS[part]} {parts[part] / wall:.1%}" for part in shown)
+    sentence = f"In all it took {duration(wall / 60)}{spent}: {shares}."
+    if interval := run["suggested_checkpoint_seconds"]:
+        sentence += (
+            f" With {counted(run['failures'], 'failure')} in that time, "
+            f"checkpoint.seconds={figure(interval).replace(',', '')} would lose least."
+        )
+    return sentence

@@ -3,15 +3,15 @@
 import csv
 import io
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
+from slicewise.analysis.charts import Series, charts, metric_charts
 from slicewise.analysis.chips import Overrides
+from slicewise.analysis.findings import caveats, findings, scaled
 from slicewise.analysis.measures import Row
 from slicewise.analysis.study import Study, study
-from slicewise.planning.measured import add_predictions
-from slicewise.report.analysis_charts import Series, charts, metric_charts
 from slicewise.report.document import Document, Section
 from slicewise.report.figures import (
     Columns,
@@ -23,7 +23,6 @@ from slicewise.report.figures import (
     tabulate,
     whole,
 )
-from slicewise.report.findings import caveats, findings, scaled
 from slicewise.report.formats import PAGE, TABLE
 from slicewise.report.outputs import AnyPath, Outputs
 from slicewise.report.terminal import amount, counted, printable
@@ -78,7 +77,10 @@ def analyze(
     target_loss: float | None = None,
     html: AnyPath | None = None,
     csv: AnyPath | None = None,
+    *,
+    add_predictions: Callable[[Study], None],
 ) -> Document:
+    """`add_predictions` is the planner's, which is built on this package."""
     inputs = [paths] if isinstance(paths, str | os.PathLike) else list(paths)
     outputs = Outputs(inputs, html=(html, PAGE), csv=(csv, TABLE))
     overrides = Overrides(prices, peaks, precision)

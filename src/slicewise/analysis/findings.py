@@ -1,15 +1,13 @@
 """An analysis in plain sentences."""
 
 import math
-from collections.abc import Mapping
-from typing import Any
 
 from slicewise.analysis.critical_batch import CONFIDENCE
-from slicewise.analysis.goodput import PARTS
 from slicewise.analysis.measures import Row
 from slicewise.analysis.study import EQUAL_PEAKS, Study, comparable
 from slicewise.report.figures import dollars, duration, figure
 from slicewise.report.terminal import amount, counted
+from slicewise.runs.goodput import on_goodput
 
 _MOST_SENTENCES = 8  # on comparisons; a whole round has hundreds
 _EXPLAINED = {  # where they are unknown
@@ -143,21 +141,6 @@ def _on_system(rows: list[Row]) -> str:
         return f"{name} has no result."
     if row["wall_seconds"]:
         sentence += f" {on_goodput(row)}"
-    return sentence
-
-
-def on_goodput(run: Mapping[str, Any]) -> str:
-    parts, wall = run["wall_seconds"], sum(run["wall_seconds"].values())
-    spent = f" and {dollars(run['spent_usd'])}" if run.get("spent_usd") else ""
-    always = ("steps", "data_wait", "save", "evaluation")
-    shown = [part for part in PARTS if part in always or parts[part] >= wall / 1000]
-    shares = ", ".join(f"{PARTS[part]} {parts[part] / wall:.1%}" for part in shown)
-    sentence = f"In all it took {duration(wall / 60)}{spent}: {shares}."
-    if interval := run["suggested_checkpoint_seconds"]:
-        sentence += (
-            f" With {counted(run['failures'], 'failure')} in that time, "
-            f"checkpoint.seconds={figure(interval).replace(',', '')} would lose least."
-        )
     return sentence
 
 

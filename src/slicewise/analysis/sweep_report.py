@@ -6,18 +6,18 @@ from collections.abc import Iterator
 from typing import Any
 
 from slicewise.analysis.critical_batch import convergence_scaling
+from slicewise.analysis.findings import on_critical_batch
 from slicewise.analysis.sweep import BATCH, Setting, Sweep
-from slicewise.analysis.unknown import Unknown
-from slicewise.report.document import Document, Section
-from slicewise.report.figures import Columns, Table, figure, tabulate, whole
-from slicewise.report.findings import on_critical_batch
-from slicewise.report.sweep_charts import (
+from slicewise.analysis.sweep_charts import (
     batch_charts,
     metric_charts,
     result_charts,
     score_name,
     score_text,
 )
+from slicewise.analysis.unknown import Unknown
+from slicewise.report.document import Document, Section
+from slicewise.report.figures import Columns, Table, figure, tabulate, whole
 from slicewise.report.terminal import amount, counted
 from slicewise.runs.folder import RunFolder
 

@@ -15,9 +15,9 @@ from slicewise.report.figures import Columns, dollars, duration, figure, percent
 from slicewise.report.formats import LAYOUT, PAGE
 from slicewise.report.outputs import AnyPath, Outputs
 from slicewise.report.terminal import amount, counted
-from slicewise.report.training import model_facts
 from slicewise.spec.config_file import ConfigSource, Overrides, given_keys
 from slicewise.spec.errors import InputError
+from slicewise.spec.parameters import parameter_count
 
 _LAYOUTS: Columns = {
     "numbered_mesh": ("Mesh", str),
@@ -142,7 +142,11 @@ def _on_step(row: Row) -> Iterator[str]:
 
 def _notes(plan: Plan) -> Iterator[str]:
     rows, given, (low, high) = plan.layouts, plan.given, fitted()["range"]
-    yield f"The model has {model_facts(plan.config)['Model']}."
+    model = plan.config.model
+    yield (
+        f"The model has {parameter_count(model):,} parameters: {counted(model.layers, 'layer')}, "
+        f"width {model.width}, {counted(model.heads, 'head')}, vocabulary {model.vocab_size:,}."
+    )
     prices = {row["accelerator"]: row["price_basis"] for row in rows}
     yield from (f"{name}: {basis}." for name, basis in prices.items() if basis)
     for name, ratio in given.corrections.items():

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 
-from slicewise.analysis.goodput import PARTS, Goodput
 from slicewise.analysis.measures import Row
 from slicewise.analysis.study import Member
 from slicewise.report.chart import (
@@ -18,6 +17,7 @@ from slicewise.report.chart import (
 )
 from slicewise.report.figures import dollars, figure
 from slicewise.report.terminal import amount
+from slicewise.runs.goodput import PARTS, Goodput
 from slicewise.runs.history import metric_order
 
 Series = dict[str, list[Member]]

@@ -8,8 +8,8 @@ from slicewise.data.corpus import Corpus
 from slicewise.data.datasets import EvalSet, TrainSet
 from slicewise.data.examples import Examples
 from slicewise.data.synthetic import Synthetic
-from slicewise.report.findings import on_goodput
 from slicewise.report.terminal import Terminal, amount, counted
+from slicewise.runs.goodput import on_goodput
 from slicewise.spec.config import Config, DataConfig
 from slicewise.spec.mesh import bubble, describe_mesh, microbatches, stages
 from slicewise.spec.parameters import active_parameters, adapter_table, parameter_count
