@@ -10,7 +10,7 @@ from mlperf_support import by_name, event, log_lines, write_result
 from support import shared_file
 
 from slicewise import InputError, analyze
-from slicewise.analysis import benchmarks
+from slicewise.analysis import mlperf
 
 
 def only(*paths, **options):
@@ -49,7 +49,7 @@ def test_scores_and_rules_agree_with_mlperf_logging():
     summarizer = pytest.importorskip("mlperf_logging.result_summarizer.result_summarizer")
     from mlperf_logging.benchmark_meta import get_result_file_counts
 
-    assert get_result_file_counts("training") == benchmarks.RUNS
+    assert get_result_file_counts("training") == mlperf.RUNS
     for row in analyze(shared_file("mlperf"))["systems"]:
         if not row["skipped_lines"]:  # for one corrupt line, it drops the whole run
             arguments = (row["benchmark"], row["name"], False, row["path"], "training")

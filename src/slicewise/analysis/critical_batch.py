@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from slicewise.analysis.unknown import Maybe, Unknown
+from slicewise.analysis.values import Maybe, Unknown
+from slicewise.report.figures import figure
 
 CONFIDENCE = 0.9
 _REACH = 30  # the fit looks this many times below the smallest batch, and above the largest
@@ -72,3 +73,10 @@ def crossing(curve: Sequence[tuple[float, float]], target: float) -> Maybe[float
         if below <= target:
             return start * math.pow(end / start, (above - target) / (above - below))
     return Unknown("no trial reached the target; lengthen the runs")
+
+
+def on_critical_batch(critical: float, low: float, high: float) -> str:
+    return (
+        f"The critical batch size is {figure(critical)} sequences, with a {CONFIDENCE:.0%} "
+        f"interval of {figure(low)} to {figure(high)}."
+    )

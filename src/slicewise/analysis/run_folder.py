@@ -1,13 +1,11 @@
 """A Slicewise run as a system."""
 
-from collections.abc import Sequence
-
 import numpy as np
 
-from slicewise.analysis.numbers import positive
 from slicewise.analysis.system import Point, System
-from slicewise.analysis.unknown import Unknown
+from slicewise.analysis.values import Unknown, positive
 from slicewise.files.places import Place, digest
+from slicewise.report.chart import smoothed
 from slicewise.runs.folder import RunFolder
 from slicewise.runs.goodput import measure_goodput
 from slicewise.runs.history import History, read_history
@@ -116,11 +114,3 @@ def _measure(system: System, history: History, target: float | None, config: Con
     trained = smoothed([history.tokens, history.clock / 60, history.losses], _CURVE_POINTS)
     system.curves = {"evaluation": evaluated, "training": [Point(*point) for point in trained]}
     system.metrics = {name: smoothed(own, _CURVE_POINTS) for name, own in history.metrics.items()}
-
-
-def smoothed(columns: Sequence[np.ndarray], most: int) -> list[list[float]]:
-    """At most so many rows, each the mean of a stretch of those that are finite."""
-    rows = np.stack(columns, axis=1)
-    rows = rows[np.isfinite(rows).all(axis=1)]
-    stretches = np.array_split(rows, min(len(rows), most)) if len(rows) else []
-    return [stretch.mean(axis=0).tolist() for stretch in stretches]

@@ -10,8 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from slicewise.analysis.numbers import positive
-from slicewise.analysis.unknown import Unknown
+from slicewise.analysis.values import Unknown, positive
 from slicewise.spec.errors import InputError
 
 _BLANK = re.compile(r"|-+|[\u2013\u2014?]|#?n/?a|nan|null|none", re.I)

@@ -8,12 +8,11 @@ from dataclasses import dataclass
 from itertools import combinations
 from typing import Any, NamedTuple
 
-from slicewise.analysis.chips import Overrides
 from slicewise.analysis.critical_batch import crossing, fit_trade_off
 from slicewise.analysis.inputs import read_systems
-from slicewise.analysis.measures import Row, measure, scale
+from slicewise.analysis.measures import Overrides, Row, measure, scale
 from slicewise.analysis.system import System
-from slicewise.analysis.unknown import Unknown
+from slicewise.analysis.values import Unknown
 from slicewise.spec.errors import InputError
 
 EQUAL_PEAKS = 1.1  # clusters come in steps, so peaks within this ratio count as equal

@@ -4,7 +4,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from slicewise.analysis.unknown import Maybe, Unknown
+from slicewise.analysis.values import Maybe, Unknown
 from slicewise.runs.goodput import Goodput
 
 _UNSAID = Unknown("the input does not say")

@@ -37,8 +37,7 @@ def compile_step(
         from slicewise.data.corpus import with_vocabulary
         from slicewise.data.tokenizer import load_tokenizer
         from slicewise.parallel.topology import absent_devices, prepare_compiler
-        from slicewise.report.formats import is_saved_step
-        from slicewise.report.outputs import option_output
+        from slicewise.report.outputs import is_saved_step, option_output
         from slicewise.report.terminal import counted
         from slicewise.spec.cluster import parse_slice
         from slicewise.spec.mesh import mesh_shape

@@ -10,8 +10,7 @@ from slicewise.planning.step import fitted
 from slicewise.report.chart import Chart, Dot, colour, log_axis
 from slicewise.report.document import Document, Section
 from slicewise.report.figures import Columns, figure, percent, tabulate
-from slicewise.report.formats import PAGE
-from slicewise.report.outputs import Outputs
+from slicewise.report.outputs import PAGE, Outputs
 
 _PREDICTIONS: Columns = {"id": ("Run", str), "predicted_step_seconds": ("Predicted s", figure)}
 _ERRORS: Columns = {

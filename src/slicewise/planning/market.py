@@ -7,9 +7,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from slicewise.analysis.numbers import by_accelerator
 from slicewise.analysis.sheet import Form, read_sheet
-from slicewise.analysis.unknown import Unknown
+from slicewise.analysis.values import Unknown, by_accelerator
 from slicewise.planning.clusters import Cluster, cpu_cluster
 from slicewise.spec import hardware, limits
 from slicewise.spec.cluster import parse_slice

@@ -7,7 +7,7 @@ from typing import Any
 from slicewise.analysis.report import analyze
 from slicewise.analysis.run_folder import read_run
 from slicewise.analysis.study import Study
-from slicewise.analysis.unknown import Unknown
+from slicewise.analysis.values import Unknown
 from slicewise.planning.clusters import Cluster, cpu_cluster
 from slicewise.planning.job import job_for
 from slicewise.planning.market import Market

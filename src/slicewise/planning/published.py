@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from slicewise.analysis.sheet import Form, read_sheet
-from slicewise.analysis.unknown import Unknown
+from slicewise.analysis.values import Unknown
 from slicewise.planning.clusters import Cluster
 from slicewise.planning.job import Job, Placement, Workload
 from slicewise.planning.market import Market

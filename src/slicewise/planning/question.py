@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from slicewise.analysis.numbers import positive
 from slicewise.analysis.sweep import critical_tokens
+from slicewise.analysis.values import positive
 from slicewise.spec import limits
 from slicewise.spec.errors import InputError
 from slicewise.spec.hardware import precision_name

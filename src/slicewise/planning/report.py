@@ -12,8 +12,7 @@ from slicewise.planning.step import fitted
 from slicewise.report.chart import COLOURS, GREY, Chart, Dot, axis, colour, log_axis, stacked_bars
 from slicewise.report.document import Document, Section
 from slicewise.report.figures import Columns, dollars, duration, figure, percent, tabulate, whole
-from slicewise.report.formats import LAYOUT, PAGE
-from slicewise.report.outputs import AnyPath, Outputs
+from slicewise.report.outputs import LAYOUT, PAGE, AnyPath, Outputs
 from slicewise.report.terminal import amount, counted
 from slicewise.spec.config_file import ConfigSource, Overrides, given_keys
 from slicewise.spec.errors import InputError

@@ -4,6 +4,8 @@ import html
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from slicewise.report.terminal import printable
 
 # Each stands out from both a white and a near-black page.
@@ -97,3 +99,11 @@ def stacked_bars(
         if any(dot.x for dot in dots):
             chart.add(name, own, dots, type="bar", orientation="h", width=min(len(names) / 5, 0.7))
     return chart
+
+
+def smoothed(columns: Sequence[np.ndarray], most: int) -> list[list[float]]:
+    """At most so many rows, each the mean of a stretch of those that are finite."""
+    rows = np.stack(columns, axis=1)
+    rows = rows[np.isfinite(rows).all(axis=1)]
+    stretches = np.array_split(rows, min(len(rows), most)) if len(rows) else []
+    return [stretch.mean(axis=0).tolist() for stretch in stretches]

@@ -9,8 +9,7 @@ from slicewise.analysis.study import Study, study
 from slicewise.families.request import new_request
 from slicewise.launch.supervisor import Job, supervise
 from slicewise.planning.measured import add_predictions
-from slicewise.report.formats import JOB_CONFIG, PAGE
-from slicewise.report.outputs import study_output
+from slicewise.report.outputs import JOB_CONFIG, PAGE, study_output
 from slicewise.report.terminal import Terminal, counted
 from slicewise.runs.folder import RunFolder
 from slicewise.runs.history import read_history

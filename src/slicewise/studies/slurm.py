@@ -5,8 +5,7 @@ import shlex
 import sys
 from collections.abc import Sequence
 
-from slicewise.report.formats import JOB_SCRIPT
-from slicewise.report.outputs import study_output
+from slicewise.report.outputs import JOB_SCRIPT, study_output
 from slicewise.runs.folder import RunFolder
 
 _FIND_FOLDER = r"""

@@ -6,12 +6,10 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from slicewise.analysis.sweep import read_sweep
+from slicewise.analysis.sweep import read_sweep, yardstick_for
 from slicewise.analysis.sweep_report import as_document
-from slicewise.analysis.unknown import Unknown
-from slicewise.analysis.yardstick import yardstick_for
-from slicewise.report.formats import PAGE
-from slicewise.report.outputs import study_output
+from slicewise.analysis.values import Unknown
+from slicewise.report.outputs import PAGE, study_output
 from slicewise.report.terminal import Terminal
 from slicewise.runs.trials import FINISHED, Trial, check_sweep, write_trials
 from slicewise.spec import limits

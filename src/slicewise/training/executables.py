@@ -14,8 +14,7 @@ from typing import Any
 import jax
 from jax.experimental.serialize_executable import deserialize_and_load, serialize
 
-from slicewise.report.formats import is_saved_step
-from slicewise.report.outputs import option_output
+from slicewise.report.outputs import is_saved_step, option_output
 from slicewise.spec.config_file import flatten
 from slicewise.spec.errors import InputError
 from slicewise.training.program import Program

@@ -1,11 +1,37 @@
-"""Positive numbers, from logs and from options."""
+"""Values from logs, tables and options: positive numbers, and what can't be known, with why."""
 
 from collections.abc import Mapping
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Literal, Self, TypeAlias, TypeVar
 
 from slicewise.spec.errors import InputError
 
 _EXAMPLES = {"--price": "v6e=2.70", "--peak": "gb200=2500"}
+
+
+@dataclass(frozen=True)
+class Unknown:
+    """Like NaN, it is the result of any product or ratio that it is in. Like None it is false,
+    so `price and price.usd` passes it on too."""
+
+    reason: str
+
+    def __bool__(self) -> Literal[False]:
+        return False
+
+    def __mul__(self, other: object) -> Self:
+        return self
+
+    __rmul__ = __truediv__ = __rtruediv__ = __mul__
+
+
+T = TypeVar("T")
+Maybe: TypeAlias = T | Unknown
+
+
+def either(first: Maybe[T], second: Maybe[T] | None) -> Maybe[T]:
+    """The first that is known, or else the first's reason."""
+    return first or second or first
 
 
 def positive(value: Any) -> float | None:
