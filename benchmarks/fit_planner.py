@@ -16,11 +16,10 @@ from scipy.optimize import brentq
 from scipy.sparse.csgraph import connected_components
 from scipy.special import expit, logit
 
-from slicewise.planning.check import check, summary
+from slicewise.planning.clusters import Market
 from slicewise.planning.compute import Compute
 from slicewise.planning.job import Workload
-from slicewise.planning.market import Market
-from slicewise.planning.published import read_runs
+from slicewise.planning.published import check, read_runs, summary
 from slicewise.planning.search import Search
 from slicewise.planning.step import BORROWED_FROM, Constants, Work, count_work, step_parts
 from slicewise.planning.traffic import Traffic

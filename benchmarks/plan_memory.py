@@ -18,8 +18,8 @@ from pathlib import Path
 
 from slicewise.cli.shared import read_config
 from slicewise.parallel.collectives import find_collectives
+from slicewise.planning.clusters import Market
 from slicewise.planning.job import job_for
-from slicewise.planning.market import Market
 from slicewise.planning.memory import count_memory
 from slicewise.planning.traffic import dcn_bytes
 

@@ -63,7 +63,7 @@ def plan(
     The keywords are the command's options, with `prices` by accelerator. `yaml` and `html` are
     files to write. A layout's `overrides` can be added to those given to `train`.
     """
-    from slicewise.planning.question import Question
+    from slicewise.planning.plan import Question
     from slicewise.planning.report import plan
 
     question = Question(

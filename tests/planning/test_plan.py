@@ -13,8 +13,8 @@ from typer.testing import CliRunner
 
 import slicewise
 from slicewise.cli.app import app
+from slicewise.planning.clusters import Market
 from slicewise.planning.job import job_for
-from slicewise.planning.market import Market
 from slicewise.planning.memory import count_memory, host_bytes
 from slicewise.planning.search import USABLE
 from slicewise.planning.step import predict

@@ -10,9 +10,8 @@ from support import ROOT
 from typer.testing import CliRunner
 
 from slicewise.cli.app import app
-from slicewise.planning.check import check
-from slicewise.planning.market import Market
-from slicewise.planning.published import read_runs
+from slicewise.planning.clusters import Market
+from slicewise.planning.published import check, read_runs
 from slicewise.planning.step import fitted
 
 PUBLISHED = ROOT / "benchmarks/published_runs.csv"

@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 from support import ROOT
 
 from slicewise.cli.shared import read_config
+from slicewise.planning.clusters import Market
 from slicewise.planning.compute import count_compute
 from slicewise.planning.job import job_for
-from slicewise.planning.market import Market
 from slicewise.planning.memory import count_memory
 from slicewise.planning.step import Constants, count_work, predict, step_parts
 from slicewise.planning.traffic import count_traffic, dcn_bytes

@@ -74,9 +74,8 @@ def plan(
       slicewise plan gpt3-175b --on v6e-256,v5p-1024 --slices 1,2,4 --yaml best.yaml
     """
     with command(as_json) as output:
-        from slicewise.planning.check_report import check_table
-        from slicewise.planning.question import Question
-        from slicewise.planning.report import plan
+        from slicewise.planning.plan import Question
+        from slicewise.planning.report import check_table, plan
 
         if maxtext:
             settings, on = for_planning(settings or [], output, on, slices)

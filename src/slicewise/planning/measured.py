@@ -8,9 +8,8 @@ from slicewise.analysis.report import analyze
 from slicewise.analysis.run_folder import read_run
 from slicewise.analysis.study import Study
 from slicewise.analysis.values import Unknown
-from slicewise.planning.clusters import Cluster, cpu_cluster
+from slicewise.planning.clusters import Cluster, Market, cpu_cluster
 from slicewise.planning.job import job_for
-from slicewise.planning.market import Market
 from slicewise.planning.step import step_seconds
 from slicewise.runs.folder import RunFolder
 from slicewise.spec.config import ComputeConfig

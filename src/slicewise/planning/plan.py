@@ -1,29 +1,35 @@
-"""A whole plan: the best layouts of every cluster, ranked."""
+"""A whole plan: from the user's options to the best layouts of every cluster, ranked."""
 
+import json
 import math
-from collections.abc import Callable
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from itertools import product
+from pathlib import Path
 from typing import Any
 
 import yaml
 
+from slicewise.analysis.sweep import critical_tokens
+from slicewise.analysis.values import positive
 from slicewise.data.corpus import with_vocabulary
 from slicewise.data.tokenizer import load_tokenizer
 from slicewise.families.resolve import resolve_config
-from slicewise.planning.clusters import Cluster
+from slicewise.planning.clusters import Cluster, Market
 from slicewise.planning.forecast import CHIP_HOURS_TO_FAILURE, Assumptions, Row, forecast
 from slicewise.planning.job import Workload
-from slicewise.planning.market import Market
 from slicewise.planning.measured import corrections
-from slicewise.planning.question import Question
 from slicewise.planning.search import Keys, Search, with_keys
-from slicewise.planning.verify import compile_layout
 from slicewise.spec import limits
 from slicewise.spec.cluster import tori
 from slicewise.spec.config import Config
 from slicewise.spec.config_file import flatten, given_keys, nested
-from slicewise.spec.errors import InputError
+from slicewise.spec.errors import InputError, RunError
+from slicewise.spec.hardware import precision_name
 from slicewise.spec.mesh import divisors
 from slicewise.spec.parameters import parameter_count
 
@@ -31,6 +37,62 @@ _TOKENS_A_DEVICE = 8192  # in a batch that is the planner's to choose
 _OTHER_BATCHES = (4, 2, 1 / 2, 1 / 4, 1 / 8, 1 / 16, 1 / 32, 1 / 64)  # times that
 _MORE_SLICES = (2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128)
 _VERIFIED = 3
+
+
+@dataclass
+class Question:
+    """Each field is the option of that name."""
+
+    on: Any  # this and the next two: one value, several, or text with commas
+    slices: Any = ()
+    precision: Any = ()
+    deadline: float | None = None
+    budget: float | None = None
+    critical_batch: Any = None
+    mtbf: float | None = None
+    prices: Mapping[str, Any] | None = None
+    hardware: Any = None
+    calibrate: Any = ()
+    top: int = 3
+    verify: bool = False
+
+    def __post_init__(self) -> None:
+        self.on, self.calibrate = _words(self.on), _each(self.calibrate)
+        if not self.on:
+            raise InputError("name a cluster, as in --on v6e-256, or a table with --check RUNS.csv")
+        for count in _words(self.slices):
+            if not limits.whole(count):
+                raise InputError(f"--slices {count} should be counts from 1 up, as in 1,2,4")
+            limits.check(limits.whole(count), limits.CHIPS, f"--slices {count}")
+        self.slices = [limits.whole(count) for count in _words(self.slices)]
+        self.precision = list(dict.fromkeys(map(precision_name, _words(self.precision))))
+        if others := set(self.precision) - {"bfloat16", "int8", "fp8"}:
+            raise InputError(f"--precision {min(others)} should be any of bf16, int8 and fp8")
+        limits.check(self.top, limits.PLANNED_LAYOUTS, f"--top {self.top}")
+        for name in ("deadline", "budget", "mtbf", "top"):
+            if (value := getattr(self, name)) is not None and not positive(value):
+                raise InputError(f"--{name} {value} should be a positive number below 1e18")
+        clusters = len(self.on) * max(len(self.slices), 1)
+        limits.check(clusters, limits.PLANNED_CLUSTERS, f"--on x --slices, {clusters:,} clusters,")
+
+    def critical_sequences(self, seq_len: int) -> float | None:
+        """A sweep's critical batch carries over in tokens."""
+        given = self.critical_batch
+        if given is None or positive(given):
+            return positive(given)
+        if not os.path.isdir(os.path.expanduser(str(given))):
+            raise InputError(
+                f"--critical-batch {given} should be a number of sequences, or a sweep's folder"
+            )
+        return critical_tokens(given) / seq_len
+
+
+def _each(given: Any) -> list[Any]:
+    return [given] if isinstance(given, str | int | os.PathLike) else list(given or ())
+
+
+def _words(given: Any) -> list[str]:
+    return [word for one in _each(given) for word in str(one).replace(",", " ").split()]
 
 
 @dataclass
@@ -171,3 +233,25 @@ def _rank(plan: Plan) -> None:
         scaling = pace(base) * base["chips"] / (pace(row) * row["chips"])
         row["convergence_scaling"] = scaling if known else None
     rows.sort(key=lambda row: (price(row) if deadline and row["within_limits"] else 0, pace(row)))
+
+
+def compile_layout(config: str, cluster: str, slices: int) -> dict[str, Any]:
+    """In a process of its own: the compiler's settings must be in place before JAX is imported."""
+    with tempfile.TemporaryDirectory() as folder:
+        (file := Path(folder, "plan.yaml")).write_text(config, "utf-8")
+        command = [sys.executable, "-m", "slicewise", "compile", str(file), "--on", cluster]
+        done = subprocess.run(
+            [*command, "--slices", str(slices), "--json"], capture_output=True, text=True
+        )
+    if done.returncode:
+        failure = InputError if done.returncode == 2 else RunError
+        raise failure(f"--verify: {done.stderr.rpartition('Error: ')[2].strip()[-2000:]}")
+    result = json.loads(done.stdout)
+    dcn = [one for one in result["collectives"] or () if one["network"] == "dcn"]
+    sent = sum(one["bytes"] * one["times_per_step"] for one in dcn)
+    known = result["collectives"] is not None
+    return {
+        "fits": result["fits"],
+        "hbm_gib": result["hbm_gib"],
+        "dcn_bytes": sent if known else None,
+    }

@@ -1,17 +1,20 @@
-"""A table of measured runs, by any trainer, as jobs to predict."""
+"""A table of measured runs, by any trainer, as jobs to predict, and the planner's error on it."""
 
 import math
 import os
 import re
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from slicewise.analysis.sheet import Form, read_sheet
 from slicewise.analysis.values import Unknown
-from slicewise.planning.clusters import Cluster
+from slicewise.planning.clusters import Cluster, Market
 from slicewise.planning.job import Job, Placement, Workload
-from slicewise.planning.market import Market
 from slicewise.planning.memory import saved_bytes
+from slicewise.planning.step import step_seconds
 from slicewise.spec import limits
 from slicewise.spec.config import Config
 from slicewise.spec.config_file import make_config
@@ -239,3 +242,40 @@ def _table(config: Config, extra: str) -> Table:
                 table.get(f"layers.{name}", like), shape=(layers, *shape)
             )
     return table
+
+
+def check(runs: Sequence[Run], fit: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    rows = []
+    for run in runs:
+        seconds = step_seconds(run.job, fit) if run.job else None
+        rows.append(
+            {
+                "id": run.id,
+                "group": run.group,
+                "predicted_step_seconds": seconds,
+                "step_seconds": run.seconds,
+                "error": seconds / run.seconds - 1 if seconds and run.seconds else None,
+                "notes": run.notes,
+            }
+        )
+    return summary(rows)
+
+
+def summary(rows: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    groups = [
+        {"group": group} | _errors([row for row in rows if row["group"] == group])
+        for group in dict.fromkeys(row["group"] for row in rows)
+    ]
+    return {"runs": rows, "groups": groups} | _errors(rows)
+
+
+def _errors(rows: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    errors = np.array([row["error"] for row in rows if row["error"] is not None])
+    measures = {
+        "median_error": lambda: np.median(abs(errors)),
+        "mean_error": lambda: abs(errors).mean(),
+        "p90_error": lambda: np.quantile(abs(errors), 0.9),
+        "bias": lambda: np.median(errors),
+    }
+    found = {name: float(value()) if len(errors) else None for name, value in measures.items()}
+    return {"compared": len(errors)} | found

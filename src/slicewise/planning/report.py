@@ -1,13 +1,14 @@
-"""A plan as a document."""
+"""The planner's reports: a plan, and its error on a table of measured runs."""
 
 import shlex
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from typing import Any
 
+from slicewise.planning.clusters import Market
 from slicewise.planning.forecast import DILOCO_ROUND, RESTART_SECONDS, Row
-from slicewise.planning.plan import Plan, make_plan, pace, price
-from slicewise.planning.question import Question
+from slicewise.planning.plan import Plan, Question, make_plan, pace, price
+from slicewise.planning.published import check, read_runs
 from slicewise.planning.step import fitted
 from slicewise.report.chart import COLOURS, GREY, Chart, Dot, axis, colour, log_axis, stacked_bars
 from slicewise.report.document import Document, Section
@@ -42,6 +43,16 @@ _AMONG_CLUSTERS: Columns = {
     "on_frontier": ("Frontier", lambda on: "*" if on else ""),
 }
 _PARTS = {"memory": "memory traffic", "ici": "ICI", "dcn": "DCN", "host": "offload"}
+
+_PREDICTIONS: Columns = {"id": ("Run", str), "predicted_step_seconds": ("Predicted s", figure)}
+_ERRORS: Columns = {
+    "group": ("Group", str),
+    "compared": ("Runs", str),
+    "median_error": ("Median", percent),
+    "mean_error": ("Mean", percent),
+    "p90_error": ("90th", percent),
+    "bias": ("Bias", "{:+.1%}".format),
+}
 
 
 def plan(
@@ -202,3 +213,40 @@ def _step_parts(rows: list[Row]) -> Chart:
         parts.append((name, own, dots))
     x, names = axis("Share of the step", tickformat=".0%"), [r["numbered_cluster"] for r in rows]
     return stacked_bars("Where a step's time goes", x, names, parts)
+
+
+def check_table(file: str, hardware: str | None, html: str | None) -> Document:
+    outputs = Outputs([file, hardware], html=(html, PAGE))
+    result = check(read_runs(file, Market(hardware)))
+    runs, left_out = result["runs"], fitted()["left_out"]
+    if result["compared"]:
+        groups = [group for group in result["groups"] if group["compared"] and group["group"]]
+        table = tabulate([*groups, result | {"group": "All"}], _ERRORS)
+        section = Section("Error in step time", [table], charts=lambda: _chart(runs))
+    else:
+        section = Section("Step time", [tabulate(runs, _PREDICTIONS)])
+    notes = [f"{run['id']}: {note}." for run in runs for note in run["notes"]]
+    caution = (
+        "Runs that the planner was fitted to flatter it. With each model left out of the fit, its "
+        f"error on those was {left_out['median_error']:.1%} at the median and "
+        f"{left_out['p90_error']:.1%} at the 90th percentile."
+    )
+    sections = [section, Section("Notes", lines=notes)]
+    document = Document("Predicted against measured", result, sections, [caution])
+    outputs.write(html=document.page)
+    return document
+
+
+def _chart(runs: list[dict[str, Any]]) -> Iterator[Chart]:
+    groups: dict[str, list[Dot]] = {}
+    for run in (run for run in runs if run["error"] is not None):
+        hover = f"{run['id']}: {run['error']:+.1%}"
+        dot = Dot(run["step_seconds"], run["predicted_step_seconds"], hover)
+        groups.setdefault(run["group"] or "runs", []).append(dot)
+    x, y = (log_axis(title, tickformat="~g") for title in ("Measured", "Predicted"))
+    chart = Chart("Seconds a step", x, y)
+    times = sorted(dot.x for dots in groups.values() for dot in dots)
+    chart.guide("exact", times, times)
+    for index, (group, dots) in enumerate(groups.items()):
+        chart.add(group, colour(index), dots, mode="markers")
+    yield chart
