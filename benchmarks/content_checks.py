@@ -23,7 +23,7 @@ def timed_start(words):
 
     restart_with_huge_pages()
     import slicewise
-    from slicewise.data import checksums, store
+    from slicewise.data import store
     from slicewise.inference import loading
     from slicewise.training import base, log
 
@@ -45,8 +45,7 @@ def timed_start(words):
         clock(module, "identity", "model")
     for name in ("trusted", "verify"):
         clock(store.TokenStore, name, "corpus")
-    for module in (checksums, store):
-        clock(module, "block_checksums", "corpus")
+    clock(store, "block_checksums", "corpus")
     write = log.StepLog.write
 
     def written(self, row):

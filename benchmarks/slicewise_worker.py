@@ -15,7 +15,7 @@ def main() -> None:
     from slicewise.data.datasets import TrainSet
     from slicewise.data.order import Mixture
     from slicewise.data.packing import Span
-    from slicewise.data.synthetic import Synthetic
+    from slicewise.data.store import Synthetic
     from slicewise.parallel.devices import start_devices
     from slicewise.parallel.mesh import batch_reader
     from slicewise.spec.config_file import load_config

@@ -10,7 +10,7 @@ from support import span_of
 from slicewise.data.datasets import EvalSet, TrainSet
 from slicewise.data.order import Mixture, scramble, shuffled
 from slicewise.data.packing import Span
-from slicewise.data.synthetic import Synthetic
+from slicewise.data.store import Synthetic
 
 lengths = st.lists(st.integers(1, 30), min_size=1, max_size=12)
 

@@ -6,14 +6,11 @@ import numpy as np
 
 from slicewise.data.chat import with_template
 from slicewise.data.datasets import EvalSet, TrainSet
-from slicewise.data.examples import Examples
 from slicewise.data.order import Mixture
-from slicewise.data.overlap import kept_apart
-from slicewise.data.packing import Span
+from slicewise.data.packing import Examples, Span
 from slicewise.data.prepare import Preparation, Progress
-from slicewise.data.sources import Part, find_parts
-from slicewise.data.store import TokenStore
-from slicewise.data.synthetic import Synthetic
+from slicewise.data.sources import Part, find_parts, kept_apart
+from slicewise.data.store import Synthetic, TokenStore
 from slicewise.data.tokenizer import Tokenizer, load_tokenizer
 from slicewise.spec.config import Config, DataConfig
 from slicewise.spec.errors import InputError

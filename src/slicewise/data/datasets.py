@@ -7,9 +7,8 @@ from functools import cached_property
 import numpy as np
 
 from slicewise.data.batch import Batch
-from slicewise.data.examples import Examples
 from slicewise.data.order import Mixture, key_of, shuffled
-from slicewise.data.packing import Span, Window, pack
+from slicewise.data.packing import Examples, Span, Window, pack
 from slicewise.data.prefetch import Result, prefetch
 from slicewise.data.store import TokenStore
 from slicewise.data.tokenizer import Tokenizer

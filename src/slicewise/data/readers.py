@@ -1,23 +1,77 @@
-"""A data file as a stream of rows, or of text. Any error names the place that was being read."""
+"""A data file, in any format, as a stream of rows or of text. An error names its place."""
 
+import bz2
+import io
 import json
+import lzma
+import os
+import re
+import shutil
+import tempfile
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
-from typing import Any, BinaryIO
+from contextlib import closing, contextmanager
+from functools import cache
+from typing import IO, Any, BinaryIO
 
 import pyarrow as pa
 
-from slicewise.data.formats import check_expansion, identify
-from slicewise.data.records import array_records, example_fields
 from slicewise.files.places import Place
 from slicewise.files.tfrecord import tf_records
 from slicewise.spec import limits
-from slicewise.spec.errors import InputError
+from slicewise.spec.errors import InputError, import_extra
 
 Row = dict[str, Any]
 _Choose = Callable[[list[str]], list[str]]  # the columns to read, from those of a table
 _UNITS = {"text": "line", "jsonl": "line", "tfrecord": "record", "arrayrecord": "record"}
 _CHUNK = 2**16
+
+_PACKED = r"\.(?:gz|zstd?|xz|bz2)"
+# The format is the last suffix, but for compression and a shard's or a copy's number.
+_NAMES = {
+    kind: re.compile(rf"\.({suffixes})(-\d+(-of-\d+)?| \(\d+\))?({_PACKED})?$", re.I)
+    for kind, suffixes in {
+        "parquet": "parquet|pq",
+        "arrow": "arrow",
+        "tfrecord": "tfrecords?|tfrec",
+        "arrayrecord": "array_?records?",
+        "jsonl": "jsonl|jsonlines|ndjson|json|jl",
+        "text": "txt|text|md|markdown|rst",
+    }.items()
+}
+_OTHER_FORMATS = re.compile(
+    r"\.(csv|tsv|xlsx?|docx?|rtf|pdf|epub|warc|avro|orc|zip|tar|tgz|7z|rar|lz4|lzma|br|snappy"
+    rf"|npy|bin)({_PACKED})?$",
+    re.I,
+)
+# Compression is told by a file's first bytes: browsers unpack downloads and keep their names.
+_COMPRESSION = {
+    b"\x1f\x8b": "gzip",
+    b"\x28\xb5\x2f\xfd": "zstd",
+    b"P*M\x18": "zstd",
+    b"\xfd7zXZ\x00": "xz",
+    **{b"BZh%d1AY&SY" % level: "bz2" for level in range(1, 10)},
+}
+_MAGIC = {b"PAR1\x15": "parquet", bytes.fromhex("83af70d10d884a3f"): "arrayrecord"}
+# A record's length takes 8 bytes and its checksum 4, and a tf.Example starts with \n.
+_TFRECORD = re.compile(rb".{4}\0{4}.{4}\n", re.S)
+
+# The fields of tensorflow/core/example/{example,feature}.proto that can hold text.
+_SCHEMA = """
+name: "example"
+message_type { name: "Example" field { name: "features" number: 1 type_name: "Features" } }
+message_type {
+  name: "Features" field { name: "entries" number: 1 type_name: "Entry" label: LABEL_REPEATED }
+}
+message_type {
+  name: "Entry"
+  field { name: "key" number: 1 type: TYPE_STRING }
+  field { name: "feature" number: 2 type_name: "Feature" }
+}
+message_type { name: "Feature" field { name: "texts" number: 1 type_name: "Texts" } }
+message_type {
+  name: "Texts" field { name: "values" number: 1 type: TYPE_BYTES label: LABEL_REPEATED }
+}
+"""
 
 
 @contextmanager
@@ -183,3 +237,121 @@ def _require(fields: list[str], present: Collection[str]) -> None:
                 remedy = "set data.prompt_field and data.field to two of them"
             names = ", ".join(map(repr, present)) or "none"
             raise InputError(f"there is no field {field!r}, only {names}; {remedy}")
+
+
+def named_format(name: str) -> str | None:
+    return next((kind for kind, pattern in _NAMES.items() if pattern.search(name)), None)
+
+
+def is_packed(name: str) -> bool:
+    return bool(re.search(f"{_PACKED}$", name, re.I))
+
+
+def unread_format(name: str) -> str | None:
+    """The suffix, of a file that may hold data in a format that there is no reader for."""
+    return other[1].lower() if (other := _OTHER_FORMATS.search(name)) else None
+
+
+def identify(file: BinaryIO, name: str) -> tuple[str, Any]:
+    """The format, and a stream of the contents: of characters for text and JSON, else of bytes."""
+    if other := unread_format(name):
+        raise InputError(
+            f"a .{other} file is not read; unpack or convert it to text, JSON Lines or Parquet"
+        )
+    start = file.read(64)
+    file.seek(0)
+    if start.startswith(b"version https://git-lfs"):
+        raise InputError("only a Git LFS pointer; fetch the file with: git lfs pull")
+    kind, compression = _marked(start, _MAGIC) or named_format(name), _marked(start, _COMPRESSION)
+    if kind in ("parquet", "arrow", "arrayrecord"):
+        if compression:
+            raise InputError("this format can't be read while compressed as a whole; unpack it")
+        return kind, file
+    raw: Any = _Unpacked(file, compression) if compression else file
+    stream = io.BufferedReader(raw)
+    head = stream.peek(256)[:256]
+    if kind == "tfrecord" or (kind is None and _TFRECORD.match(head)):
+        return "tfrecord", stream
+    # Line ends become \n and a byte order mark goes. Bad bytes stay, to be named with their line.
+    text = io.TextIOWrapper(stream, json.detect_encoding(head), "surrogateescape")
+    opening = "".join(head.decode(text.encoding, "ignore").split())
+    # `shard-00.gz` names no format, and Notepad saves `a.jsonl` as `a.jsonl.txt`.
+    unclear = kind is None or ".json" in name.lower()
+    if kind == "jsonl" or (unclear and opening.startswith(('{"', '[{"'))):
+        return "json" if opening.startswith("[") else "jsonl", text
+    return "text", text
+
+
+def check_expansion(unpacked: int, packed: int) -> None:
+    if unpacked > max(limits.FREE_EXPANSION, limits.EXPANSION * packed):
+        raise InputError(
+            f"the file expands past the limit of {limits.EXPANSION} times its size; "
+            "if that is as it should be, save its text uncompressed"
+        )
+
+
+def _marked(start: bytes, marks: dict[bytes, str]) -> str | None:
+    return next((name for mark, name in marks.items() if start.startswith(mark)), None)
+
+
+class _Unpacked(io.RawIOBase):
+    def __init__(self, file: BinaryIO, compression: str) -> None:
+        self._file, self._size = file, 0
+        unpack: Any = {"xz": lzma.LZMAFile, "bz2": bz2.BZ2File}.get(compression)
+        self._stream = unpack(file) if unpack else pa.CompressedInputStream(file, compression)
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        try:
+            size: int = self._stream.readinto(buffer)
+        except (EOFError, lzma.LZMAError) as error:
+            raise OSError(str(error)) from None
+        self._size += size
+        check_expansion(self._size, self._file.tell())
+        return size
+
+
+def array_records(file: IO[bytes]) -> Iterator[bytes]:
+    name = "array_record.python.array_record_module"
+    library = import_extra(name, "arrayrecord", "reading ArrayRecord files")
+    with tempfile.NamedTemporaryFile() as copy:
+        # The library takes only a path, which a file in a bucket lacks.
+        if not (local := os.path.isfile(path := str(getattr(file, "name", "")))):
+            shutil.copyfileobj(file, copy)
+            copy.flush()
+        try:
+            with closing(library.ArrayRecordReader(path if local else copy.name)) as reader:
+                size, count, unpacked = file.seek(0, 2), reader.num_records(), 0
+                for index in range(count):
+                    record = reader.read()
+                    unpacked += len(record)
+                    # The file's position tells the caller how far along this is.
+                    check_expansion(unpacked, file.seek(size * (index + 1) // count))
+                    yield record
+        except (RuntimeError, IndexError) as error:
+            raise OSError(str(error).partition(";")[0]) from None
+
+
+def example_fields(record: bytes) -> dict[str, Any]:
+    """A feature of one string is that string, and any other is a list."""
+    from google.protobuf.message import DecodeError
+
+    if len(record) > limits.DOCUMENT:
+        raise OverflowError
+    try:
+        entries = _example().FromString(record).features.entries
+    except DecodeError:
+        raise OSError("it is not a tf.Example") from None
+    found = {entry.key: list(entry.feature.texts.values) for entry in entries}
+    return {key: values[0] if len(values) == 1 else values for key, values in found.items()}
+
+
+@cache
+def _example() -> Any:
+    from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, text_format
+
+    pool = descriptor_pool.DescriptorPool()
+    pool.Add(text_format.Parse(_SCHEMA, descriptor_pb2.FileDescriptorProto()))
+    return message_factory.GetMessageClass(pool.FindMessageTypeByName("Example"))

@@ -1,17 +1,18 @@
-"""From what `data.train` says to the files that it means."""
+"""From what `data.train` and `data.eval` say to the files that each means, with none in both."""
 
 import difflib
+import filecmp
 import glob
 import os
 import re
 import sysconfig
+from collections import defaultdict
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from slicewise.data.formats import is_packed, named_format, unread_format
-from slicewise.data.hub_data import data_set_files, is_data_set, with_split
-from slicewise.data.splits import one_split
+from slicewise.data.readers import is_packed, named_format, unread_format
+from slicewise.data.splits import data_set_files, is_data_set, one_split, with_split
 from slicewise.files.bucket import BucketPath
 from slicewise.files.places import Place, files_in, in_bucket, is_file, locate
 from slicewise.spec.config import Source, names_in
@@ -203,3 +204,60 @@ def _stdlib() -> list[Place]:
         sources = [n for n in names if n.endswith(".py") and not _NOT_PROSE.fullmatch(n)]
         files += [Path(folder, name) for name in sources]
     return sorted(file for file in files if file.stat().st_size)
+
+
+def kept_apart(trained: list[Part], evaluated: list[Part]) -> list[Part]:
+    """The training parts, with no file of `data.eval` and no copy of one.
+
+    Where both keys name just the same files, or copies, the user has asked for the loss on those.
+    """
+    if not evaluated:
+        _refuse_shared_files(trained)
+        return trained
+    if _real_files(trained) == (theirs := _real_files(evaluated)):
+        return trained
+    by_size = defaultdict(list)
+    for file in theirs:
+        by_size[file.stat().st_size].append(file)
+    twins = {
+        file: {one for one in by_size[file.stat().st_size] if _same(file, one)}
+        for part in trained
+        for file in part.files
+    }
+    if all(twins.values()) and set().union(*twins.values()) == theirs:
+        return trained
+
+    def without(part: Part) -> Part:
+        held = [file for file in part.files if twins[file]]
+        if held and len(held) == len(part.files):
+            raise InputError(
+                f"all of {part.name} in data.train is in data.eval too, and would not be held out; "
+                "take it out of one of them"
+            )
+        files = tuple(file for file in part.files if file not in held)
+        return replace(part, files=files, skipped=(*part.skipped, *held))
+
+    return [without(part) for part in trained]
+
+
+def _refuse_shared_files(parts: list[Part]) -> None:
+    """Each part holds out a share of its own, which the other would train on."""
+    owners: dict[Place, Part] = {}
+    for part in parts if parts[1:] else ():
+        for file in part.files:
+            if (other := owners.setdefault(file.resolve(), part)) is not part:
+                raise InputError(
+                    f"{file} is in both {other.name} and {part.name} of data.train, so one would "
+                    "train on what the other holds out; give it to one of them, or set data.eval"
+                )
+
+
+def _real_files(parts: list[Part]) -> set[Place]:
+    return {file.resolve() for part in parts for file in part.files}
+
+
+def _same(first: Place, second: Place) -> bool:
+    if isinstance(first, Path) and isinstance(second, Path):
+        return first.samefile(second) or filecmp.cmp(first, second, shallow=False)
+    in_buckets = isinstance(first, BucketPath) and isinstance(second, BucketPath)
+    return in_buckets and first.stat() == second.stat()

@@ -1,11 +1,16 @@
-"""What the names of files and folders say of the split that they belong to."""
+"""The files of a data set's split: by its Hugging Face card, or by what their names say."""
 
+import glob
 import os
 import re
 from collections import defaultdict
+from pathlib import Path
+from typing import Any
 
-from slicewise.data.formats import named_format
+from slicewise.data.hub import download, pinned
+from slicewise.data.readers import named_format
 from slicewise.files.places import Place
+from slicewise.spec.errors import InputError
 
 WORDS = {
     "train": "train|training",
@@ -18,6 +23,8 @@ _WORD = re.compile(
 _WHOLE_NAME = re.compile(r"(validation|valid|val|test|eval)([-_.]?\d+(-of-\d+)?)?(\.\w+)+")
 _SHARD = re.compile(r"[-._ ]*(\d+(-of-\d+)?(-[\da-f]{8,})?)?")
 _PROSE = re.compile(r"\.(md|markdown|rst)\b")
+
+_ON_HUB = re.compile(r"hf://(?:datasets/)?([\w.-]+/[\w.-]+(?:@[\w.-]+)?)(?:/(.*)|:(.*))?")
 
 
 def split_named(name: str) -> str | None:
@@ -69,3 +76,101 @@ def _splits(entries: dict[tuple[str, ...], bool]) -> dict[tuple[str, ...], str]:
         if "train" in group.values() and len(set(group.values())) > 1:
             found |= group
     return found
+
+
+def with_split(name: str, evaluated: bool) -> str:
+    """A clone whose card lists splits stands for one of them, and any other name for itself."""
+    card = Path(os.path.expanduser(name), "README.md")
+    if ":" in name or not os.path.isfile(card) or not (splits := _listed(card, name, "")):
+        return name
+    held = [one for kind in ("validation", "test") for one in splits if split_named(one) == kind]
+    return f"{name}:{held[0] if evaluated and held else 'train'}"
+
+
+def pinned_data_set(name: str) -> str:
+    """With the commit, if it is on the hub, so that it means the same files on any day."""
+    if not (remote := _ON_HUB.fullmatch(name)):
+        return name
+    return (
+        name[: remote.start(1)]
+        + pinned(remote[1], ["README.md"], "dataset")
+        + name[remote.end(1) :]
+    )
+
+
+def is_data_set(name: str) -> bool:
+    folder, colon, _ = os.path.expanduser(name).partition(":")
+    saved = os.path.isfile(os.path.join(folder, "dataset_dict.json"))
+    chosen = bool(colon) and os.path.isdir(folder) and not os.path.exists(name)
+    return name.startswith("hf://") or saved or chosen
+
+
+def data_set_files(name: str) -> list[Path]:
+    """`hf://datasets/ORG/NAME` or a folder, and then `:SPLIT` or `:SUBSET:SPLIT`, or a pattern."""
+    if remote := _ON_HUB.fullmatch(name):
+        place, pattern, choice = remote.groups()
+    elif name.startswith("hf://"):
+        raise InputError(
+            f"{name} should be hf://datasets/ORG/NAME, with :SPLIT or /PATTERN after it"
+        )
+    else:
+        (place, _, choice), pattern = os.path.expanduser(name).partition(":"), None
+
+    def fetch(patterns: list[str]) -> dict[str, Path]:
+        wanted = [one.replace("**/", "*") for one in patterns]
+        folder = download(place, wanted, progress=True, kind="dataset") if remote else place
+        found = (glob.glob(one, root_dir=folder, recursive=True) for one in patterns)
+        return {file: Path(folder, file) for files in found for file in files}
+
+    subset, _, split = (choice or "train").rpartition(":")
+    if not re.fullmatch(r"\w+", split):
+        raise InputError(f"{name}: a split is taken whole; give its name, such as train")
+    if pattern:
+        files = fetch([pattern, f"{pattern}/**"])
+    elif splits := _listed(fetch(["README.md"]).get("README.md"), name, subset):
+        if split not in splits:
+            raise InputError(f"{name} has no split {split}; use one of {', '.join(splits)}")
+        files = fetch(splits[split])
+    else:
+        inside, words = f"{subset}/" * bool(subset), WORDS.get(split, split)
+        named = [f"{inside}**/*{one}*{below}" for one in words.split("|") for below in ("", "/**")]
+        own = re.compile(rf"(^|[-._ /\d])({words})[-._ /\d]")
+        files = {key: file for key, file in fetch(named).items() if own.search(key)}
+        files = files or (fetch([f"{inside}**"]) if split == "train" else {})
+    return sorted(file for file in files.values() if file.is_file())
+
+
+def _listed(card: Path | None, name: str, subset: str) -> dict[str, list[str]]:
+    """Each split's patterns, from the `configs` at the top of its README."""
+    from huggingface_hub import metadata_load
+
+    def paths(value: Any) -> list[Any]:
+        return value if isinstance(value, list) else [value]
+
+    try:
+        has_list = card and b"config_name" in card.read_bytes()  # any folder may have a README
+        configs = (metadata_load(card) or {}).get("configs") if card and has_list else None
+        if not (subsets := {one["config_name"]: one for one in configs or ()}):
+            return {}
+        usual = [n for n, one in subsets.items() if one.get("default") or n == "default"]
+        chosen = subsets.get(subset or (usual or [*subsets] * (len(subsets) == 1) or [""])[0])
+        if not chosen:
+            raise InputError(
+                f"{name} should name a subset, as in NAME:SUBSET:SPLIT; it has "
+                + ", ".join([*map(str, subsets)][:20])
+            )
+        entries = paths(chosen.get("data_files") or "**")
+        splits = {one["split"]: one["path"] for one in entries if isinstance(one, dict)}
+        patterns = {
+            str(split): [os.path.join(chosen.get("data_dir", ""), one) for one in paths(own)]
+            for split, own in (splits or {"train": entries}).items()
+        }
+        # The card is someone else's, and may not choose among this machine's other files.
+        return {
+            split: [one for one in own if not os.path.isabs(one) and ".." not in Path(one).parts]
+            for split, own in patterns.items()
+        }
+    except InputError:
+        raise
+    except Exception as error:  # a card can hold anything
+        raise InputError(f"{name}: its README.md is damaged ({error}); give a pattern") from None

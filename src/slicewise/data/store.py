@@ -3,26 +3,58 @@
 import hashlib
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
+import google_crc32c
 import numpy as np
 
-from slicewise.data.checksums import CheckedArray, block_checksums, block_count
+from slicewise.data.order import scramble
 from slicewise.files.bucket import BucketPath
 from slicewise.files.places import Place, fetched, files_in, sync, write_whole
 from slicewise.spec.cache import cache_root
 from slicewise.spec.errors import InputError, RunError
+
+BLOCK = 2**13  # bytes
 
 VERSION = 1
 SHARD_TOKENS = 2**27
 MANIFEST = "manifest.json"
 COPIED_BYTES = 2**33  # of a store in a bucket; a larger one is read a row at a time
 _CHUNK_BYTES = 2**24
+
+
+def block_count(size: int) -> int:
+    return -(-size // BLOCK)
+
+
+def block_checksums(content: bytes) -> list[int]:
+    return [google_crc32c.value(content[at : at + BLOCK]) for at in range(0, len(content), BLOCK)]
+
+
+@dataclass(frozen=True)
+class CheckedArray:
+    """A stored array with a CRC-32C for each block, so that only what is read is checked."""
+
+    read: Callable[[int, int], bytes]  # a range of the file's bytes
+    dtype: str
+    size: int  # in bytes
+    checksums: np.ndarray
+    on_damage: Callable[[], Exception]
+
+    def __getitem__(self, part: slice) -> np.ndarray:
+        width = np.dtype(self.dtype).itemsize
+        start, stop, _ = part.indices(self.size // width)
+        first, last = start * width // BLOCK, block_count(stop * width)
+        content = self.read(first * BLOCK, min(last * BLOCK, self.size)) if last > first else b""
+        if block_checksums(content) != self.checksums[first:last].tolist():
+            raise self.on_damage()
+        skipped = first * BLOCK // width
+        return np.frombuffer(content, self.dtype)[start - skipped : stop - skipped]
 
 
 class Tokens(NamedTuple):
@@ -269,3 +301,16 @@ def _checksums_name(index: int) -> str:
 
 def _names(index: int) -> tuple[str, str, str]:
     return f"tokens-{index:05}.bin", f"starts-{index:05}.bin", f"trained-{index:05}.bin"
+
+
+class Synthetic:
+    """Uniformly random tokens, to measure speed. Reads like a store of one endless document."""
+
+    tokens = 2**50
+
+    def __init__(self, vocab_size: int) -> None:
+        self.vocab_size, self.fingerprint = vocab_size, f"synthetic-{vocab_size}"
+
+    def read(self, start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
+        tokens = scramble(np.arange(start, stop, dtype=np.uint64)) % self.vocab_size
+        return tokens.astype(np.int32), np.zeros(stop - start, bool)

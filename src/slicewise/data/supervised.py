@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from slicewise.data import columns
-from slicewise.data.chat import as_messages, parsed
+from slicewise.data import chat
 from slicewise.data.chat_encoder import ChatEncoder
 from slicewise.data.documents import unmarked
 from slicewise.data.readers import DataFile, Row, open_data
@@ -37,7 +36,7 @@ def holds_chats(path: Place, field: str) -> bool:
         rows = () if file.format == "text" else file.rows([field])
         value = next((row[field] for row in rows if row[field]), None)
     if isinstance(value, str | bytes) and field != "text":  # a chat may be stored as JSON text
-        value = parsed(value if isinstance(value, str) else value.decode(errors="replace"))
+        value = chat.parsed(value if isinstance(value, str) else value.decode(errors="replace"))
         first = value[0] if isinstance(value, list) and value else None
         return isinstance(first, dict) and bool(first.keys() & {"role", "from"})
     return isinstance(value, list) and isinstance(value[0], dict)
@@ -51,7 +50,7 @@ class Supervised:
         self._has_template = bool(self._tokenizer.chat_template)
 
     def read(self, file: DataFile) -> Iterator[Rendered]:
-        for row in file.rows(self._fields, columns.COLUMNS):
+        for row in file.rows(self._fields, chat.COLUMNS):
             for example in self._examples(row):
                 example.text.encode()  # fails here, where its row is known
                 yield example
@@ -79,22 +78,24 @@ class Supervised:
         prompt, answer = (v.decode() if isinstance(v, bytes) else v for v in (prompt, answer))
         if answer in (None, "", []):
             return []
-        others = columns.other_columns(row, self._fields)
-        if not columns.is_wanted(others):
+        others = chat.other_columns(row, self._fields)
+        if not chat.is_wanted(others):
             return []
         for name, value in ((prompt_field, prompt), (self._data.field, answer)):
             if prompt_field and not isinstance(value, str | list):
                 raise InputError(f"{name!r} is {value!r:.40}; make it text or a list of messages")
         question = None
         if isinstance(prompt, str):
-            question = columns.whole_prompt(prompt, prompt_field, others)
+            question = chat.whole_prompt(prompt, prompt_field, others)
             prompt = [{"role": "user", "content": question}]
         reply = answer
         if isinstance(answer, str):
-            reply = [{"role": "assistant", "content": answer}] if prompt_field else parsed(answer)
-        before, after = as_messages(prompt), as_messages(reply)
-        opening = columns.opening(before + after, others)
-        variables = columns.template_variables(others)
+            reply = (
+                [{"role": "assistant", "content": answer}] if prompt_field else chat.parsed(answer)
+            )
+        before, after = chat.as_messages(prompt), chat.as_messages(reply)
+        opening = chat.opening(before + after, others)
+        variables = chat.template_variables(others)
         only_texts = isinstance(answer, str) and not opening and not variables
         if question is not None and only_texts and not self._has_template:
             return [self._joined(question, answer)]

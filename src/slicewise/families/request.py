@@ -10,8 +10,8 @@ from typing import Any
 from slicewise.data.corpus import Corpus, length_for, tokenizer_for, with_vocabulary
 from slicewise.data.datasets import EvalSet
 from slicewise.data.hub import unpinned
-from slicewise.data.hub_data import pinned_data_set
 from slicewise.data.sources import absolute, renamed
+from slicewise.data.splits import pinned_data_set
 from slicewise.data.tokenizer import TEMPLATE, Tokenizer
 from slicewise.families.resolve import base_defaults, config_on, open_base, read_settings
 from slicewise.families.source import Source, Trained, adapted_step

@@ -6,8 +6,8 @@ from typing import Any
 
 from slicewise.data.corpus import Corpus
 from slicewise.data.datasets import EvalSet, TrainSet
-from slicewise.data.examples import Examples
-from slicewise.data.synthetic import Synthetic
+from slicewise.data.packing import Examples
+from slicewise.data.store import Synthetic
 from slicewise.report.terminal import Terminal, amount, counted
 from slicewise.runs.goodput import on_goodput
 from slicewise.spec.config import Config, DataConfig
