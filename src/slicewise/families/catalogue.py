@@ -15,8 +15,8 @@ from slicewise.families import (
     qwen3,
     qwen3_moe,
 )
+from slicewise.families.common import write_scaling
 from slicewise.families.family import Family, Json
-from slicewise.families.rope import write_scaling
 from slicewise.spec.config_file import flatten, make_config
 from slicewise.spec.errors import InputError
 from slicewise.spec.model import ModelConfig

@@ -2,7 +2,6 @@
 
 from slicewise.families import common, gemma2
 from slicewise.families.family import Family, Json
-from slicewise.families.rope import read_scaling, write_scaling
 from slicewise.spec.model import ModelConfig
 
 _DEFAULTS = gemma2.DEFAULTS | {
@@ -23,13 +22,13 @@ def _read(config: Json) -> Json:
         "qk_norm": "head",
         "attention_softcap": 0,  # the config has the field, and the model never applies it
         "local_rope_theta": local.get("rope_theta") or config["rope_local_base_freq"],
-        "local_rope_scaling": read_scaling(local, config),
+        "local_rope_scaling": common.read_scaling(local, config),
     }
 
 
 def _write(model: ModelConfig) -> Json:
     config, (theta, scaling) = gemma2.write(model), model.rope(local=True)
-    local = write_scaling(scaling) | {"rope_theta": theta}
+    local = common.write_scaling(scaling) | {"rope_theta": theta}
     return config | {
         "rope_parameters": {
             "full_attention": config["rope_parameters"],

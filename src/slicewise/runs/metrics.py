@@ -1,4 +1,4 @@
-"""`metrics.jsonl`, with each step once, and the same figures for TensorBoard."""
+"""`metrics.jsonl`, with each step once, and the same for TensorBoard and Weights & Biases."""
 
 import json
 import math
@@ -12,7 +12,7 @@ from typing import Any
 from slicewise.files.places import writing
 from slicewise.files.tfrecord import as_record
 from slicewise.runs.folder import RunFolder
-from slicewise.runs.tracker import open_tracker
+from slicewise.spec.errors import RunError, import_extra
 
 Row = dict[str, Any]
 
@@ -99,3 +99,32 @@ def _end_of(path: Path, step: int) -> int:
                 pass  # what a crash left of a row
             end = start
         return end
+
+
+def import_wandb() -> Any:
+    return import_extra("wandb", "wandb", "run.wandb")
+
+
+def open_tracker(folder: RunFolder) -> Any:
+    """A run keeps its id, and so its page, over resumes. W&B's own variables set all else."""
+    if not (config := folder.config()).run.wandb:
+        return None
+    wandb, (entity, _, project) = import_wandb(), config.run.wandb.rpartition("/")
+    try:
+        run = wandb.init(
+            entity=entity or None,
+            project=project,
+            id=folder.info()["id"],
+            resume="allow",
+            name=os.getenv("WANDB_NAME") or folder.path.name,
+            dir=os.getenv("WANDB_DIR") or folder.metrics.parent,
+            config=config.model_dump(mode="json"),
+            settings={"console": "off", "quiet": True},
+        )
+    except wandb.Error as error:
+        raise RunError(
+            f"run.wandb={config.run.wandb}: {error}; run wandb login, or set WANDB_MODE=offline"
+        ) from None
+    # W&B's own count can't go back, as ours does after a failure.
+    run.define_metric("*", step_metric="step")
+    return run

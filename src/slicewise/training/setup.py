@@ -31,7 +31,7 @@ from slicewise.parallel.hosts import require_agreement, together
 from slicewise.report.terminal import Terminal, counted
 from slicewise.runs import resume
 from slicewise.runs.folder import RunFolder
-from slicewise.runs.tracker import import_wandb
+from slicewise.runs.metrics import import_wandb
 from slicewise.spec.config import Config
 from slicewise.spec.errors import InputError
 from slicewise.spec.hardware import usable_cores
