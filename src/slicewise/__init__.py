@@ -26,7 +26,7 @@ def train(
     """Train, or resume `run.dir`, and return what `slicewise train --json` prints.
 
     `config` is a YAML file or a mapping. `overrides` is a list of `section.key=value`, or a
-    mapping. `devices` simulates so many on the CPU. After Ctrl-C or SIGTERM the run saves, and
+    mapping. `devices` simulates N devices on the CPU. After Ctrl-C or SIGTERM the run saves, and
     then raises KeyboardInterrupt.
     """
     began = time.time()

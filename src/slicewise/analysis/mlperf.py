@@ -109,7 +109,8 @@ class Log:
         points = self.counted[counter]
         length = positive(self.facts.get("max_sequence_length", self.facts.get("sequence_length")))
         batch = positive(self.facts.get("global_batch_size"))
-        unit, scale = "samples" if counter == "samples_count" else "epochs", 1.0
+        unit = "samples" if counter == "samples_count" else "epochs"
+        scale = 1.0
         if counter == "tokens_count" or (benchmark, counter) == ("gpt3", "epoch_num"):
             unit = "tokens"
         elif length and benchmark not in PADDED:
@@ -163,7 +164,7 @@ def read_log(path: Path) -> Log:
 
 
 def steady_rate(evaluations: list[Evaluation]) -> Maybe[float]:
-    """The median rate between evaluations, which leaves out the slow first stretch."""
+    """The median rate between evaluations, which leaves out the slow first interval."""
     rates = [
         (after.progress - before.progress) / (after.seconds - before.seconds)
         for before, after in pairwise(evaluations)

@@ -189,7 +189,7 @@ def caveats(study: Study) -> list[str]:
 
 
 def _any_of(words: list[str]) -> str:
-    return f"{', '.join(words[:-1])} or {words[-1]}" if words[1:] else words[0]
+    return f"{', '.join(words[:-1])} or {words[-1]}" if len(words) > 1 else words[0]
 
 
 def findings(study: Study) -> list[str]:
@@ -227,7 +227,8 @@ def _on_scaling(title: str, rows: list[Row]) -> str:
     end = others[-1] if others[-1]["chips"] >= base["chips"] else others[0]
     throughput, convergence = end["throughput_scaling"], end["convergence_scaling"]
     span, claims = f"from {base['chips']:,} to {counted(end['chips'], 'chip')}", []
-    if twins := end["chips"] == base["chips"]:
+    twins = end["chips"] == base["chips"]
+    if twins:
         span = f"from {base['name']} to {end['name']}, on the same number of chips"
         convergence = (
             end["throughput_part"] and end["throughput_part"] * end["sample_efficiency_part"]

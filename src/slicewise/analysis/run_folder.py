@@ -49,7 +49,7 @@ def _system(folder: RunFolder, target: float | None) -> System:
         chips=hardware["chips"],
         slices=hardware["slices"],
         global_batch=config.data.batch_size,
-        is_ramped=bool(config.data.ramp[1:]),
+        is_ramped=len(config.data.ramp) > 1,
         precision=precision,
         flops_per_token=info["flops_per_token"],
         target_loss=target or Unknown("the run has no eval.target_loss; give --target-loss"),

@@ -32,10 +32,10 @@ class Yardstick:
     @property
     def name(self) -> str:
         unit = "bits per byte" if self.per_byte else "evaluation loss"
-        return unit + ", with the sources weighted equally" * self.equal_weights
+        return f"{unit}, with the sources weighted equally" if self.equal_weights else unit
 
     def of(self, row: Mapping[str, Any]) -> float | None:
-        """From a row of metrics.jsonl, if it holds the figures."""
+        """From a row of metrics.jsonl, if it holds the metric."""
         key = "bits_per_byte" if self.per_byte else "loss"
         try:
             if self.equal_weights:
@@ -56,7 +56,8 @@ def yardstick_for(trials: Sequence[Trial]) -> Maybe[Yardstick]:
         per_byte |= _encoding(first) != _encoding(other)
         ours, theirs = _shares(first.config.data), _shares(other.config.data)
         equal_weights |= not all(math.isclose(ours[part], theirs[part]) for part in ours)
-    synthetic = ("synthetic",) in (parts := _shares(first.config.data))
+    parts = _shares(first.config.data)
+    synthetic = ("synthetic",) in parts
     if synthetic and len({trial.config.model.vocab_size for trial in trials}) > 1:
         return Unknown(
             "synthetic data differs with the vocabulary, so the trials would be scored on "
@@ -212,7 +213,7 @@ class Sweep:
             scores = [score for score in map(self.score, results) if score is not None]
             whole = len(scores) == len(results)
             mean = statistics.fmean(scores) if whole else None
-            spread = statistics.stdev(scores) if whole and scores[1:] else None
+            spread = statistics.stdev(scores) if whole and len(scores) > 1 else None
             settings.append(
                 Setting(dict(zip(self.axes, values, strict=True)), results, mean, spread)
             )
@@ -241,12 +242,14 @@ class Sweep:
 
     def edges(self, setting: Setting, but: Iterable[str] = ()) -> list[str]:
         """The axes along which a better value may lie outside the grid. None lies below zero."""
-        return [
-            name
-            for name, values in self.axes.items()
-            if name not in (SEED, *but) and values[1:] and numeric(values)
-            if setting.values[name] in (values[0], values[-1]) and float(setting.values[name])
-        ]
+        found = []
+        for name, values in self.axes.items():
+            if name in (SEED, *but) or len(values) < 2 or not numeric(values):
+                continue
+            value = setting.values[name]
+            if value in (values[0], values[-1]) and float(value) != 0:
+                found.append(name)
+        return found
 
     @cached_property
     def by_batch(self) -> dict[int, Setting]:
@@ -261,7 +264,7 @@ class Sweep:
             return Unknown(f"the sweep is not over {BATCH}")
         if not configs[0].eval.target_loss:
             return Unknown("the sweep has no eval.target_loss")
-        if any(config.data.ramp[1:] for config in configs):
+        if any(len(config.data.ramp) > 1 for config in configs):
             return Unknown("the batch is ramped; leave data.start_batch_size out")
         if any(_task(config) != _task(configs[0]) for config in configs):
             return Unknown("the trials differ in their model, data or target; sweep each alone")

@@ -50,7 +50,7 @@ _GLOSSARY = (
 )
 
 _CURVE_POINTS = 100
-_HEAT = [[0, "#4a97e6"], [1, "#eef4fb"]]  # all light enough for dark figures
+_HEAT = [[0, "#4a97e6"], [1, "#eef4fb"]]  # all light enough for dark digits
 
 
 def as_document(sweep: Sweep, folder: RunFolder) -> Document:
@@ -116,11 +116,12 @@ def _ranking(sweep: Sweep) -> Table:
         return "within the spread" if setting.within_spread_of(best) else ""
 
     seeded = any(setting.spread is not None for setting in sweep.settings)
-    table = Table([*sweep.axes, score_name(sweep), *(["± over seeds"] if seeded else []), ""], [])
+    headings = [score_name(sweep), "± over seeds"] if seeded else [score_name(sweep)]
+    table = Table([*sweep.axes, *headings, ""], [])
     for one in sweep.settings:
-        scores = [
-            score_text(sweep, x) for x in ([one.score, one.spread] if seeded else [one.score])
-        ]
+        scores = [score_text(sweep, one.score)]
+        if seeded:
+            scores.append(score_text(sweep, one.spread))
         table.rows.append([*one.values.values(), *scores, remark(one)])
     return table
 
@@ -133,7 +134,7 @@ def _findings(sweep: Sweep) -> list[str]:
     best = sweep.settings[0]
     score = f"{best.score or sweep.measure(sweep.best):.4f}"
     score = f"{score} bits per byte" if yardstick.per_byte else f"an evaluation loss of {score}"
-    weights = " when the sources are weighted equally" * yardstick.equal_weights
+    weights = " when the sources are weighted equally" if yardstick.equal_weights else ""
     lines = [f"The best is {best.name}, with {score}{weights}."]
     if sweep.target:
         tokens = amount(best.score or sweep.best.tokens_to_target or 0)
@@ -152,13 +153,13 @@ def _findings(sweep: Sweep) -> list[str]:
         contenders, skipped = list(sweep.by_batch.values()), [BATCH]
     else:
         contenders, skipped = [best], []
-    for axis in sweep.axes:
-        if edged := [one for one in contenders if axis in sweep.edges(one, skipped)]:
-            values = " and ".join(dict.fromkeys(one.values[axis] for one in edged))
+    for key in sweep.axes:
+        if edged := [one for one in contenders if key in sweep.edges(one, skipped)]:
+            values = " and ".join(dict.fromkeys(one.values[key] for one in edged))
             batches = ", ".join(str(b) for b, one in sweep.by_batch.items() if one in edged)
             where = f" at batch {batches}" if skipped else ""
             lines.append(
-                f"The best {axis}{where} is on the edge of the grid, at {values}; "
+                f"The best {key}{where} is on the edge of the grid, at {values}; "
                 "a better one may lie beyond it."
             )
     return [*lines, *_on_batches(sweep)]
@@ -207,7 +208,9 @@ def _unit(sweep: Sweep) -> str:
 
 
 def score_text(sweep: Sweep, value: float | None) -> str:
-    return "-" if value is None else amount(value) if sweep.target else f"{value:.4f}"
+    if value is None:
+        return "-"
+    return amount(value) if sweep.target else f"{value:.4f}"
 
 
 def result_charts(sweep: Sweep) -> Iterator[Chart]:

@@ -50,9 +50,10 @@ class ChatEncoder:
             ends_inside[low + 1 : high + 1] = True
         mask = ends_inside[offsets[:, 1]]
         # A stop such as Phi-3's takes in the new line after it, which is outside the answer.
-        for n in np.flatnonzero(np.isin(ids, self._take_spaces)) if self._take_spaces else ():
-            start, end = offsets[n]
-            mask[n] |= ends_inside[start + len(text[start:end].rstrip())]
+        if self._take_spaces:
+            for n in np.flatnonzero(np.isin(ids, self._take_spaces)):
+                start, end = offsets[n]
+                mask[n] |= ends_inside[start + len(text[start:end].rstrip())]
         return mask
 
     def _escaped(self, text: str) -> Encoded:

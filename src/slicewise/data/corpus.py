@@ -1,5 +1,6 @@
 """From the `data` section to a training set and an evaluation set."""
 
+import math
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -56,15 +57,19 @@ class Corpus:
         for index, (span, files) in enumerate(zip(spans, self.preparations, strict=True)):
             if not (files and isinstance(span, Examples)) or data.version == 1:
                 continue
-            if data.overlong == "trim" and len((trimmed := span.trimmed(data.seq_len)).ranges):
-                spans[index] = trimmed
-            elif len(long := np.flatnonzero(span.lengths > data.seq_len)):
-                trim = ", or data.overlong=trim to keep only the answers that fit"
+            trim = ", or data.overlong=trim to keep only the answers that fit"
+            if data.overlong == "trim":
+                trimmed, trim = span.trimmed(data.seq_len), ""
+                if len(trimmed.ranges):
+                    spans[index] = trimmed
+                    continue
+            long = np.flatnonzero(span.lengths > data.seq_len)
+            if len(long):
                 raise InputError(
                     f"{files.place_of(long[0])}: the example has {span.lengths[long[0]]:,} tokens, "
                     f"past the limit of data.seq_len={data.seq_len}, as have {len(long) - 1:,} "
                     f"more of the {len(span.ranges):,}. Set data.seq_len={self.longest_example} to "
-                    f"hold them all{trim * (data.overlong != 'trim')}"
+                    f"hold them all{trim}"
                 )
         return replace(self, spans=spans)
 
@@ -169,4 +174,6 @@ def length_for(corpora: list[Corpus], usual: int, model: ModelConfig, context: i
     """
     longest = max(corpus.longest_example for corpus in corpora)
     most = model.max_positions if model.positions == "learned" else max(context, _LONGEST_CHOSEN)
-    return usual if longest <= usual else max(min(longest + -longest % 128, most), usual)
+    if longest <= usual:
+        return usual
+    return max(min(math.ceil(longest / 128) * 128, most), usual)

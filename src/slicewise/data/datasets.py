@@ -27,7 +27,7 @@ class TrainSet:
         return pack(_each(self._window, examples, self.spans), self.seq_len)
 
     def epochs(self, examples: int) -> list[float]:
-        """How often each source is gone through in so many examples."""
+        """The passes over each source that this number of examples makes."""
         pairs = zip(self.spans, self.mixture.shares, strict=True)
         return [examples * share / span.rows(self.seq_len) for span, share in pairs]
 

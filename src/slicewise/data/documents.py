@@ -53,13 +53,19 @@ class Documents:
         # Many tokenizers treat the start of a text specially, by adding or stripping a space. So a
         # piece that continues a document is tokenized after a stand-in word, which is then dropped.
         joins = [not piece.first and piece.text[:1].isspace() for piece in pieces]
-        texts = ["a" * join + piece.text for join, piece in zip(joins, pieces, strict=True)]
+        texts = [
+            f"a{one.text}" if join else one.text for join, one in zip(joins, pieces, strict=True)
+        ]
         stand_in, *encoded = self._tokenizer.encode(["a", *texts])
         start, end = (np.array(t, np.uint32) for t in (self._tokenizer.start, self._tokenizer.end))
         runs, starts, count = [], [], 0
         for piece, join, ids in zip(pieces, joins, encoded, strict=True):
-            text = np.asarray(ids, np.uint32)[len(stand_in) * join :]
-            run = [start] * piece.first + [text] + [end] * piece.last
+            text = np.asarray(ids, np.uint32)
+            run = [text[len(stand_in) :] if join else text]
+            if piece.first:
+                run.insert(0, start)
+            if piece.last:
+                run.append(end)
             length = sum(map(len, run))
             if piece.first and length:
                 starts.append(count)
@@ -70,7 +76,9 @@ class Documents:
 
     def _unmarked(self, piece: Piece) -> Piece:
         """Without start and end tokens of its own, since every document is given one of each."""
-        text = unmarked(piece.text, self._start * piece.first, self._end * piece.last)
+        start = self._start if piece.first else ""
+        end = self._end if piece.last else ""
+        text = unmarked(piece.text, start, end)
         return piece if text is piece.text else piece._replace(text=text)
 
     def _text(self, row: Row) -> str:

@@ -11,7 +11,7 @@ from slicewise.data.store import TokenStore
 
 Range = tuple[int, int]
 
-_SHARE = 50  # one in this many is held out
+_SHARE = 50  # one in N is held out
 _MOST_TOKENS = 2**16
 _MOST_BYTES = 2**17
 _MOST_PLACES = 64  # each may be another shard to open
@@ -19,13 +19,13 @@ _PIECE_TOKENS = 2048
 
 
 def held_documents(store: TokenStore) -> list[Range]:
-    """Ranges of documents' numbers, one in each equal stretch of the store. They are the same for
+    """Ranges of documents' numbers, one in each equal interval of the store. They are the same for
     any tokenizer."""
     documents, text_bytes = store.manifest.documents, max(store.manifest.text_bytes, 1)
     count = max(min(-(-documents // _SHARE), _MOST_BYTES * documents // text_bytes), 1)
     places = min(count, _MOST_PLACES)
-    stretch, each = documents // places, count // places
-    firsts = (n * documents // places + scramble(n) % (stretch - each + 1) for n in range(places))
+    interval, each = documents // places, count // places
+    firsts = (n * documents // places + scramble(n) % (interval - each + 1) for n in range(places))
     return [(first, first + each) for first in firsts]
 
 

@@ -22,7 +22,7 @@ Window = tuple[np.ndarray, ...]
 
 _HELD_OUT_SYNTHETIC = 2**11
 
-_BLOCK = 4096  # examples are packed among so many neighbours
+_BLOCK = 4096  # examples, which are packed among themselves
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,8 @@ class Span:
         return self._before[-1]
 
     def rows(self, seq_len: int) -> int:
-        return -(-self.tokens // seq_len) - self._has_spare_token(seq_len)
+        rows = -(-self.tokens // seq_len)
+        return rows - 1 if self._has_spare_token(seq_len) else rows
 
     def window(self, row: int, seq_len: int, offset: int = 0) -> Window:
         """A row's tokens and one more, its last target. The last row is short."""
@@ -72,8 +73,8 @@ class Span:
             return place < store.tokens and not store.read(place, place + 1)[1][0]
 
         # A cut inside a document has one token on both sides: one's target, and the other's input.
-        starts = [0, *(stop - inside(stop) for _, stop in held)]
-        stops = [*(start + inside(start) for start, _ in held), store.tokens]
+        starts = [0, *(stop - 1 if inside(stop) else stop for _, stop in held)]
+        stops = [*(start + 1 if inside(start) else start for start, _ in held), store.tokens]
         kept = [(start, stop) for start, stop in zip(starts, stops, strict=True) if start < stop]
         return replace(self, ranges=kept), replace(self, ranges=held)
 
@@ -183,8 +184,11 @@ def _best_fit(pieces: list[tuple[int, int]], size: int) -> list[list[tuple[int, 
     rooms: list[tuple[int, int]] = []  # what is left, and of which row; sorted
     for start, stop in sorted(pieces, key=lambda piece: piece[0] - piece[1]):
         place = bisect_left(rooms, (stop - start, 0))
-        room, row = rooms.pop(place) if place < len(rooms) else (size, len(rows))
-        rows += [[]] * (row == len(rows))
+        if place < len(rooms):
+            room, row = rooms.pop(place)
+        else:
+            room, row = size, len(rows)
+            rows.append([])
         rows[row].append((start, stop))
         insort(rooms, (room - (stop - start), row))
     return rows

@@ -100,7 +100,9 @@ def _expand(name: str, version: int, evaluated: bool) -> tuple[list[Place], list
         return _stdlib(), []
     if version > 1:
         name = with_split(name, evaluated)
-    path = None if is_data_set(name) else locate(name) if "://" in name else _expanded(name)
+    path = None
+    if not is_data_set(name):
+        path = locate(name) if "://" in name else Path(os.path.expanduser(name))
     if path is None:
         found = wanted = _data_among(list(data_set_files(name)), version)
         if not found:
@@ -126,10 +128,6 @@ def _expand(name: str, version: int, evaluated: bool) -> tuple[list[Place], list
             "to read other files as text, use a glob such as 'src/**/*.py'"
         )
     return one_split(taken, evaluated) if version > 1 else taken, found
-
-
-def _expanded(name: str) -> Path:
-    return Path(os.path.expanduser(name))
 
 
 def _data_among(files: list[Place], version: int) -> list[Place]:
@@ -214,7 +212,8 @@ def kept_apart(trained: list[Part], evaluated: list[Part]) -> list[Part]:
     if not evaluated:
         _refuse_shared_files(trained)
         return trained
-    if _real_files(trained) == (theirs := _real_files(evaluated)):
+    theirs = _real_files(evaluated)
+    if _real_files(trained) == theirs:
         return trained
     by_size = defaultdict(list)
     for file in theirs:
@@ -242,8 +241,10 @@ def kept_apart(trained: list[Part], evaluated: list[Part]) -> list[Part]:
 
 def _refuse_shared_files(parts: list[Part]) -> None:
     """Each part holds out a share of its own, which the other would train on."""
+    if len(parts) < 2:
+        return
     owners: dict[Place, Part] = {}
-    for part in parts if parts[1:] else ():
+    for part in parts:
         for file in part.files:
             if (other := owners.setdefault(file.resolve(), part)) is not part:
                 raise InputError(

@@ -81,7 +81,10 @@ def _splits(entries: dict[tuple[str, ...], bool]) -> dict[tuple[str, ...], str]:
 def with_split(name: str, evaluated: bool) -> str:
     """A clone whose card lists splits stands for one of them, and any other name for itself."""
     card = Path(os.path.expanduser(name), "README.md")
-    if ":" in name or not os.path.isfile(card) or not (splits := _listed(card, name, "")):
+    if ":" in name or not os.path.isfile(card):
+        return name
+    splits = _listed(card, name, "")
+    if not splits:
         return name
     held = [one for kind in ("validation", "test") for one in splits if split_named(one) == kind]
     return f"{name}:{held[0] if evaluated and held else 'train'}"
@@ -132,11 +135,13 @@ def data_set_files(name: str) -> list[Path]:
             raise InputError(f"{name} has no split {split}; use one of {', '.join(splits)}")
         files = fetch(splits[split])
     else:
-        inside, words = f"{subset}/" * bool(subset), WORDS.get(split, split)
+        inside = f"{subset}/" if subset else ""
+        words = WORDS.get(split, split)
         named = [f"{inside}**/*{one}*{below}" for one in words.split("|") for below in ("", "/**")]
         own = re.compile(rf"(^|[-._ /\d])({words})[-._ /\d]")
         files = {key: file for key, file in fetch(named).items() if own.search(key)}
-        files = files or (fetch([f"{inside}**"]) if split == "train" else {})
+        if not files and split == "train":
+            files = fetch([f"{inside}**"])
     return sorted(file for file in files.values() if file.is_file())
 
 
@@ -153,7 +158,11 @@ def _listed(card: Path | None, name: str, subset: str) -> dict[str, list[str]]:
         if not (subsets := {one["config_name"]: one for one in configs or ()}):
             return {}
         usual = [n for n, one in subsets.items() if one.get("default") or n == "default"]
-        chosen = subsets.get(subset or (usual or [*subsets] * (len(subsets) == 1) or [""])[0])
+        if len(subsets) == 1:
+            usual = list(subsets)
+        if usual and not subset:
+            subset = usual[0]
+        chosen = subsets.get(subset)
         if not chosen:
             raise InputError(
                 f"{name} should name a subset, as in NAME:SUBSET:SPLIT; it has "

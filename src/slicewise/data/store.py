@@ -154,7 +154,9 @@ class TokenStore:
         for index in self._shards:
             own = []
             for kind, name in enumerate(_names(index)):
-                for chunk in _chunks(self.folder / name) if name in self.manifest.sizes else ():
+                if name not in self.manifest.sizes:
+                    continue
+                for chunk in _chunks(self.folder / name):
                     own += block_checksums(chunk)
                     if name.startswith("starts"):
                         starts = np.frombuffer(chunk, "<u4").astype("<i8")

@@ -160,7 +160,9 @@ class Turns:
             start -= 1
         # Templates check the order of roles, so the chat keeps its system and user's opening.
         opening = next((n for n in range(min(start, _SHORT)) if messages[n]["role"] == "user"), 0)
-        chat = messages[: opening + (messages[start]["role"] != "user")] + messages[start:turn]
+        if messages[start]["role"] != "user":
+            opening += 1
+        chat = messages[:opening] + messages[start:turn]
         chat[-1] = _anchored(chat[-1], ANCHOR)
         if not self.render.probe([*chat, messages[turn]]):
             return []

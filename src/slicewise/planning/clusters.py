@@ -63,7 +63,9 @@ class Cluster:
 
     def peak(self, precision: str) -> float:
         """Of a device. In float32 a TPU takes six bf16 passes, and a GPU its plain cores."""
-        slower = (6 if self.chip.torus_axes else 15) if precision == "float32" else 1
+        slower = 1
+        if precision == "float32":
+            slower = 6 if self.chip.torus_axes else 15
         peaks = self.chip.peak_flops
         return peaks.get(precision, peaks["bfloat16"] / slower) / self.chip.devices_per_chip
 
@@ -93,16 +95,20 @@ class Cluster:
         A whole side that wraps around is a ring, used both ways. An axis that has only every n-th
         chip of a side shares its links with n - 1 others.
         """
+        if not self.chip.torus_axes:
+            return {}
         torus, found = self._torus, {}
         left = list(torus)
-        for axis in reversed(MESH_AXES if self.chip.torus_axes else ()):
-            if (degree := mesh.get(axis, 1)) == 1 or axis.startswith("dcn_"):
+        for axis in reversed(MESH_AXES):
+            degree = mesh.get(axis, 1)
+            if degree == 1 or axis.startswith("dcn_"):
                 continue
             links = 0.0
             for side in sorted(range(len(torus)), key=lambda side: left[side] != degree):
                 if (taken := math.gcd(degree, left[side])) > 1:
                     wraps = self.chips >= 64 if len(torus) == 3 else torus[side] == 16
-                    links += (1 + (wraps and taken == left[side])) * left[side] / torus[side]
+                    directions = 2 if wraps and taken == left[side] else 1
+                    links += directions * left[side] / torus[side]
                     left[side], degree = left[side] // taken, degree // taken
             found[axis] = links or 1.0
         return found
@@ -133,7 +139,8 @@ def cpu_cluster(devices: int, slices: int = 1, cores: int | None = None) -> Clus
 class Market:
     def __init__(self, file: Any = None, prices: Mapping[str, Any] | None = None) -> None:
         self.chips = hardware.catalogue() | {"cpu": cpu_cluster(1).chip}
-        for line, row in read_sheet(file, _FORM).rows.items() if file else ():
+        rows = read_sheet(file, _FORM).rows if file else {}
+        for line, row in rows.items():
             try:
                 chip = _accelerator(row, os.path.basename(file))
             except InputError as error:
@@ -185,7 +192,8 @@ def _accelerator(given: dict[str, Any], file_name: str) -> Accelerator:
     if (sides := int(row["torus_dims"])) not in (0, 2, 3):
         raise InputError(f"torus_dims is {sides}; use 2 or 3, or 0 for chips on a switch")
     link = "link_GBps_one_way_" + ("per_link" if sides else "all_links")
-    if missing := [column for column in (link, *(() if listed else _NEEDED)) if not row[column]]:
+    needed = [link] if listed else [link, *_NEEDED]
+    if missing := [column for column in needed if not row[column]]:
         raise InputError(f"the catalogue lacks {name}'s {', '.join(missing)}; give them")
     chip = hardware.accelerator_from(row | {"hbm_unit": unit})
     limits.check(chip.largest_slice, limits.CHIPS, "max_slice_or_domain_chips")

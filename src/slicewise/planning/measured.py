@@ -42,7 +42,8 @@ def corrections(paths: Sequence[Any], market: Market) -> dict[str, float]:
         try:
             cluster, predicted = _predicted_rate(folder, market)
             run = read_run(folder.path)
-            if isinstance(measured := run.chips and run.steady_rate, Unknown):
+            measured = run.chips and run.steady_rate
+            if isinstance(measured, Unknown):
                 raise InputError(measured.reason)
         except InputError as error:
             raise InputError(f"--calibrate {folder.name}: {error}") from None

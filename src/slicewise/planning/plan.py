@@ -139,9 +139,10 @@ def make_plan(fixed: Keys, question: Question, waiting: Callable[[str], Any]) ->
     if not plan.layouts:
         raise InputError(" ".join(plan.problems[:3]).removesuffix("."))
     _rank(plan)
-    for row in list(filter(_usable, plan.layouts))[:_VERIFIED] if question.verify else ():
-        with waiting(f"Compiling {row['mesh']} for {row['slices']} x {row['cluster']}"):
-            row["compiled"] = compile_layout(plan.as_yaml(row), row["cluster"], row["slices"])
+    if question.verify:
+        for row in list(filter(_usable, plan.layouts))[:_VERIFIED]:
+            with waiting(f"Compiling {row['mesh']} for {row['slices']} x {row['cluster']}"):
+                row["compiled"] = compile_layout(plan.as_yaml(row), row["cluster"], row["slices"])
     plan.layouts.sort(key=lambda row: not _usable(row))
     return plan
 
@@ -178,8 +179,10 @@ def _searches(plan: Plan, cluster: Cluster, precision: Keys) -> list[tuple[Searc
     unit = cluster.devices * cluster.slices * plan.config.optim.accumulate
     usual = unit * max(min(_TOKENS_A_DEVICE // data.seq_len, limits.SIZE // unit), 1)
     if cluster.is_cpu:
-        usual = data.batch_size + -data.batch_size % unit
-    sizes = [usual, *(int(usual * times) for times in _OTHER_BATCHES if critical)]
+        usual = math.ceil(data.batch_size / unit) * unit
+    sizes = [usual]
+    if critical:
+        sizes += [int(usual * times) for times in _OTHER_BATCHES]
     sizes = [size for size in dict.fromkeys(sizes) if 0 < size <= limits.SIZE]
     options = [{"data.batch_size": size} | precision for size in sizes]
     if "data.batch_size" in fixed or not sizes or (data.batch_size % unit == 0 and not critical):

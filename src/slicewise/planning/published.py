@@ -207,7 +207,8 @@ def _config(row: dict[str, Any]) -> Config:
         ratio = re.search(r"(\d+)( local)? ?: ?1\b", extra)
         keys["model.window"] = window[2]
         mixed = ratio or re.search("local|alternat|chunked", extra)
-        keys["model.window_pattern"] = "L" * (_layers(ratio[1]) if ratio else 1) + "G" * bool(mixed)
+        local = "L" * (_layers(ratio[1]) if ratio else 1)
+        keys["model.window_pattern"] = f"{local}G" if mixed else local
     return make_config(keys)
 
 
@@ -271,11 +272,12 @@ def summary(rows: Sequence[dict[str, Any]]) -> dict[str, Any]:
 
 def _errors(rows: Sequence[dict[str, Any]]) -> dict[str, Any]:
     errors = np.array([row["error"] for row in rows if row["error"] is not None])
-    measures = {
-        "median_error": lambda: np.median(abs(errors)),
-        "mean_error": lambda: abs(errors).mean(),
-        "p90_error": lambda: np.quantile(abs(errors), 0.9),
-        "bias": lambda: np.median(errors),
+    if not len(errors):
+        return {"compared": 0} | dict.fromkeys(("median_error", "mean_error", "p90_error", "bias"))
+    return {
+        "compared": len(errors),
+        "median_error": float(np.median(abs(errors))),
+        "mean_error": float(abs(errors).mean()),
+        "p90_error": float(np.quantile(abs(errors), 0.9)),
+        "bias": float(np.median(errors)),
     }
-    found = {name: float(value()) if len(errors) else None for name, value in measures.items()}
-    return {"compared": len(errors)} | found

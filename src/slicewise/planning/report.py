@@ -89,12 +89,13 @@ def _as_document(plan: Plan) -> Document:
         Section("Keys for each layout", lines=keys, page_only=True),
         Section("Notes", lines=list(_notes(plan))),
     ]
+    findings = _findings(plan)
     result = {
         "layouts": plan.layouts,
         "best": plan.best,
         "critical_batch_size": plan.given.critical,
         "corrections": plan.given.corrections,
-        "findings": (findings := _findings(plan)),
+        "findings": findings,
         "problems": plan.problems,
     }
     document = Document(f"A plan for {plan.config.model.name}", result, sections, findings)
@@ -112,7 +113,8 @@ def _where(row: Row) -> str:
 def _findings(plan: Plan) -> list[str]:
     best, asked = plan.best, plan.question
     limits = [duration(asked.deadline * 60)] if asked.deadline else []
-    limits += [dollars(asked.budget)] if asked.budget else []
+    if asked.budget:
+        limits.append(dollars(asked.budget))
     within = f" within {' and '.join(limits)}" if limits else ""
     cheapest = min(plan.layouts, key=price)
     other = [f"The cheapest of all is {_outcome(cheapest)}."] if cheapest["cost_usd"] else []
@@ -126,7 +128,9 @@ def _findings(plan: Plan) -> list[str]:
     aim = "cheapest" if asked.deadline and best["cost_usd"] else "fastest"
     tokens = amount(best["tokens"])
     found = [f"The {aim}{within} is {_outcome(best)}, for {tokens} tokens. The range is {ends}."]
-    found += [*_on_step(best), *(other if _where(cheapest) != _where(best) else ())]
+    found += _on_step(best)
+    if _where(cheapest) != _where(best):
+        found += other
     return found + plan.problems
 
 

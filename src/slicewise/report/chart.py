@@ -101,9 +101,9 @@ def stacked_bars(
     return chart
 
 
-def smoothed(columns: Sequence[np.ndarray], most: int) -> list[list[float]]:
-    """At most so many rows, each the mean of a stretch of those that are finite."""
+def smoothed(columns: Sequence[np.ndarray], max_rows: int) -> list[list[float]]:
+    """At most `max_rows` rows, each the mean of neighbouring ones that are finite."""
     rows = np.stack(columns, axis=1)
     rows = rows[np.isfinite(rows).all(axis=1)]
-    stretches = np.array_split(rows, min(len(rows), most)) if len(rows) else []
-    return [stretch.mean(axis=0).tolist() for stretch in stretches]
+    groups = np.array_split(rows, min(len(rows), max_rows)) if len(rows) else []
+    return [group.mean(axis=0).tolist() for group in groups]

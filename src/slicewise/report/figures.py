@@ -26,7 +26,8 @@ def tabulate(rows: Sequence[Mapping[str, Any]], columns: Columns) -> Table:
 
 def figure(value: float) -> str:
     """Three significant digits, and every digit before the point."""
-    return f"{value:,.{max(2 - math.floor(math.log10(value)), 0) if value > 0 else 0}f}"
+    decimals = max(2 - math.floor(math.log10(value)), 0) if value > 0 else 0
+    return f"{value:,.{decimals}f}"
 
 
 def dollars(value: float) -> str:

@@ -138,7 +138,7 @@ class Output:
             if self._is_stream():
                 self._named.write_bytes(content)
                 return
-            mode = self.path.exists() and stat.S_IMODE(self.path.stat().st_mode)
+            mode = stat.S_IMODE(self.path.stat().st_mode) if self.path.exists() else None
             write_whole(self.path, content)
             if mode:
                 self.path.chmod(mode)

@@ -32,7 +32,7 @@ def amount(number: float) -> str:
 
 
 def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
 
 
 class _Console(Console):
@@ -85,7 +85,7 @@ class Terminal:
             self.say((" " * len(bullet) if index else bullet) + line.plain.rstrip(), style)
 
     def table(self, header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
-        """Names on the left, which are folded to fit, and figures to their right."""
+        """Names on the left, which are folded to fit, and numbers to their right."""
         table = Table(box=None, pad_edge=False, padding=(0, 1), header_style="dim")
         table.add_column(header[0], overflow="fold")
         for title in header[1:]:

@@ -88,7 +88,8 @@ def measure_goodput(events: list[Event]) -> Goodput | None:
         return None
     starts = [[event["event"] for event in attempt] for attempt in attempts(events)]
     failures = sum("stop" not in kinds for kinds in starts[:-1])
-    failures += sum("failure" in kinds for kinds in starts[-1:])
+    if starts and "failure" in starts[-1]:
+        failures += 1
     # A start that fails early leaves only the supervisor's word of it.
     failures = max(failures, sum(event.get("cause") in ("killed", "frozen") for event in events))
     saves = [event["seconds"] for event in events if event["event"] == "save"]
@@ -114,8 +115,10 @@ def _stretches(events: list[Event]) -> Iterator[tuple[str, float]]:
         gap, now = event["time"] - seconds - now, event["time"]
         if state == "down" or (kind == "start" and state != "complete"):
             yield "downtime", gap
-        elif state != "complete":  # the pause before a run is extended is nobody's loss
-            yield "startup" if state == "up" else "lost" if kind == "failure" else "other", gap
+        elif state == "up":
+            yield "startup", gap
+        elif state == "working":  # the pause before a complete run is extended is nobody's loss
+            yield "lost" if kind == "failure" else "other", gap
 
         if kind in _WORK and event["step"] > floor:
             yield "lost", seconds
@@ -126,9 +129,13 @@ def _stretches(events: list[Event]) -> Iterator[tuple[str, float]]:
             yield "startup", seconds
         else:
             yield kind if kind in PARTS else "downtime", seconds
-        state = {"failure": "down", "stop": "down"}.get(kind, "working" if kind in _WORK else "up")
+
         if event.get("status") in ("finished", "reached_target"):
             state = "complete"
+        elif kind in ("failure", "stop"):
+            state = "down"
+        else:
+            state = "working" if kind in _WORK else "up"
 
 
 def on_goodput(run: Mapping[str, Any]) -> str:

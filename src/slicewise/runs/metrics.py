@@ -74,7 +74,10 @@ def recent_rows(path: Path, step: int) -> list[Row]:
     start = max(end - 2**18, 0)
     with path.open("rb") as file:
         file.seek(start)
-        return [json.loads(line) for line in file.read(end - start).splitlines()[bool(start) :]]
+        lines = file.read(end - start).splitlines()
+    if start:
+        del lines[0]  # it may be the end of a row
+    return [json.loads(line) for line in lines]
 
 
 def _finite(value: Any) -> Any:
