@@ -16,7 +16,7 @@ from scipy.optimize import brentq
 from scipy.sparse.csgraph import connected_components
 from scipy.special import expit, logit
 
-from slicewise.planning.clusters import Market
+from slicewise.planning.clusters import Catalogue
 from slicewise.planning.compute import Compute
 from slicewise.planning.job import Workload
 from slicewise.planning.published import check, read_runs, summary
@@ -149,7 +149,7 @@ def mlperf_rate(found, name, slices, batch):
     """Of the layout that the planner finds best."""
     keys = {"model.preset": "gpt3-175b", "data.seq_len": 2048, "data.batch_size": batch}
     work = Workload(make_config(keys | {"compute.quantize": "int8"}))
-    search = Search(work, Market().cluster(name, slices), keys, found)
+    search = Search(work, Catalogue().cluster(name, slices), keys, found)
     return batch * 2048 / search.best(1)[0].seconds
 
 
@@ -200,7 +200,7 @@ def plot(rows):
 
 
 def main():
-    runs = read_runs(RUNS, Market())
+    runs = read_runs(RUNS, Catalogue())
     works = {run.id: count_work(run.job) for run in runs}
     found = fit(runs, works)
     inside, outside = check(runs, found), left_out(runs, works, alike_models(runs))

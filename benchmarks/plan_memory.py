@@ -18,7 +18,7 @@ from pathlib import Path
 
 from slicewise.cli.shared import read_config
 from slicewise.parallel.collectives import find_collectives
-from slicewise.planning.clusters import Market
+from slicewise.planning.clusters import Catalogue
 from slicewise.planning.job import job_for
 from slicewise.planning.memory import count_memory
 from slicewise.planning.traffic import dcn_bytes
@@ -70,7 +70,7 @@ def main():
                 writer.writeheader()
                 writer.writerows(rows)
         if row["hbm_gib"]:
-            cluster = Market().cluster(row["on"], int(row["slices"]))
+            cluster = Catalogue().cluster(row["on"], int(row["slices"]))
             job, gib = job_for(cluster, read_config(row["keys"].split())), float(row["hbm_gib"])
             error = sum(count_memory(job).values()) / 2**30 / gib - 1
             sent = int(row["dcn_bytes"] or 0)

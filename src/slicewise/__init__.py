@@ -31,7 +31,7 @@ def train(
     """
     began = time.time()
     from slicewise.families.request import resolve_run
-    from slicewise.planning.measured import run_page
+    from slicewise.planning.calibration import run_page
     from slicewise.report.terminal import Terminal
     from slicewise.training import run
 
@@ -63,10 +63,10 @@ def plan(
     The keywords are the command's options, with `prices` by accelerator. `yaml` and `html` are
     files to write. A layout's `overrides` can be added to those given to `train`.
     """
-    from slicewise.planning.plan import Question
+    from slicewise.planning.plan import PlanOptions
     from slicewise.planning.report import plan
 
-    question = Question(
+    options = PlanOptions(
         on=on,
         slices=slices,
         precision=precision,
@@ -80,7 +80,7 @@ def plan(
         top=top,
         verify=verify,
     )
-    return plan(config, overrides, question, yaml, html).result
+    return plan(config, overrides, options, yaml, html).result
 
 
 def load(
@@ -109,7 +109,7 @@ def analyze(
     `precision` be. `html` and `csv` are files to write.
     """
     from slicewise.analysis.report import analyze
-    from slicewise.planning.measured import add_predictions
+    from slicewise.planning.calibration import add_predictions
 
     options = (base, prices, peaks, precision, target_loss, html, csv)
     return analyze(paths, *options, add_predictions=add_predictions).result

@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 
 import slicewise
 from slicewise.cli.app import app
-from slicewise.planning.clusters import Market
+from slicewise.planning.clusters import Catalogue
 from slicewise.planning.job import job_for
 from slicewise.planning.memory import count_memory, host_bytes
 from slicewise.planning.search import USABLE
@@ -47,7 +47,7 @@ def invoke(*arguments):
 def test_every_layout_is_one_that_train_takes_with_the_users_keys(recipe, keys, on, slices):
     found = slicewise.plan(recipe, keys, on=on, slices=slices, top=6)["layouts"]
     assert [row["hours"] for row in found] == sorted(row["hours"] for row in found)
-    cluster, before = Market().cluster(on, slices), load_config(recipe, keys)
+    cluster, before = Catalogue().cluster(on, slices), load_config(recipe, keys)
     for row in found:
         config = load_config(recipe, keys + row["overrides"])
         assert config == load_config(recipe, row["overrides"] + keys)
@@ -62,7 +62,7 @@ def test_an_axis_that_is_given_what_is_left_keeps_it():
 
 
 def test_the_search_finds_what_trying_everything_finds():
-    cluster, times = Market().cluster("v5e-32", 2), []
+    cluster, times = Catalogue().cluster("v5e-32", 2), []
     remats = ("matmuls", "attention", "qkv", "full")
     options = {
         "mesh.ici.tensor={}": (1, 2, 4),

@@ -10,7 +10,7 @@ from support import ROOT
 from typer.testing import CliRunner
 
 from slicewise.cli.app import app
-from slicewise.planning.clusters import Market
+from slicewise.planning.clusters import Catalogue
 from slicewise.planning.published import check, read_runs
 from slicewise.planning.step import fitted
 
@@ -24,7 +24,7 @@ def runs_of(*rows, **dialect):
         writer = csv.DictWriter(file, list(rows[0]), **dialect)
         writer.writeheader()
         writer.writerows(rows)
-    return read_runs("runs.csv", Market())
+    return read_runs("runs.csv", Catalogue())
 
 
 def predictions(*rows):

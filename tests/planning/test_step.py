@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from support import ROOT
 
 from slicewise.cli.shared import read_config
-from slicewise.planning.clusters import Market
+from slicewise.planning.clusters import Catalogue
 from slicewise.planning.compute import count_compute
 from slicewise.planning.job import job_for
 from slicewise.planning.memory import count_memory
@@ -17,7 +17,7 @@ from slicewise.planning.traffic import count_traffic, dcn_bytes
 from slicewise.spec.config_file import make_config
 from slicewise.spec.flops import flops_per_token
 
-MARKET = Market()
+CATALOGUE = Catalogue()
 CLUSTERS = ["v4-128", "v5e-64", "v5p-128", "v6e-256", "v7x-64", "a100-8", "h100-8", "b200-8"]
 
 
@@ -30,7 +30,7 @@ def jobs(draw):
     def one(*options):
         return draw(st.sampled_from(options))
 
-    cluster, experts = MARKET.cluster(one(*CLUSTERS), one(1, 2, 8)), one(0, 8)
+    cluster, experts = CATALOGUE.cluster(one(*CLUSTERS), one(1, 2, 8)), one(0, 8)
     inner = one("data", "tensor", "context", "pipeline", "expert" if experts else "data")
     return cluster, make_config({
         "model.layers": one(8, 48),
@@ -79,7 +79,7 @@ def test_no_prediction_beats_the_peak_even_with_ideal_constants(drawn):
 
 def llama_on(name, **keys):
     keys |= {"model.preset": "llama2-7b", "data.seq_len": 8192, "data.batch_size": 256}
-    return job_for(MARKET.cluster(name, 1), make_config(keys))
+    return job_for(CATALOGUE.cluster(name, 1), make_config(keys))
 
 
 def test_the_counted_matmuls_are_those_of_a_published_count():
@@ -108,7 +108,9 @@ COMPILED = list(csv.DictReader((ROOT / "benchmarks/compiled_jobs.csv").read_text
 
 @pytest.mark.parametrize("row", COMPILED, ids=range(len(COMPILED)))
 def test_memory_and_dcn_bytes_are_those_that_the_tpu_compiler_reported(row):
-    job = job_for(MARKET.cluster(row["on"], int(row["slices"])), read_config(row["keys"].split()))
+    job = job_for(
+        CATALOGUE.cluster(row["on"], int(row["slices"])), read_config(row["keys"].split())
+    )
     gib = sum(count_memory(job).values()) / 2**30
     assert gib == pytest.approx(float(row["hbm_gib"]), rel=0.1, abs=0.1)  # one job has 0.26 GiB
     if row["dcn_bytes"]:

@@ -38,7 +38,7 @@ def analyze(
     """
     with command(as_json) as output:
         from slicewise.analysis.report import analyze
-        from slicewise.planning.measured import add_predictions
+        from slicewise.planning.calibration import add_predictions
 
         prices, peaks, precisions = map(by_name, (price, peak, precision))
         options = (base or (), prices, peaks, precisions, target_loss, html, csv)

@@ -74,7 +74,7 @@ def plan(
       slicewise plan gpt3-175b --on v6e-256,v5p-1024 --slices 1,2,4 --yaml best.yaml
     """
     with command(as_json) as output:
-        from slicewise.planning.plan import Question
+        from slicewise.planning.plan import PlanOptions
         from slicewise.planning.report import check_table, plan
 
         if maxtext:
@@ -87,7 +87,7 @@ def plan(
                 )
             document = check_table(check, hardware, html)
         else:
-            question = Question(
+            options = PlanOptions(
                 on=on,
                 slices=slices,
                 precision=precision,
@@ -101,6 +101,6 @@ def plan(
                 top=top,
                 verify=verify,
             )
-            document = plan(*split_settings(settings), question, yaml, html, output.waiting)
+            document = plan(*split_settings(settings), options, yaml, html, output.waiting)
         document.show(output)
         output.result(document.result)

@@ -50,7 +50,7 @@ def train(
     with command(as_json) as output:
         request = None if maxtext else read_request(settings)
         from slicewise.parallel.hosts import find_job
-        from slicewise.planning.measured import run_page
+        from slicewise.planning.calibration import run_page
         from slicewise.training import run
         from slicewise.training.report import show_next_steps
 

@@ -36,7 +36,7 @@ _FORM = Form(
     may_be_none=["torus_dims"],
 )
 _NEEDED = ("bf16_tflops", "hbm_size", "hbm_GBps", "max_slice_or_domain_chips")  # of a new one
-_USUAL = {"hbm_unit": "GB", "torus_dims": 0, "jax_devices_per_chip": 1}
+_DEFAULTS = {"hbm_unit": "GB", "torus_dims": 0, "jax_devices_per_chip": 1}
 
 
 @dataclass(frozen=True)
@@ -136,7 +136,9 @@ def cpu_cluster(devices: int, slices: int = 1, cores: int | None = None) -> Clus
     return Cluster(chip, devices, slices)
 
 
-class Market:
+class Catalogue:
+    """The listed accelerators, under the user's own hardware file and prices."""
+
     def __init__(self, file: Any = None, prices: Mapping[str, Any] | None = None) -> None:
         self.chips = hardware.catalogue() | {"cpu": cpu_cluster(1).chip}
         rows = read_sheet(file, _FORM).rows if file else {}
@@ -184,7 +186,9 @@ def _accelerator(given: dict[str, Any], file_name: str) -> Accelerator:
     if not (name := given.pop("name", "")):
         raise InputError("the row has no name; give the accelerator's")
     listed = hardware.recognize(name)
-    usual = hardware.catalogue_rows()[listed.name] if listed else _USUAL | {"name": _own_name(name)}
+    usual = (
+        hardware.catalogue_rows()[listed.name] if listed else _DEFAULTS | {"name": _own_name(name)}
+    )
     row: dict[str, Any] = defaultdict(str, {**usual, **given})
 
     if not (unit := {"gb": "GB", "gib": "GiB"}.get(row["hbm_unit"].lower())):

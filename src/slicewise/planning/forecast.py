@@ -29,12 +29,12 @@ class Assumptions(NamedTuple):
     corrections: dict[str, float]  # by accelerator, measured time over predicted
 
 
-def forecast(job: Job, keys: Keys, given: Assumptions) -> Row:
+def forecast(job: Job, keys: Keys, assumptions: Assumptions) -> Row:
     """Of the job that these keys make of the user's config."""
     place = job.placement
     config, cluster, price = place.work.config, place.cluster, place.cluster.chip.price
     slower, chips = (
-        given.corrections.get(cluster.chip.short_name, 1),
+        assumptions.corrections.get(cluster.chip.short_name, 1),
         cluster.chips * cluster.slices,
     )
     parts = {name: seconds * slower for name, seconds in predict(job).items()}
@@ -45,15 +45,17 @@ def forecast(job: Job, keys: Keys, given: Assumptions) -> Row:
     flops = flops_per_token(config.model, config.data.seq_len, causal, config.lora)
     rate = flops * config.tokens_per_step / seconds / (cluster.devices * cluster.slices)
 
-    extra = extra_examples(config.data.batch_size, given.critical) if given.critical else 1
+    extra = (
+        extra_examples(config.data.batch_size, assumptions.critical) if assumptions.critical else 1
+    )
     tokens = config.tokens_by(config.steps) * extra
-    goodput, interval, saving_keys = _uptime(job, seconds, given)
+    goodput, interval, saving_keys = _uptime(job, seconds, assumptions)
     hours = tokens / config.tokens_per_step * seconds / goodput / 3600
     cost, spread = hours * chips * price.usd if price else None, fitted()["range"]
     chosen = {
         key: value
         for key, value in (keys | saving_keys).items()
-        if key not in given.fixed or key == "mesh.slices"
+        if key not in assumptions.fixed or key == "mesh.slices"
     }
     return {
         "cluster": cluster.name,
@@ -80,7 +82,7 @@ def forecast(job: Job, keys: Keys, given: Assumptions) -> Row:
         "dcn_bytes": round(dcn_bytes(job)),
         "diloco_step_seconds": _with_diloco(job, slower),
         "tokens": round(tokens),
-        "extra_tokens": extra - 1 if given.critical else None,
+        "extra_tokens": extra - 1 if assumptions.critical else None,
         "goodput": goodput,
         "checkpoint_seconds": interval,
         "hours": hours,
@@ -92,7 +94,7 @@ def forecast(job: Job, keys: Keys, given: Assumptions) -> Row:
     }
 
 
-def _uptime(job: Job, seconds: float, given: Assumptions) -> tuple[float, float | None, Keys]:
+def _uptime(job: Job, seconds: float, assumptions: Assumptions) -> tuple[float, float | None, Keys]:
     """Goodput, the interval between checkpoints, and the keys that set it.
 
     That is the best interval, unless the user has set one. A failure costs a restart, and on
@@ -101,11 +103,11 @@ def _uptime(job: Job, seconds: float, given: Assumptions) -> tuple[float, float 
     cluster, config = job.placement.cluster, job.placement.work.config
     if cluster.is_cpu:
         return 1, None, {}
-    between = given.chip_hours_to_failure * 3600 / (cluster.chips * cluster.slices)
+    between = assumptions.chip_hours_to_failure * 3600 / (cluster.chips * cluster.slices)
     save = _SAVE_SECONDS + sum(state_bytes(job)) / cluster.host_bandwidth
     interval: float = round(max(best_interval(save, between), 1))
     keys = {"checkpoint.seconds": interval, "checkpoint.every": 0}
-    if keys.keys() & given.fixed.keys():
+    if keys.keys() & assumptions.fixed.keys():
         saving, whole = config.checkpoint, config.steps * seconds
         keys, interval = {}, min(saving.seconds or whole, saving.every * seconds or whole)
     period = interval + save

@@ -19,10 +19,10 @@ from slicewise.analysis.values import positive
 from slicewise.data.corpus import with_vocabulary
 from slicewise.data.tokenizer import load_tokenizer
 from slicewise.families.resolve import resolve_config
-from slicewise.planning.clusters import Cluster, Market
+from slicewise.planning.calibration import corrections
+from slicewise.planning.clusters import Catalogue, Cluster
 from slicewise.planning.forecast import CHIP_HOURS_TO_FAILURE, Assumptions, Row, forecast
 from slicewise.planning.job import Workload
-from slicewise.planning.measured import corrections
 from slicewise.planning.search import Keys, Search, with_keys
 from slicewise.spec import limits
 from slicewise.spec.cluster import tori
@@ -40,7 +40,7 @@ _VERIFIED = 3
 
 
 @dataclass
-class Question:
+class PlanOptions:
     """Each field is the option of that name."""
 
     on: Any  # this and the next two: one value, several, or text with commas
@@ -97,9 +97,9 @@ def _words(given: Any) -> list[str]:
 
 @dataclass
 class Plan:
-    question: Question
+    options: PlanOptions
     config: Config
-    given: Assumptions
+    assumptions: Assumptions
     layouts: list[Row] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
 
@@ -109,7 +109,7 @@ class Plan:
 
     def as_yaml(self, row: Row) -> str:
         """The user's keys and the layout's. The rest keep their defaults."""
-        keys = given_keys(self.given.fixed, row["overrides"])
+        keys = given_keys(self.assumptions.fixed, row["overrides"])
         keys.pop("compute.executable", None)  # which no config file may name
         typed = flatten(resolve_config(keys).model_dump(mode="json"))
         tree = nested({key: value for key, value in typed.items() if key in keys})
@@ -117,29 +117,29 @@ class Plan:
         return heading + yaml.safe_dump(tree, sort_keys=False, allow_unicode=True)
 
 
-def make_plan(fixed: Keys, question: Question, waiting: Callable[[str], Any]) -> Plan:
+def make_plan(fixed: Keys, options: PlanOptions, waiting: Callable[[str], Any]) -> Plan:
     """`fixed` has the user's keys. `waiting` gives a context for each compilation."""
-    market, config = Market(question.hardware, question.prices), resolve_config(fixed)
+    catalogue, config = Catalogue(options.hardware, options.prices), resolve_config(fixed)
     if "vocab_size" not in config.model.model_fields_set:
         config = with_vocabulary(config, load_tokenizer(config.data.tokenizer))
-    named = product(question.on, question.slices or [config.mesh.slices or 1])
-    clusters = {str(one): one for one in (market.cluster(*pair) for pair in named)}.values()
-    if question.budget and (free := [one.name for one in clusters if not one.chip.price]):
+    named = product(options.on, options.slices or [config.mesh.slices or 1])
+    clusters = {str(one): one for one in (catalogue.cluster(*pair) for pair in named)}.values()
+    if options.budget and (free := [one.name for one in clusters if not one.chip.price]):
         raise InputError(f"--budget needs a price, and {free[0]} has none; give it with --price")
-    measured = corrections(question.calibrate, market)
+    measured = corrections(options.calibrate, catalogue)
     if unused := measured.keys() - {one.chip.short_name for one in clusters}:
         raise InputError(f"--calibrate has a run on {min(unused)}, and --on has none; leave it out")
-    critical = question.critical_sequences(config.data.seq_len)
-    given = Assumptions(fixed, question.mtbf or CHIP_HOURS_TO_FAILURE, critical, measured)
+    critical = options.critical_sequences(config.data.seq_len)
+    assumptions = Assumptions(fixed, options.mtbf or CHIP_HOURS_TO_FAILURE, critical, measured)
 
-    plan = Plan(question, config, given)
-    for cluster, precision in product(clusters, _precisions(question, fixed)):
+    plan = Plan(options, config, assumptions)
+    for cluster, precision in product(clusters, _precisions(options, fixed)):
         _add_layouts(plan, cluster, precision)
     plan.problems = list(dict.fromkeys(plan.problems))
     if not plan.layouts:
         raise InputError(" ".join(plan.problems[:3]).removesuffix("."))
     _rank(plan)
-    if question.verify:
+    if options.verify:
         for row in list(filter(_usable, plan.layouts))[:_VERIFIED]:
             with waiting(f"Compiling {row['mesh']} for {row['slices']} x {row['cluster']}"):
                 row["compiled"] = compile_layout(plan.as_yaml(row), row["cluster"], row["slices"])
@@ -147,27 +147,27 @@ def make_plan(fixed: Keys, question: Question, waiting: Callable[[str], Any]) ->
     return plan
 
 
-def _precisions(question: Question, fixed: Keys) -> list[Keys]:
-    if question.precision and "compute.quantize" in fixed:
+def _precisions(options: PlanOptions, fixed: Keys) -> list[Keys]:
+    if options.precision and "compute.quantize" in fixed:
         raise InputError("--precision chooses compute.quantize, which is set; leave one out")
-    options = [{} if one == "bfloat16" else {"compute.quantize": one} for one in question.precision]
-    for keys in options:
+    choices = [{} if one == "bfloat16" else {"compute.quantize": one} for one in options.precision]
+    for keys in choices:
         resolve_config(fixed, keys)  # which refuses what doesn't work in 8 bits
-    return options or [{}]
+    return choices or [{}]
 
 
 def _add_layouts(plan: Plan, cluster: Cluster, precision: Keys) -> None:
-    narrow, top = precision.get("compute.quantize"), plan.question.top
+    narrow, top = precision.get("compute.quantize"), plan.options.top
     if narrow and cluster.peak(narrow) <= cluster.peak("bfloat16"):
         plan.problems.append(f"{cluster.chip.short_name} is no faster in {narrow}; use bf16.")
         return
     searches = _searches(plan, cluster, precision)
     rows = [
-        forecast(layout.job, keys | layout.keys, plan.given)
+        forecast(layout.job, keys | layout.keys, plan.assumptions)
         for search, keys in searches
         for layout in search.best(top)
     ]
-    plan.layouts += sorted(rows, key=pace)[:top]
+    plan.layouts += sorted(rows, key=hours_per_token)[:top]
     if not rows:
         plan.problems.append(_nothing_fits(plan, searches[0][0], precision))
 
@@ -175,7 +175,7 @@ def _add_layouts(plan: Plan, cluster: Cluster, precision: Keys) -> None:
 def _searches(plan: Plan, cluster: Cluster, precision: Keys) -> list[tuple[Search, Keys]]:
     """One for each batch size to try. An unset batch stays at its default, unless that leaves
     chips idle, or the critical batch size says what a larger one costs."""
-    data, fixed, critical = plan.config.data, plan.given.fixed, plan.given.critical
+    data, fixed, critical = plan.config.data, plan.assumptions.fixed, plan.assumptions.critical
     unit = cluster.devices * cluster.slices * plan.config.optim.accumulate
     usual = unit * max(min(_TOKENS_A_DEVICE // data.seq_len, limits.SIZE // unit), 1)
     if cluster.is_cpu:
@@ -184,10 +184,10 @@ def _searches(plan: Plan, cluster: Cluster, precision: Keys) -> list[tuple[Searc
     if critical:
         sizes += [int(usual * times) for times in _OTHER_BATCHES]
     sizes = [size for size in dict.fromkeys(sizes) if 0 < size <= limits.SIZE]
-    options = [{"data.batch_size": size} | precision for size in sizes]
+    choices = [{"data.batch_size": size} | precision for size in sizes]
     if "data.batch_size" in fixed or not sizes or (data.batch_size % unit == 0 and not critical):
-        options = [precision]
-    return [(Search(Workload(with_keys(plan.config, k)), cluster, fixed), k) for k in options]
+        choices = [precision]
+    return [(Search(Workload(with_keys(plan.config, k)), cluster, fixed), k) for k in choices]
 
 
 def _nothing_fits(plan: Plan, search: Search, precision: Keys) -> str:
@@ -205,14 +205,14 @@ def _nothing_fits(plan: Plan, search: Search, precision: Keys) -> str:
     return f"{problem} Nor does a larger one: set fewer keys, or try another accelerator."
 
 
-def pace(row: Row) -> float:
+def hours_per_token(row: Row) -> float:
     """Hours for a token's worth of progress: `run.steps` is more tokens at a larger batch."""
     return row["hours"] / row["tokens"] * (1 + (row["extra_tokens"] or 0))
 
 
-def price(row: Row) -> float:
+def usd_per_token(row: Row) -> float:
     """Dollars for the same."""
-    return row["cost_usd"] / row["hours"] * pace(row) if row["cost_usd"] else math.inf
+    return row["cost_usd"] / row["hours"] * hours_per_token(row) if row["cost_usd"] else math.inf
 
 
 def _usable(row: Row) -> bool:
@@ -221,21 +221,29 @@ def _usable(row: Row) -> bool:
 
 def _rank(plan: Plan) -> None:
     """The fastest first, or with a deadline the cheapest that meets it."""
-    deadline, budget, rows = plan.question.deadline, plan.question.budget, plan.layouts
+    deadline, budget, rows = plan.options.deadline, plan.options.budget, plan.layouts
     bases: dict[tuple[str, str], Row] = {}
-    for row in sorted(rows, key=lambda row: (row["chips"], pace(row))):
+    for row in sorted(rows, key=lambda row: (row["chips"], hours_per_token(row))):
         bases.setdefault((row["accelerator"], row["precision"]), row)
     fastest = math.inf  # of those that are as cheap
-    for row in sorted(rows, key=lambda row: (price(row), pace(row))):
-        row["on_frontier"], fastest = pace(row) <= fastest, min(fastest, pace(row))
+    for row in sorted(rows, key=lambda row: (usd_per_token(row), hours_per_token(row))):
+        row["on_frontier"], fastest = (
+            hours_per_token(row) <= fastest,
+            min(fastest, hours_per_token(row)),
+        )
     for row in rows:
         in_time = not deadline or row["hours"] <= deadline
         row["within_limits"] = in_time and (not budget or row["cost_usd"] <= budget)
         base = bases[row["accelerator"], row["precision"]]
-        known = plan.given.critical or base["global_batch"] == row["global_batch"]
-        scaling = pace(base) * base["chips"] / (pace(row) * row["chips"])
+        known = plan.assumptions.critical or base["global_batch"] == row["global_batch"]
+        scaling = hours_per_token(base) * base["chips"] / (hours_per_token(row) * row["chips"])
         row["convergence_scaling"] = scaling if known else None
-    rows.sort(key=lambda row: (price(row) if deadline and row["within_limits"] else 0, pace(row)))
+    rows.sort(
+        key=lambda row: (
+            usd_per_token(row) if deadline and row["within_limits"] else 0,
+            hours_per_token(row),
+        )
+    )
 
 
 def compile_layout(config: str, cluster: str, slices: int) -> dict[str, Any]:

@@ -11,7 +11,7 @@ import numpy as np
 
 from slicewise.analysis.sheet import Form, read_sheet
 from slicewise.analysis.values import Unknown
-from slicewise.planning.clusters import Cluster, Market
+from slicewise.planning.clusters import Catalogue, Cluster
 from slicewise.planning.job import Job, Placement, Workload
 from slicewise.planning.memory import saved_bytes
 from slicewise.planning.step import step_seconds
@@ -81,7 +81,7 @@ _FUSED_ATTENTION_SINCE = "2023-07"  # before, a trainer that doesn't name its ke
 _SEQUENCE_PARALLEL_SINCE = "2023"
 
 
-class Run(NamedTuple):
+class PublishedRun(NamedTuple):
     id: str
     group: str
     seconds: float | None  # as measured, which no prediction reads
@@ -89,21 +89,21 @@ class Run(NamedTuple):
     notes: list[str]  # what was assumed, or why there is no job
 
 
-def read_runs(file: str | os.PathLike[str], market: Market) -> list[Run]:
+def read_runs(file: str | os.PathLike[str], catalogue: Catalogue) -> list[PublishedRun]:
     runs = []
     for line, row in read_sheet(file, _FORM).rows.items():
         seconds = row.pop("step_seconds", None)
         job, notes = None, [seconds.reason] if isinstance(seconds, Unknown) else []
         try:
-            job = _job(row, market, notes)
+            job = _job(row, catalogue, notes)
         except InputError as error:
             notes.append(str(error))
         name, group = row.get("id", f"line {line}"), row.get("group", "")
-        runs.append(Run(name, group, seconds or None, job, notes))
+        runs.append(PublishedRun(name, group, seconds or None, job, notes))
     return runs
 
 
-def _job(given: dict[str, Any], market: Market, notes: list[str]) -> Job:
+def _job(given: dict[str, Any], catalogue: Catalogue, notes: list[str]) -> Job:
     if unread := [value for value in given.values() if isinstance(value, Unknown)]:
         raise InputError(unread[0].reason)
     # A count of 0 is how some tables write an empty cell, but ZeRO has a stage 0.
@@ -116,7 +116,7 @@ def _job(given: dict[str, Any], market: Market, notes: list[str]) -> Job:
         raise InputError(f"the row has no {missing[0]}")
     for column in ("chips", "slices", *_AXES):
         limits.check(row.get(column), limits.CHIPS, f"{column}={row.get(column)}")
-    if not (chip := market.find(row["accelerator"])):
+    if not (chip := catalogue.find(row["accelerator"])):
         raise InputError(f"{row['accelerator']} is not in the catalogue; add it with --hardware")
     # For GPUs a slice is a host, whatever the table says.
     fewest = -(-row["chips"] // chip.largest_slice)
@@ -245,7 +245,7 @@ def _table(config: Config, extra: str) -> Table:
     return table
 
 
-def check(runs: Sequence[Run], fit: Mapping[str, Any] | None = None) -> dict[str, Any]:
+def check(runs: Sequence[PublishedRun], fit: Mapping[str, Any] | None = None) -> dict[str, Any]:
     rows = []
     for run in runs:
         seconds = step_seconds(run.job, fit) if run.job else None

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from typing import Any
 
-from slicewise.planning.clusters import Market
+from slicewise.planning.clusters import Catalogue
 from slicewise.planning.forecast import DILOCO_ROUND, RESTART_SECONDS, Row
-from slicewise.planning.plan import Plan, Question, make_plan, pace, price
+from slicewise.planning.plan import Plan, PlanOptions, hours_per_token, make_plan, usd_per_token
 from slicewise.planning.published import check, read_runs
 from slicewise.planning.step import fitted
 from slicewise.report.chart import COLOURS, GREY, Chart, Dot, axis, colour, log_axis, stacked_bars
@@ -58,13 +58,13 @@ _ERRORS: Columns = {
 def plan(
     source: ConfigSource,
     overrides: Overrides,
-    question: Question,
+    options: PlanOptions,
     yaml: AnyPath | None = None,
     html: AnyPath | None = None,
     waiting: Callable[[str], Any] = nullcontext,
 ) -> Document:
-    outputs = Outputs([source, question.hardware], html=(html, PAGE), yaml=(yaml, LAYOUT))
-    found = make_plan(given_keys(source, overrides), question, waiting)
+    outputs = Outputs([source, options.hardware], html=(html, PAGE), yaml=(yaml, LAYOUT))
+    found = make_plan(given_keys(source, overrides), options, waiting)
     document, best = _as_document(found), found.best
     if yaml and not best:
         raise InputError(f"--yaml has no layout to write. {document.findings[0]}")
@@ -93,8 +93,8 @@ def _as_document(plan: Plan) -> Document:
     result = {
         "layouts": plan.layouts,
         "best": plan.best,
-        "critical_batch_size": plan.given.critical,
-        "corrections": plan.given.corrections,
+        "critical_batch_size": plan.assumptions.critical,
+        "corrections": plan.assumptions.corrections,
         "findings": findings,
         "problems": plan.problems,
     }
@@ -111,21 +111,21 @@ def _where(row: Row) -> str:
 
 
 def _findings(plan: Plan) -> list[str]:
-    best, asked = plan.best, plan.question
-    limits = [duration(asked.deadline * 60)] if asked.deadline else []
-    if asked.budget:
-        limits.append(dollars(asked.budget))
+    best, options = plan.best, plan.options
+    limits = [duration(options.deadline * 60)] if options.deadline else []
+    if options.budget:
+        limits.append(dollars(options.budget))
     within = f" within {' and '.join(limits)}" if limits else ""
-    cheapest = min(plan.layouts, key=price)
+    cheapest = min(plan.layouts, key=usd_per_token)
     other = [f"The cheapest of all is {_outcome(cheapest)}."] if cheapest["cost_usd"] else []
     if best is None:
         fitting = " that the compiler accepts" if any(r["compiled"] for r in plan.layouts) else ""
-        fastest = f"The fastest of all is {_outcome(min(plan.layouts, key=pace))}."
+        fastest = f"The fastest of all is {_outcome(min(plan.layouts, key=hours_per_token))}."
         return [f"No layout{fitting} finishes{within}. {fastest}", *other, *plan.problems]
     ends = " to ".join(duration(hours * 60) for hours in best["hours_range"])
     if best["cost_usd"]:
         ends += ", and " + " to ".join(map(dollars, best["cost_usd_range"]))
-    aim = "cheapest" if asked.deadline and best["cost_usd"] else "fastest"
+    aim = "cheapest" if options.deadline and best["cost_usd"] else "fastest"
     tokens = amount(best["tokens"])
     found = [f"The {aim}{within} is {_outcome(best)}, for {tokens} tokens. The range is {ends}."]
     found += _on_step(best)
@@ -155,7 +155,7 @@ def _on_step(row: Row) -> Iterator[str]:
 
 
 def _notes(plan: Plan) -> Iterator[str]:
-    rows, given, (low, high) = plan.layouts, plan.given, fitted()["range"]
+    rows, assumptions, (low, high) = plan.layouts, plan.assumptions, fitted()["range"]
     model = plan.config.model
     yield (
         f"The model has {parameter_count(model):,} parameters: {counted(model.layers, 'layer')}, "
@@ -163,11 +163,11 @@ def _notes(plan: Plan) -> Iterator[str]:
     )
     prices = {row["accelerator"]: row["price_basis"] for row in rows}
     yield from (f"{name}: {basis}." for name, basis in prices.items() if basis)
-    for name, ratio in given.corrections.items():
+    for name, ratio in assumptions.corrections.items():
         yield f"On {name}, times are calibrated: your runs took {ratio:.2f} times the prediction."
-    if "cpu" in prices.keys() - given.corrections.keys():
+    if "cpu" in prices.keys() - assumptions.corrections.keys():
         yield "A CPU's speed is assumed, and may be several times off. --calibrate RUN corrects it."
-    if prices.keys() - given.corrections.keys() - {"cpu"}:
+    if prices.keys() - assumptions.corrections.keys() - {"cpu"}:
         yield (
             "Slicewise has not been measured on this hardware, so its efficiencies are borrowed "
             f"from MaxText. Nine in ten published runs lay within the range of {low - 1:+.0%} to "
@@ -175,15 +175,15 @@ def _notes(plan: Plan) -> Iterator[str]:
         )
     if rows[0]["checkpoint_seconds"]:
         yield (
-            f"Hours include a failure every {given.chip_hours_to_failure:,.0f} "
+            f"Hours include a failure every {assumptions.chip_hours_to_failure:,.0f} "
             f"chip-hours, restarts of {RESTART_SECONDS // 60} minutes and checkpoints, and no "
             "evaluation or first start."
         )
-    if not given.fixed.keys() & {"run.tokens", "run.steps"}:
+    if not assumptions.fixed.keys() & {"run.tokens", "run.steps"}:
         yield f"run.tokens is not set, so all this is for {counted(plan.config.steps, 'step')}."
-    if given.critical:
+    if assumptions.critical:
         yield (
-            f"The critical batch is {figure(given.critical)} sequences. The run's length is taken "
+            f"The critical batch is {figure(assumptions.critical)} sequences. The run's length is taken "
             "to suit a far smaller one; raise it by the Tokens column when you train."
         )
     elif len({row["global_batch"] for row in rows}) > 1:
@@ -221,7 +221,7 @@ def _step_parts(rows: list[Row]) -> Chart:
 
 def check_table(file: str, hardware: str | None, html: str | None) -> Document:
     outputs = Outputs([file, hardware], html=(html, PAGE))
-    result = check(read_runs(file, Market(hardware)))
+    result = check(read_runs(file, Catalogue(hardware)))
     runs, left_out = result["runs"], fitted()["left_out"]
     if result["compared"]:
         groups = [group for group in result["groups"] if group["compared"] and group["group"]]

@@ -8,7 +8,7 @@ from slicewise.analysis.report import as_document
 from slicewise.analysis.study import Study, study
 from slicewise.families.request import new_request
 from slicewise.launch.supervisor import Job, supervise
-from slicewise.planning.measured import add_predictions
+from slicewise.planning.calibration import add_predictions
 from slicewise.report.outputs import JOB_CONFIG, PAGE, study_output
 from slicewise.report.terminal import Terminal, counted
 from slicewise.runs.folder import RunFolder

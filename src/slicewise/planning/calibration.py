@@ -8,7 +8,7 @@ from slicewise.analysis.report import analyze
 from slicewise.analysis.run_folder import read_run
 from slicewise.analysis.study import Study
 from slicewise.analysis.values import Unknown
-from slicewise.planning.clusters import Cluster, Market, cpu_cluster
+from slicewise.planning.clusters import Catalogue, Cluster, cpu_cluster
 from slicewise.planning.job import job_for
 from slicewise.planning.step import step_seconds
 from slicewise.runs.folder import RunFolder
@@ -23,24 +23,24 @@ def run_page(path: str) -> str:
 
 def add_predictions(study: Study) -> None:
     """The steady rate that the planner gives for each run folder's layout."""
-    key, market = "predicted_tokens_per_second", Market()
+    key, catalogue = "predicted_tokens_per_second", Catalogue()
     for row in study.rows:
         try:
             if row["source"] != "run":
                 raise InputError("only a run folder says its layout")
-            cluster, row[key] = _predicted_rate(RunFolder(row["path"]), market)
+            cluster, row[key] = _predicted_rate(RunFolder(row["path"]), catalogue)
             if cluster.is_cpu:
                 row["notes"].append("a CPU's predicted rate is rough; plan --calibrate corrects it")
         except InputError as error:
             row[key], row["unknown"][key] = None, str(error)
 
 
-def corrections(paths: Sequence[Any], market: Market) -> dict[str, float]:
+def corrections(paths: Sequence[Any], catalogue: Catalogue) -> dict[str, float]:
     """For each accelerator of these runs, their measured time over the predicted."""
     ratios: dict[str, list[float]] = {}
     for folder in map(RunFolder, paths):
         try:
-            cluster, predicted = _predicted_rate(folder, market)
+            cluster, predicted = _predicted_rate(folder, catalogue)
             run = read_run(folder.path)
             measured = run.chips and run.steady_rate
             if isinstance(measured, Unknown):
@@ -51,7 +51,7 @@ def corrections(paths: Sequence[Any], market: Market) -> dict[str, float]:
     return {name: geometric_mean(found) for name, found in ratios.items()}
 
 
-def _predicted_rate(folder: RunFolder, market: Market) -> tuple[Cluster, float]:
+def _predicted_rate(folder: RunFolder, catalogue: Catalogue) -> tuple[Cluster, float]:
     """The cluster that a run last started on, and its tokens a second there."""
     config, info = folder.config(), folder.info()
     try:
@@ -59,7 +59,7 @@ def _predicted_rate(folder: RunFolder, market: Market) -> tuple[Cluster, float]:
         chips, slices = hardware["chips"] // hardware["slices"], hardware["slices"]
         if hardware["platform"] == "cpu":
             cluster = cpu_cluster(chips, slices, hardware.get("cores"))
-        elif chip := market.find(hardware["device_kind"]):
+        elif chip := catalogue.find(hardware["device_kind"]):
             cluster = Cluster(chip, chips, slices)
         else:
             raise InputError(f"{hardware['device_kind']} is not in the catalogue")
