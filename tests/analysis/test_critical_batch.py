@@ -5,7 +5,7 @@ import pytest
 from support import shared_file
 
 from slicewise import analyze
-from slicewise.analysis.critical_batch import convergence_scaling, crossing, fit_trade_off
+from slicewise.analysis.critical_batch import convergence_scaling, crossing, fit_critical_batch
 
 BATCHES = [16, 32, 64, 128, 256, 512, 1024]
 
@@ -16,12 +16,12 @@ def made_up(critical, noise, seed=0, batches=BATCHES):
 
 
 def test_exact_points_give_their_curve():
-    fit = fit_trade_off(made_up(150, 0))
+    fit = fit_critical_batch(made_up(150, 0))
     assert list(fit) == pytest.approx([150, 150, 150, 500], rel=2e-3)
 
 
 def test_noisy_points_give_the_critical_batch_and_an_interval_that_is_right_as_often_as_it_says():
-    fits = [fit_trade_off(made_up(150, 0.05, seed)) for seed in range(300)]
+    fits = [fit_critical_batch(made_up(150, 0.05, seed)) for seed in range(300)]
     errors = np.array([fit.critical / 150 - 1 for fit in fits])
     assert abs(errors.mean()) < 0.02 and np.abs(errors).max() < 0.35
     assert 0.85 < np.mean([fit.low < 150 < fit.high for fit in fits]) < 0.95
@@ -37,7 +37,7 @@ def test_noisy_points_give_the_critical_batch_and_an_interval_that_is_right_as_o
     ],
 )
 def test_points_that_do_not_pin_it_down_give_none(steps, reason):
-    assert reason in fit_trade_off(steps).reason
+    assert reason in fit_critical_batch(steps).reason
 
 
 def test_convergence_scaling_is_the_speed_up_over_the_growth():

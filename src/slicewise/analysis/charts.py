@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
+from slicewise.analysis.comparison import Member
 from slicewise.analysis.measures import Row
-from slicewise.analysis.study import Member
 from slicewise.report.chart import (
     COLOURS,
     Axis,
@@ -15,7 +15,7 @@ from slicewise.report.chart import (
     log_axis,
     stacked_bars,
 )
-from slicewise.report.figures import dollars, figure
+from slicewise.report.tables import dollars, significant
 from slicewise.report.terminal import amount
 from slicewise.runs.goodput import PARTS, Goodput
 from slicewise.runs.history import metric_order
@@ -26,7 +26,7 @@ _Lines = list[tuple[str, str, list[Row]]]  # each series' title, colour and rows
 _PART_COLOURS = dict(
     zip(PARTS, (*COLOURS[:6], COLOURS[7], "#8c6d4f", COLOURS[6], "#6b7280", "#b4bac4"), strict=True)
 )
-_MOST_TIMELINES = 4
+_MAX_TIMELINES = 4
 
 
 def charts(series: Series) -> Iterator[Chart]:
@@ -39,7 +39,7 @@ def charts(series: Series) -> Iterator[Chart]:
     yield from _losses(members)
     timed = [(system.name, system.wall_time) for system, _ in members if system.wall_time]
     yield _wall_time(timed)
-    if len(timed) <= _MOST_TIMELINES:
+    if len(timed) <= _MAX_TIMELINES:
         yield from (_timeline(*one) for one in timed)
 
 
@@ -103,7 +103,7 @@ def _cost(lines: _Lines) -> Chart:
     def dot(row: Row) -> Dot:
         minutes, usd = row["minutes_to_train"], row["cost_usd"]
         chips = f"{row['chips']:,} chips: " if row["chips"] else ""
-        hover = f"{row['name']}\n{chips}{figure(minutes)} minutes, {dollars(usd)}"
+        hover = f"{row['name']}\n{chips}{significant(minutes)} minutes, {dollars(usd)}"
         return Dot(minutes, usd, hover, x_ends=row["minutes_range"])
 
     x = axis("Minutes to train, from the fastest run to the slowest", rangemode="tozero")
@@ -123,7 +123,7 @@ def _losses(members: list[Member]) -> list[Chart]:
             dots: dict[Chart, list[Dot]] = {by_tokens: [], by_time: [], by_cost: []}
             for tokens, minutes, loss in points:
                 hover = f"{system.name}\n{kind} loss {loss:.4f}\n"
-                hover += f"{amount(tokens)} tokens, {figure(minutes)} minutes"
+                hover += f"{amount(tokens)} tokens, {significant(minutes)} minutes"
                 if usd := minutes * usd_a_minute:
                     hover += f", {dollars(usd)}"
                     dots[by_cost].append(Dot(usd, loss, hover))
@@ -142,7 +142,7 @@ def _wall_time(runs: list[tuple[str, Goodput]]) -> Chart:
     parts = []
     for part, words in PARTS.items():
         seconds = [spent.parts[part] for _, spent in runs]
-        dots = [Dot(one / 60, n, f"{words}: {figure(one)} s") for n, one in enumerate(seconds)]
+        dots = [Dot(one / 60, n, f"{words}: {significant(one)} s") for n, one in enumerate(seconds)]
         parts.append((words, _PART_COLOURS[part], dots))
     return stacked_bars("Where the wall time went", axis("Minutes"), [n for n, _ in runs], parts)
 

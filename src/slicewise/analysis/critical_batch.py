@@ -8,13 +8,13 @@ from typing import NamedTuple
 import numpy as np
 
 from slicewise.analysis.values import Maybe, Unknown
-from slicewise.report.figures import figure
+from slicewise.report.tables import significant
 
 CONFIDENCE = 0.9
 _REACH = 30  # the fit looks this many times below the smallest batch, and above the largest
 
 
-class TradeOff(NamedTuple):
+class CriticalBatchFit(NamedTuple):
     """A batch of B reaches the target in `fewest_steps` x (1 + `critical` / B) steps."""
 
     critical: float  # in the unit that the batches were given in
@@ -36,7 +36,7 @@ def convergence_scaling(batch: float, growth: float, critical: float) -> float:
     return extra_examples(batch, critical) / extra_examples(batch * growth, critical)
 
 
-def fit_trade_off(steps: Mapping[int, float]) -> Maybe[TradeOff]:
+def fit_critical_batch(steps: Mapping[int, float]) -> Maybe[CriticalBatchFit]:
     """From the steps to one target at each batch size, by least squares on their logarithms.
 
     The interval holds every critical batch that an F test does not reject. Unlike a standard
@@ -59,7 +59,7 @@ def fit_trade_off(steps: Mapping[int, float]) -> Maybe[TradeOff]:
         return Unknown(f"it is above {min(low, batches.max()):,.0f}; add larger batches")
     if low == tried[0]:
         return Unknown(f"it is below {max(high, batches.min()):,.0f}; add smaller batches")
-    return TradeOff(float(tried[best]), low, high, math.exp(fewest[best].mean()))
+    return CriticalBatchFit(float(tried[best]), low, high, math.exp(fewest[best].mean()))
 
 
 def crossing(curve: Sequence[tuple[float, float]], target: float) -> Maybe[float]:
@@ -77,6 +77,6 @@ def crossing(curve: Sequence[tuple[float, float]], target: float) -> Maybe[float
 
 def on_critical_batch(critical: float, low: float, high: float) -> str:
     return (
-        f"The critical batch size is {figure(critical)} sequences, with a {CONFIDENCE:.0%} "
-        f"interval of {figure(low)} to {figure(high)}."
+        f"The critical batch size is {significant(critical)} sequences, with a {CONFIDENCE:.0%} "
+        f"interval of {significant(low)} to {significant(high)}."
     )

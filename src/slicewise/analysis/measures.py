@@ -22,7 +22,7 @@ class Chip(NamedTuple):
     price: Maybe[Price]
 
 
-class Overrides:
+class ChipOptions:
     """Each is by accelerator. A precision may be for all, under the name ''."""
 
     def __init__(
@@ -43,7 +43,7 @@ class Overrides:
         """A misspelt name would otherwise leave the list price in place, unnoticed."""
         present = sorted({system.accelerator for system in systems if system.accelerator})
         for name in filter(None, [*self._prices, *self._peaks, *self._precisions]):
-            if not recognize(name) and not any(_means(name, full) for full in present):
+            if not recognize(name) and not any(_matches(name, full) for full in present):
                 raise InputError(
                     f"{name!r} is not a known accelerator, nor one of these results': "
                     + (", ".join(present) or "they name none")
@@ -86,11 +86,11 @@ def _stated_price(system: System) -> Price | None:
 
 
 def _find(values: Mapping[str, Any], full: str) -> Any:
-    named = [value for name, value in values.items() if _means(name, full)]
+    named = [value for name, value in values.items() if _matches(name, full)]
     return named[-1] if named else None
 
 
-def _means(name: str, full: str) -> bool:
+def _matches(name: str, full: str) -> bool:
     """`trillium` means "TPU v6e", `gaudi2` "Intel Gaudi2", and `h100` not "H100-PCIe"."""
     if chip := recognize(name):
         return chip is recognize(full)
@@ -105,7 +105,7 @@ def _shortest_name(full: str) -> str:
     """For a remedy: what the user can type to mean this accelerator."""
     words = _words(full)
     model = next((word for word in words if re.search(r"\d", word)), "")
-    return model if _means(model, full) else "-".join(words)
+    return model if _matches(model, full) else "-".join(words)
 
 
 def measure(system: System, chip: Chip) -> Row:
@@ -116,7 +116,7 @@ def measure(system: System, chip: Chip) -> Row:
     usd = price if isinstance(price, Unknown) else price.usd
     hourly = s.chips * usd
     wall_hours = wall if isinstance(wall, Unknown) else wall.seconds / 3600
-    interval = wall and wall.figures["suggested_checkpoint_seconds"]
+    interval = wall and wall.summary["suggested_checkpoint_seconds"]
     no_interval = Unknown("the run has had no failure, or no save")
     row: Row = {
         "benchmark": s.benchmark,
@@ -143,7 +143,7 @@ def measure(system: System, chip: Chip) -> Row:
         "price_basis": price and str(price),
         "cost_usd": s.minutes_to_train / 60 * hourly,
         "tokens_per_dollar": tokens * s.rate * 3600 / hourly,
-        "goodput": wall and wall.figures["goodput"],
+        "goodput": wall and wall.summary["goodput"],
         "wall_seconds": wall and wall.parts,
         "failures": wall and wall.failures,
         "suggested_checkpoint_seconds": wall and (interval or no_interval),

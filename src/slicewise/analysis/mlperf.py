@@ -13,7 +13,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from slicewise.analysis.system import Point, System
+from slicewise.analysis.system import LossPoint, System
 from slicewise.analysis.values import Maybe, Unknown, positive
 from slicewise.runs.mllog import MARK
 from slicewise.spec.flops import flops_per_token
@@ -90,7 +90,7 @@ class Log:
     status: str = ""
     facts: dict[str, Any] = field(default_factory=dict)
     # By counter and then by count: the time and the value. Ranks repeat them, in any order.
-    counted: dict[str, dict[float, tuple[float, Any]]] = field(default_factory=dict)
+    by_counter: dict[str, dict[float, tuple[float, Any]]] = field(default_factory=dict)
     events: int = 0
     corrupt: int = 0
 
@@ -103,10 +103,10 @@ class Log:
 
     def evaluations(self, benchmark: str) -> tuple[str, list[Evaluation]]:
         """The unit of progress, which is tokens wherever they can be counted, and the curve."""
-        counter = next((name for name in _COUNTERS if name in self.counted), None)
+        counter = next((name for name in _COUNTERS if name in self.by_counter), None)
         if counter is None or self.start is None:
             return "tokens", []
-        points = self.counted[counter]
+        points = self.by_counter[counter]
         length = positive(self.facts.get("max_sequence_length", self.facts.get("sequence_length")))
         batch = positive(self.facts.get("global_batch_size"))
         unit = "samples" if counter == "samples_count" else "epochs"
@@ -130,15 +130,15 @@ class Log:
         time = float(time) / 1000
         # As mlperf-logging does: the first stop, and the last start before it.
         if key == "run_start" and None in (self.start, self.stop):
-            if self.start is not None and any(self.counted.values()):
-                self.counted.clear()  # those were of an attempt that was given up
+            if self.start is not None and any(self.by_counter.values()):
+                self.by_counter.clear()  # those were of an attempt that was given up
             self.start = time
         elif key == "run_stop" and self.stop is None:
             self.stop, self.status = time, str(about.get("status", "success")).lower()
         elif key == "eval_accuracy":
             for counter in _COUNTERS:
                 if count := positive(about.get(counter)):
-                    points = self.counted.setdefault(counter, {})
+                    points = self.by_counter.setdefault(counter, {})
                     if count not in points or time < points[count][0]:
                         points[count] = (time, event.get("value"))
         elif key in _FACTS and isinstance(event.get("value"), str | int | float):
@@ -349,7 +349,7 @@ def _throughput(system: System, benchmark: str, logs: list[Log]) -> None:
         system.steady_range = [min(steady), max(steady)]
     if system.unit == "tokens":  # and so the evaluations hold a loss
         _, middle, _ = sorted(runs, key=lambda run: run[0])[len(runs) // 2]
-        curve = [Point(at.progress, at.seconds / 60, at.value) for at in middle if at.value]
+        curve = [LossPoint(at.progress, at.seconds / 60, at.value) for at in middle if at.value]
         system.curves["evaluation"] = curve
 
 

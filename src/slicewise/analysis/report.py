@@ -9,22 +9,22 @@ from functools import partial
 from typing import Any
 
 from slicewise.analysis.charts import Series, charts, metric_charts
+from slicewise.analysis.comparison import EQUAL_PEAKS, Analysis, comparable, compare_systems
 from slicewise.analysis.critical_batch import on_critical_batch
-from slicewise.analysis.measures import Overrides, Row
-from slicewise.analysis.study import EQUAL_PEAKS, Study, comparable, study
-from slicewise.report.document import Document, Section
-from slicewise.report.figures import (
+from slicewise.analysis.measures import ChipOptions, Row
+from slicewise.report.outputs import PAGE, TABLE, AnyPath, Outputs
+from slicewise.report.page import Report, Section
+from slicewise.report.tables import (
     Columns,
     Table,
     dollars,
     duration,
-    figure,
     percent,
     ratio,
+    significant,
     tabulate,
     whole,
 )
-from slicewise.report.outputs import PAGE, TABLE, AnyPath, Outputs
 from slicewise.report.terminal import amount, counted, printable
 from slicewise.runs.goodput import on_goodput
 
@@ -39,7 +39,7 @@ _GLOSSARY = (
     "the product of a part from speed, and a part from the samples that the target took.",
 )
 
-_MOST_SENTENCES = 8  # on comparisons; a whole round has hundreds
+_MAX_SENTENCES = 8  # on comparisons; a whole round has hundreds
 _EXPLAINED = {  # where they are unknown
     "chips": "chips",
     "minutes_to_train": "time to train",
@@ -60,7 +60,7 @@ _MEASURES: Columns = {
     "name": ("System", str),
     "chips": ("Chips", whole),
     "global_batch": ("Batch", whole),
-    "minutes_to_train": ("Minutes", figure),
+    "minutes_to_train": ("Minutes", significant),
     "minutes_range": ("±", _spread),
     "tokens_per_second": ("Tokens/s", amount),
     "steady_tokens_per_second": ("Steady", amount),
@@ -91,22 +91,24 @@ def analyze(
     html: AnyPath | None = None,
     csv: AnyPath | None = None,
     *,
-    add_predictions: Callable[[Study], None],
-) -> Document:
+    add_predictions: Callable[[Analysis], None],
+) -> Report:
     """`add_predictions` is the planner's, which is built on this package."""
     inputs = [paths] if isinstance(paths, str | os.PathLike) else list(paths)
     outputs = Outputs(inputs, html=(html, PAGE), csv=(csv, TABLE))
-    overrides = Overrides(prices, peaks, precision)
-    found = study(inputs, [base] if isinstance(base, str) else base, overrides, target_loss)
+    chip_options = ChipOptions(prices, peaks, precision)
+    found = compare_systems(
+        inputs, [base] if isinstance(base, str) else base, chip_options, target_loss
+    )
     add_predictions(found)
-    document = as_document(found)
-    outputs.write(html=document.page, csv=lambda: _as_csv(found.rows))
-    return document
+    report = analysis_report(found)
+    outputs.write(html=report.page, csv=lambda: _as_csv(found.rows))
+    return report
 
 
-def as_document(study: Study) -> Document:
+def analysis_report(analysis: Analysis) -> Report:
     benchmarks: dict[str, Series] = {}
-    for title, members in study.series.items():
+    for title, members in analysis.series.items():
         benchmark = members[0].row["benchmark"] or "an unknown model"
         benchmarks.setdefault(benchmark, {})[title] = members
     sections = []
@@ -115,17 +117,17 @@ def as_document(study: Study) -> Document:
             sections.append(Section(title, _tables([member.row for member in members])))
         sections.append(Section(f"Charts of {benchmark}", charts=partial(charts, series)))
         sections.append(Section(f"Metrics of {benchmark}", charts=partial(metric_charts, series)))
-    rows, sentences = study.rows, findings(study)
+    rows, sentences = analysis.rows, findings(analysis)
     prices = (f"{row['accelerator']}: {row['price_basis']}." for row in rows if row["price_basis"])
-    sections.append(Section("Notes", lines=[*dict.fromkeys(prices), *caveats(study)]))
+    sections.append(Section("Notes", lines=[*dict.fromkeys(prices), *caveats(analysis)]))
     result = {
         "systems": rows,
-        "comparisons": study.comparisons,
+        "comparisons": analysis.comparisons,
         "findings": sentences,
-        "problems": study.problems,
+        "problems": analysis.problems,
     }
     heading = rows[0]["name"] if len(rows) == 1 else "Scaling and cost to train"
-    return Document(heading, result, sections, sentences, _GLOSSARY)
+    return Report(heading, result, sections, sentences, _GLOSSARY)
 
 
 def _tables(rows: list[Row]) -> list[Table]:
@@ -147,7 +149,7 @@ def _as_csv(rows: list[Row]) -> str:
                 name = key.removesuffix("_range")
                 cells[f"{name}_min"], cells[f"{name}_max"] = value or (None, None)
             elif key not in ("wall_seconds", "unknown"):
-                cells[key] = _inert("; ".join(value) if key == "notes" else value)
+                cells[key] = _without_formula("; ".join(value) if key == "notes" else value)
     file = io.StringIO()
     writer = csv.DictWriter(file, list(flat[0]), lineterminator="\n")
     writer.writeheader()
@@ -155,17 +157,17 @@ def _as_csv(rows: list[Row]) -> str:
     return file.getvalue()
 
 
-def _inert(value: Any) -> Any:
+def _without_formula(value: Any) -> Any:
     """A spreadsheet would run text that starts like a formula."""
     if not isinstance(value, str):
         return value
     return printable(f"'{value}" if value.lstrip().startswith(tuple("=+-@")) else value)
 
 
-def caveats(study: Study) -> list[str]:
+def caveats(analysis: Analysis) -> list[str]:
     """What is unknown and why, and what a reader should know of the rest, each said once."""
     named: dict[str, list[str]] = {}
-    for row in study.rows:
+    for row in analysis.rows:
         reasons: dict[str, list[str]] = {}
         for key, words in _EXPLAINED.items():
             if key in row["unknown"]:
@@ -181,31 +183,31 @@ def caveats(study: Study) -> list[str]:
             named.setdefault(remark, []).append(row["name"])
 
     def whose(names: list[str]) -> str:
-        if len(names) == len(study.rows):
+        if len(names) == len(analysis.rows):
             return ""
         return f" ({', '.join(names)})" if len(names) <= 2 else f" ({len(names)} systems)"
 
-    return study.problems + [f"{remark}{whose(names)}." for remark, names in named.items()]
+    return analysis.problems + [f"{remark}{whose(names)}." for remark, names in named.items()]
 
 
 def _any_of(words: list[str]) -> str:
     return f"{', '.join(words[:-1])} or {words[-1]}" if len(words) > 1 else words[0]
 
 
-def findings(study: Study) -> list[str]:
+def findings(analysis: Analysis) -> list[str]:
     sentences = []
-    for title, members in study.series.items():
+    for title, members in analysis.series.items():
         rows = [member.row for member in members]
         sentences.append(_on_scaling(title, rows) if scaled(rows) else _on_system(rows))
         if critical := rows[0]["critical_batch_size"]:
             sentences.append(on_critical_batch(critical, *rows[0]["critical_batch_range"]))
     pairs: dict[tuple[str, str], list[Row]] = {}
-    for one in study.comparisons:
+    for one in analysis.comparisons:
         pairs.setdefault((one["cheaper_series"], one["dearer_series"]), []).append(one)
-    sentences += [_on_cost(found) for found in pairs.values()][:_MOST_SENTENCES]
-    if len(pairs) > _MOST_SENTENCES:
-        sentences.append(f"--json has all {len(study.comparisons)} comparisons.")
-    priced = {(row["benchmark"], row["accelerator"]) for row in study.rows if comparable(row)}
+    sentences += [_on_cost(found) for found in pairs.values()][:_MAX_SENTENCES]
+    if len(pairs) > _MAX_SENTENCES:
+        sentences.append(f"--json has all {len(analysis.comparisons)} comparisons.")
+    priced = {(row["benchmark"], row["accelerator"]) for row in analysis.rows if comparable(row)}
     if not pairs and len(priced) > len({benchmark for benchmark, _ in priced}):
         sentences.append(
             f"No two accelerators have total peaks within {EQUAL_PEAKS - 1:.0%} of each other on "
@@ -227,13 +229,13 @@ def _on_scaling(title: str, rows: list[Row]) -> str:
     end = others[-1] if others[-1]["chips"] >= base["chips"] else others[0]
     throughput, convergence = end["throughput_scaling"], end["convergence_scaling"]
     span, claims = f"from {base['chips']:,} to {counted(end['chips'], 'chip')}", []
-    twins = end["chips"] == base["chips"]
-    if twins:
+    same_size = end["chips"] == base["chips"]
+    if same_size:
         span = f"from {base['name']} to {end['name']}, on the same number of chips"
         convergence = (
             end["throughput_part"] and end["throughput_part"] * end["sample_efficiency_part"]
         )
-    if throughput and twins:
+    if throughput and same_size:
         claims.append(f"throughput is {throughput:.2f} times as high")
     elif throughput:
         kind = next(one for one in ("weak", "strong", "throughput") if end[f"{one}_scaling"])
@@ -241,7 +243,7 @@ def _on_scaling(title: str, rows: list[Row]) -> str:
     if convergence:
         speed = base["minutes_to_train"] / end["minutes_to_train"]
         pace = f"{speed:.2f} times as fast" if speed >= 1 else f"{1 / speed:.2f} times as slowly"
-        scaling = "" if twins else f"convergence scaling is {convergence:.1%}: "
+        scaling = "" if same_size else f"convergence scaling is {convergence:.1%}: "
         claims.append(f"{scaling}the target is reached {pace}")
     sentence = f"For {title}, {span}, {' and '.join(claims)}."
     if end["throughput_part"] and convergence < 0.98:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from slicewise.analysis.system import Point, System
+from slicewise.analysis.system import LossPoint, System
 from slicewise.analysis.values import Unknown, positive
 from slicewise.files.places import Place, digest
 from slicewise.report.chart import smoothed
@@ -88,12 +88,12 @@ def _measure(system: System, history: History, target: float | None, config: Con
         missed = Unknown(f"the run has not reached a loss of {target}: {so_far}")
         system.minutes_to_train = missed if target else system.target_loss
         system.progress_to_train = system.minutes_to_train
-    counted = history.steps <= last
-    steps = history.steps[counted]
+    included = history.steps <= last
+    steps = history.steps[included]
     tokens, ramped = np.full(len(steps), config.tokens_per_step), steps <= config.data.ramp_steps
     tokens[ramped] = [config.tokens_at(int(step)) for step in steps[ramped]]
-    system.rate = float(tokens.sum() / history.step_seconds[counted].sum())
-    system.steady_rate = 1 / float(np.median(history.step_seconds[counted] / tokens))
+    system.rate = float(tokens.sum() / history.step_seconds[included].sum())
+    system.steady_rate = 1 / float(np.median(history.step_seconds[included] / tokens))
 
     if missing := last - len(steps):
         system.notes.append(f"the times leave out {missing:,} of the steps, not in metrics.jsonl")
@@ -110,7 +110,7 @@ def _measure(system: System, history: History, target: float | None, config: Con
     else:
         system.wall_time = Unknown("the run's events.jsonl has no steps")
 
-    evaluated = [Point(one.tokens, one.seconds / 60, one.loss) for one in history.evaluations]
+    evaluated = [LossPoint(one.tokens, one.seconds / 60, one.loss) for one in history.evaluations]
     trained = smoothed([history.tokens, history.clock / 60, history.losses], _CURVE_POINTS)
-    system.curves = {"evaluation": evaluated, "training": [Point(*point) for point in trained]}
+    system.curves = {"evaluation": evaluated, "training": [LossPoint(*point) for point in trained]}
     system.metrics = {name: smoothed(own, _CURVE_POINTS) for name, own in history.metrics.items()}

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from slicewise.analysis.critical_batch import TradeOff, crossing, fit_trade_off
+from slicewise.analysis.critical_batch import CriticalBatchFit, crossing, fit_critical_batch
 from slicewise.analysis.values import Maybe, Unknown
 from slicewise.runs.folder import RunFolder
 from slicewise.runs.history import History, read_history
@@ -20,7 +20,7 @@ SEED, BATCH = "run.seed", "data.batch_size"
 
 
 @dataclass(frozen=True)
-class Yardstick:
+class RankingMetric:
     per_byte: bool = False  # since the trials cut the same text into different tokens
     equal_weights: bool = False  # since they weigh the same sources differently
 
@@ -47,7 +47,7 @@ class Yardstick:
         return value if math.isfinite(value) else None
 
 
-def yardstick_for(trials: Sequence[Trial]) -> Maybe[Yardstick]:
+def ranking_metric(trials: Sequence[Trial]) -> Maybe[RankingMetric]:
     first = trials[0]
     per_byte = equal_weights = False
     for other in trials[1:]:
@@ -68,7 +68,7 @@ def yardstick_for(trials: Sequence[Trial]) -> Maybe[Yardstick]:
             "tokenizers are compared in bits per byte, and synthetic data has no bytes; "
             "set data.eval to text"
         )
-    found = Yardstick(per_byte and not synthetic, equal_weights)
+    found = RankingMetric(per_byte and not synthetic, equal_weights)
     if not found.is_loss and any(trial.config.eval.target_loss for trial in trials):
         each = "tokenizer" if found.per_byte else "weighting of the sources"
         remedy = "" if found.per_byte else ", or give data.eval one value for all"
@@ -114,7 +114,7 @@ def _path(name: str) -> str:
     return os.path.realpath(name) if os.path.exists(name) and name != "synthetic" else name
 
 
-class Result(NamedTuple):
+class TrialResult(NamedTuple):
     trial: Trial
     outcome: Outcome
     history: History
@@ -132,7 +132,7 @@ class Setting(NamedTuple):
     """The trials that differ only in their seed."""
 
     values: dict[str, str]
-    results: list[Result]  # the best first
+    results: list[TrialResult]  # the best first
     score: float | None  # their mean, if each of them has one
     spread: float | None  # and their standard deviation
 
@@ -161,7 +161,7 @@ class Setting(NamedTuple):
 
 @dataclass(frozen=True)
 class Sweep:
-    results: list[Result]
+    results: list[TrialResult]
 
     @cached_property
     def axes(self) -> dict[str, list[str]]:
@@ -173,9 +173,9 @@ class Sweep:
         }
 
     @cached_property
-    def yardstick(self) -> Maybe[Yardstick]:
+    def metric(self) -> Maybe[RankingMetric]:
         """Unknown unless it measures every finished trial, since any of them may be the best."""
-        found = yardstick_for([one.trial for one in self.results])
+        found = ranking_metric([one.trial for one in self.results])
         for one in self.finished:
             if found and found.of(one.last_evaluation) is None:
                 return Unknown(
@@ -185,27 +185,27 @@ class Sweep:
         return found
 
     @property
-    def finished(self) -> list[Result]:
+    def finished(self) -> list[TrialResult]:
         return [one for one in self.results if one.eval_loss is not None]
 
-    def measure(self, result: Result) -> float | None:
+    def measure(self, result: TrialResult) -> float | None:
         """How good the trial's model is at its end, on the same scale as every other's."""
-        return self.yardstick.of(result.last_evaluation) if self.yardstick else None
+        return self.metric.of(result.last_evaluation) if self.metric else None
 
     @cached_property
     def target(self) -> float | None:
         """Trials that stop at one loss are scored by the tokens that it took them."""
         targets = {one.trial.config.eval.target_loss for one in self.results}
         reached = any(one.tokens_to_target for one in self.results)
-        return targets.pop() if self.yardstick and reached and len(targets) == 1 else None
+        return targets.pop() if self.metric and reached and len(targets) == 1 else None
 
-    def score(self, result: Result) -> float | None:
+    def score(self, result: TrialResult) -> float | None:
         return result.tokens_to_target if self.target else self.measure(result)
 
     @cached_property
     def settings(self) -> list[Setting]:
         """The best first. One that works with some seeds only ranks below all that always do."""
-        groups: dict[tuple[str, ...], list[Result]] = {}
+        groups: dict[tuple[str, ...], list[TrialResult]] = {}
         for result in sorted(self.results, key=lambda one: self._rank([one])):
             groups.setdefault(tuple(result.trial.values[n] for n in self.axes), []).append(result)
         settings = []
@@ -219,26 +219,26 @@ class Sweep:
             )
         return settings
 
-    def _rank(self, results: list[Result]) -> tuple[float, ...]:
+    def _rank(self, results: list[TrialResult]) -> tuple[float, ...]:
         losses = [*map(self.measure, results)]
         return *_lacking_then_mean([*map(self.score, results)]), *_lacking_then_mean(losses)
 
     @property
-    def best(self) -> Result | None:
+    def best(self) -> TrialResult | None:
         first = self.settings[0].results[0]
         return None if self.measure(first) is None else first
 
-    def fate(self, setting: Setting) -> str:
+    def status(self, setting: Setting) -> str:
         """Why it has no score, if it has none."""
-        unscored = "missed the target" if self.yardstick else "not ranked"
-        fates = [
+        unscored = "missed the target" if self.metric else "not ranked"
+        statuses = [
             one.outcome.status if one.eval_loss is None else unscored
             for one in setting.results
             if self.score(one) is None
         ]
-        if fates and len(setting.results) > 1:
-            return f"{fates.count(fates[0])} of {len(setting.results)} {fates[0]}"
-        return fates[0] if fates else ""
+        if statuses and len(setting.results) > 1:
+            return f"{statuses.count(statuses[0])} of {len(setting.results)} {statuses[0]}"
+        return statuses[0] if statuses else ""
 
     def edges(self, setting: Setting, but: Iterable[str] = ()) -> list[str]:
         """The axes along which a better value may lie outside the grid. None lies below zero."""
@@ -258,7 +258,7 @@ class Sweep:
         return dict(sorted({one.config.data.batch_size: one for one in ranked}.items()))
 
     @cached_property
-    def trade_off(self) -> Maybe[TradeOff]:
+    def critical_batch(self) -> Maybe[CriticalBatchFit]:
         configs = [one.trial.config for one in self.results]
         if len({config.data.batch_size for config in configs}) < 2:
             return Unknown(f"the sweep is not over {BATCH}")
@@ -268,9 +268,11 @@ class Sweep:
             return Unknown("the batch is ramped; leave data.start_batch_size out")
         if any(_task(config) != _task(configs[0]) for config in configs):
             return Unknown("the trials differ in their model, data or target; sweep each alone")
-        if isinstance(self.yardstick, Unknown):
-            return self.yardstick
-        return fit_trade_off({b: one.steps for b, one in self.by_batch.items() if one.is_timed})
+        if isinstance(self.metric, Unknown):
+            return self.metric
+        return fit_critical_batch(
+            {b: one.steps for b, one in self.by_batch.items() if one.is_timed}
+        )
 
 
 def read_sweep(trials: list[Trial]) -> Sweep:
@@ -280,9 +282,9 @@ def read_sweep(trials: list[Trial]) -> Sweep:
 def critical_tokens(path: str | os.PathLike[str]) -> float:
     """The critical batch size that the sweep in this folder found, in tokens."""
     sweep = read_sweep(read_trials(RunFolder(path)))
-    if isinstance(sweep.trade_off, Unknown):
-        raise InputError(f"{path} gives no critical batch size: {sweep.trade_off.reason}")
-    return sweep.trade_off.critical * sweep.results[0].trial.config.data.seq_len
+    if isinstance(sweep.critical_batch, Unknown):
+        raise InputError(f"{path} gives no critical batch size: {sweep.critical_batch.reason}")
+    return sweep.critical_batch.critical * sweep.results[0].trial.config.data.seq_len
 
 
 def numeric(values: list[str]) -> bool:
@@ -302,15 +304,15 @@ def _lacking_then_mean(values: list[float | None]) -> tuple[float, float]:
     return 1 - len(found) / len(values), statistics.fmean(found or [0])
 
 
-def read_result(trial: Trial) -> Result:
+def read_result(trial: Trial) -> TrialResult:
     outcome, history = trial.outcome(), read_history(trial.folder)
     # A trial that was trained further on its own counts as it stood at the sweep's end.
     evaluations = [one for one in history.evaluations if one.step <= trial.config.steps]
     if outcome.status not in FINISHED or not evaluations:
-        return Result(trial, outcome, history)
+        return TrialResult(trial, outcome, history)
     last, target = evaluations[-1], trial.config.eval.target_loss
     reached = history.reached(target)
     between = crossing([(one.tokens, one.loss) for one in evaluations], target or 0)
     tokens = (between or reached.tokens) if reached and reached.step <= last.step else None
     row = history.eval_rows[last.step]
-    return Result(trial, outcome, history, last.loss, tokens, bool(between), row)
+    return TrialResult(trial, outcome, history, last.loss, tokens, bool(between), row)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from slicewise.analysis.critical_batch import convergence_scaling, on_critical_batch
-from slicewise.analysis.sweep import BATCH, Result, Setting, Sweep, Yardstick, numeric
+from slicewise.analysis.sweep import BATCH, RankingMetric, Setting, Sweep, TrialResult, numeric
 from slicewise.analysis.values import Unknown
 from slicewise.report.chart import (
     COLOURS,
@@ -24,25 +24,25 @@ from slicewise.report.chart import (
     named_axis,
     smoothed,
 )
-from slicewise.report.document import Document, Section
-from slicewise.report.figures import Columns, Table, figure, tabulate, whole
+from slicewise.report.page import Report, Section
+from slicewise.report.tables import Columns, Table, significant, tabulate, whole
 from slicewise.report.terminal import amount, counted
 from slicewise.runs.folder import RunFolder
 from slicewise.runs.history import Curve, metric_order
 
 _GROWTHS = (2, 4, 8)
-_MOST_NAMED = 4
+_MAX_NAMED = 4
 _EQUAL_TOKENS = 1.1  # a length in tokens is rounded to whole steps
 _BATCHES: Columns = {
     "batch_size": ("Batch", whole),
     "lr": ("Best rate", "{:g}".format),
     "steps_to_target": ("Steps", "{:,.0f}".format),
     "tokens_to_target": ("Tokens", amount),
-    "noise_scale": ("Noise scale", figure),
+    "noise_scale": ("Noise scale", significant),
     **{str(growth): (f"At {growth}x chips", "{:.0%}".format) for growth in _GROWTHS},
 }
 _GLOSSARY = (
-    "With several seeds, a figure is their mean and ± is their standard deviation. Two settings "
+    "With several seeds, a score is their mean and ± is their standard deviation. Two settings "
     "are within the spread where their ranges of ± overlap.",
     "Tokens and steps to a target are interpolated between the evaluations on either side of it.",
     "At 2x chips is the convergence scaling to expect if the chips and the batch both double and a "
@@ -53,8 +53,8 @@ _CURVE_POINTS = 100
 _HEAT = [[0, "#4a97e6"], [1, "#eef4fb"]]  # all light enough for dark digits
 
 
-def as_document(sweep: Sweep, folder: RunFolder) -> Document:
-    fit, batches, findings = sweep.trade_off or None, list(_batches(sweep)), _findings(sweep)
+def sweep_report(sweep: Sweep, folder: RunFolder) -> Report:
+    fit, batches, findings = sweep.critical_batch or None, list(_batches(sweep)), _findings(sweep)
     runs = [
         {
             "dir": str(one.trial.folder.path),
@@ -71,7 +71,7 @@ def as_document(sweep: Sweep, folder: RunFolder) -> Document:
         "dir": str(folder.path),
         "runs": runs,
         "best": sweep.best and str(sweep.best.trial.folder.path),
-        "ranked_by": score_name(sweep).lower() if sweep.yardstick else None,
+        "ranked_by": score_name(sweep).lower() if sweep.metric else None,
         "critical_batch_size": fit and fit.critical,
         "critical_batch_range": fit and [fit.low, fit.high],
         "batches": batches,
@@ -85,15 +85,15 @@ def as_document(sweep: Sweep, folder: RunFolder) -> Document:
     failed = (one for one in sweep.results if one.outcome.reason)
     failures = [f"{one.trial.label} {one.outcome.status}: {one.outcome.reason}." for one in failed]
     sections.append(Section("Unfinished trials", lines=failures))
-    document = Document(folder.path.name, result, sections, findings, _GLOSSARY)
+    report = Report(folder.path.name, result, sections, findings, _GLOSSARY)
     if sweep.best:
         best = os.path.join(folder.name, sweep.best.trial.folder.path.name)
-        document.footer = {"Best": best, "Page": os.path.join(folder.name, "report.html")}
-    return document
+        report.footer = {"Best": best, "Page": os.path.join(folder.name, "report.html")}
+    return report
 
 
 def _batches(sweep: Sweep) -> Iterator[dict[str, Any]]:
-    fit = sweep.trade_off or None
+    fit = sweep.critical_batch or None
     for batch, setting in sweep.by_batch.items():
         scales = [one.noise_scale for one in setting.results if one.noise_scale]
         yield {
@@ -112,7 +112,7 @@ def _ranking(sweep: Sweep) -> Table:
     def remark(setting: Setting) -> str:
         best = sweep.settings[0]
         if setting is best or setting.score is None:
-            return sweep.fate(setting) or "best"
+            return sweep.status(setting) or "best"
         return "within the spread" if setting.within_spread_of(best) else ""
 
     seeded = any(setting.spread is not None for setting in sweep.settings)
@@ -127,14 +127,14 @@ def _ranking(sweep: Sweep) -> Table:
 
 
 def _findings(sweep: Sweep) -> list[str]:
-    if isinstance(yardstick := sweep.yardstick, Unknown):
-        return [f"The trials can't be ranked: {yardstick.reason}."]
+    if isinstance(metric := sweep.metric, Unknown):
+        return [f"The trials can't be ranked: {metric.reason}."]
     if not sweep.best:
         return ["No trial has finished."]
     best = sweep.settings[0]
     score = f"{best.score or sweep.measure(sweep.best):.4f}"
-    score = f"{score} bits per byte" if yardstick.per_byte else f"an evaluation loss of {score}"
-    weights = " when the sources are weighted equally" if yardstick.equal_weights else ""
+    score = f"{score} bits per byte" if metric.per_byte else f"an evaluation loss of {score}"
+    weights = " when the sources are weighted equally" if metric.equal_weights else ""
     lines = [f"The best is {best.name}, with {score}{weights}."]
     if sweep.target:
         tokens = amount(best.score or sweep.best.tokens_to_target or 0)
@@ -147,7 +147,7 @@ def _findings(sweep: Sweep) -> list[str]:
                 "run.tokens in place of run.steps gives all the same."
             )
     if close := [one.name for one in sweep.settings[1:] if one.within_spread_of(best)]:
-        whose = "; ".join(close) if len(close) <= _MOST_NAMED else counted(len(close), "setting")
+        whose = "; ".join(close) if len(close) <= _MAX_NAMED else counted(len(close), "setting")
         lines.append(f"Its lead is within the spread of the seeds over {whose}.")
     if len(sweep.by_batch) > 1:  # where a smaller batch always takes fewer tokens
         contenders, skipped = list(sweep.by_batch.values()), [BATCH]
@@ -170,7 +170,7 @@ def _trained_tokens(setting: Setting) -> int:
 
 
 def _on_batches(sweep: Sweep) -> Iterator[str]:
-    configs, fit = [one.trial.config for one in sweep.results], sweep.trade_off
+    configs, fit = [one.trial.config for one in sweep.results], sweep.critical_batch
     if len({config.data.batch_size for config in configs}) < 2:
         return
     if not fit:
@@ -196,15 +196,15 @@ def _on_batches(sweep: Sweep) -> Iterator[str]:
 def score_name(sweep: Sweep) -> str:
     if sweep.target:
         return f"Tokens to a loss of {sweep.target:g}"
-    return _yardstick(sweep).name.capitalize()
+    return _metric(sweep).name.capitalize()
 
 
-def _yardstick(sweep: Sweep) -> Yardstick:
-    return sweep.yardstick or Yardstick()
+def _metric(sweep: Sweep) -> RankingMetric:
+    return sweep.metric or RankingMetric()
 
 
 def _unit(sweep: Sweep) -> str:
-    return "Bits per byte" if _yardstick(sweep).per_byte else "Loss"
+    return "Bits per byte" if _metric(sweep).per_byte else "Loss"
 
 
 def score_text(sweep: Sweep, value: float | None) -> str:
@@ -215,10 +215,10 @@ def score_text(sweep: Sweep, value: float | None) -> str:
 
 def result_charts(sweep: Sweep) -> Iterator[Chart]:
     if sweep.best:
-        yardstick = _yardstick(sweep)
-        yield _loss_chart(sweep, yardstick.name.capitalize(), partial(_evaluations, yardstick))
+        metric = _metric(sweep)
+        yield _loss_chart(sweep, metric.name.capitalize(), partial(_evaluations, metric))
         trained_on = {str(one.trial.config.data.train) for one in sweep.results}
-        if yardstick.is_loss and len(trained_on) == 1:  # or the training losses don't compare
+        if metric.is_loss and len(trained_on) == 1:  # or the training losses don't compare
             yield _loss_chart(sweep, "Training loss", _training_losses)
         yield from (_against(sweep, name) for name in sweep.axes)
         if len(sweep.axes) > 1:
@@ -236,25 +236,25 @@ def metric_charts(sweep: Sweep) -> Iterator[Chart]:
 
 def _hover(sweep: Sweep, setting: Setting) -> str:
     spread = "" if setting.spread is None else f" ± {score_text(sweep, setting.spread)}"
-    return f"{setting.name}\n{sweep.fate(setting) or score_text(sweep, setting.score) + spread}"
+    return f"{setting.name}\n{sweep.status(setting) or score_text(sweep, setting.score) + spread}"
 
 
-def _evaluations(yardstick: Yardstick, result: Result) -> Curve:
+def _evaluations(metric: RankingMetric, result: TrialResult) -> Curve:
     """With NaN at the steps that had none."""
     rows, steps = result.history.eval_rows, result.history.steps.tolist()
-    values = np.array([yardstick.of(rows[n]) if n in rows else None for n in steps], float)
+    values = np.array([metric.of(rows[n]) if n in rows else None for n in steps], float)
     return Curve(result.history.tokens, values)
 
 
-def _training_losses(result: Result) -> Curve:
+def _training_losses(result: TrialResult) -> Curve:
     return Curve(result.history.tokens, result.history.losses)
 
 
-def _logged(name: str, result: Result) -> Curve | None:
+def _logged(name: str, result: TrialResult) -> Curve | None:
     return result.history.metrics.get(name)
 
 
-def _loss_chart(sweep: Sweep, name: str, curve_of: Callable[[Result], Curve]) -> Chart:
+def _loss_chart(sweep: Sweep, name: str, curve_of: Callable[[TrialResult], Curve]) -> Chart:
     y = axis(_unit(sweep))
     chart = Chart(f"{name}, by {' and '.join(sweep.axes)}", axis("Tokens", rangemode="tozero"), y)
     _add_trials(chart, sweep, curve_of, fewest_points=2)
@@ -267,7 +267,10 @@ def _loss_chart(sweep: Sweep, name: str, curve_of: Callable[[Result], Curve]) ->
 
 
 def _add_trials(
-    chart: Chart, sweep: Sweep, curve_of: Callable[[Result], Curve | None], fewest_points: int = 1
+    chart: Chart,
+    sweep: Sweep,
+    curve_of: Callable[[TrialResult], Curve | None],
+    fewest_points: int = 1,
 ) -> None:
     """A line for each. The best few settings have a colour, and the rest are grey behind them."""
     for rank, setting in reversed(list(enumerate(sweep.settings))):
@@ -342,7 +345,7 @@ def _heat_map(sweep: Sweep) -> Chart:
 
 def batch_charts(sweep: Sweep) -> Iterator[Chart]:
     """The trade of steps against tokens, as measured and as fitted."""
-    batches, fit = list(sweep.by_batch), sweep.trade_off
+    batches, fit = list(sweep.by_batch), sweep.critical_batch
     length = sweep.results[0].trial.config.data.seq_len
     for unit, per_step in (("steps", lambda _: 1), ("tokens", lambda batch: batch * length)):
         x = log_axis("Sequences in a batch", tickvals=batches, tickformat=",d")

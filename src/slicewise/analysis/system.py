@@ -7,13 +7,13 @@ from typing import Any, Literal, NamedTuple
 from slicewise.analysis.values import Maybe, Unknown
 from slicewise.runs.goodput import Goodput
 
-_UNSAID = Unknown("the input does not say")
+_NOT_GIVEN = Unknown("the input does not say")
 _NO_PRECISION = Unknown("the input does not say the precision; give --precision")
 _ONE_RUN = Unknown("there is one run")
 _UNRECORDED = Unknown("only a run folder records where the time went")
 
 
-class Point(NamedTuple):
+class LossPoint(NamedTuple):
     tokens: float
     minutes: float
     loss: float
@@ -28,28 +28,28 @@ class System:
     source: Literal["run", "mlperf", "csv"]
 
     # A series has these in common.
-    benchmark: Maybe[str] = _UNSAID
-    accelerator: Maybe[str] = _UNSAID
+    benchmark: Maybe[str] = _NOT_GIVEN
+    accelerator: Maybe[str] = _NOT_GIVEN
     submitter: str = ""
     round: str = ""
     variant: Hashable = None  # a run's model, length and precision; an MLPerf division
 
     goal: Hashable = None  # within a benchmark, times to train compare only where this is equal
-    task: Maybe[str] = _UNSAID  # a digest of what a run trains, which a table can carry
-    chips: Maybe[int] = _UNSAID
-    slices: Maybe[int] = _UNSAID
-    global_batch: Maybe[int] = _UNSAID
+    task: Maybe[str] = _NOT_GIVEN  # a digest of what a run trains, which a table can carry
+    chips: Maybe[int] = _NOT_GIVEN
+    slices: Maybe[int] = _NOT_GIVEN
+    global_batch: Maybe[int] = _NOT_GIVEN
     is_ramped: bool = False  # the batch grew to that size
     precision: Maybe[str] = _NO_PRECISION
-    flops_per_token: Maybe[float] = _UNSAID
+    flops_per_token: Maybe[float] = _NOT_GIVEN
 
-    target_loss: Maybe[float] = _UNSAID
-    minutes_to_train: Maybe[float] = _UNSAID
+    target_loss: Maybe[float] = _NOT_GIVEN
+    minutes_to_train: Maybe[float] = _NOT_GIVEN
     # Progress is in tokens for a language model. Another unit still gives ratios.
     unit: str = "tokens"
-    progress_to_train: Maybe[float] = _UNSAID
-    rate: Maybe[float] = _UNSAID
-    steady_rate: Maybe[float] = _UNSAID
+    progress_to_train: Maybe[float] = _NOT_GIVEN
+    rate: Maybe[float] = _NOT_GIVEN
+    steady_rate: Maybe[float] = _NOT_GIVEN
 
     runs: int = 1
     failed_runs: int = 0
@@ -59,12 +59,12 @@ class System:
 
     wall_time: Maybe[Goodput] = _UNRECORDED
     stated: dict[str, Maybe[float]] = field(default_factory=dict)  # measures that a table gives
-    curves: dict[str, list[Point]] = field(default_factory=dict)  # evaluation, training
+    curves: dict[str, list[LossPoint]] = field(default_factory=dict)  # evaluation, training
     metrics: dict[str, list[list[float]]] = field(default_factory=dict)  # tokens and value, by name
     notes: list[str] = field(default_factory=list)
 
     @classmethod
     def unreadable(cls, name: str, path: str, source: Any, reason: str) -> "System":
-        unsaid = [key for key, value in vars(cls).items() if isinstance(value, Unknown)]
-        values: dict[str, Any] = dict.fromkeys(unsaid, Unknown(reason))
+        unknown = [key for key, value in vars(cls).items() if isinstance(value, Unknown)]
+        values: dict[str, Any] = dict.fromkeys(unknown, Unknown(reason))
         return cls(name, path, source, **values)

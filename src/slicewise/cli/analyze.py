@@ -42,6 +42,6 @@ def analyze(
 
         prices, peaks, precisions = map(by_name, (price, peak, precision))
         options = (base or (), prices, peaks, precisions, target_loss, html, csv)
-        document = analyze(paths, *options, add_predictions=add_predictions)
-        document.show(output)
-        output.result(document.result)
+        report = analyze(paths, *options, add_predictions=add_predictions)
+        report.show(output)
+        output.result(report.result)

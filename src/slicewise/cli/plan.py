@@ -85,7 +85,7 @@ def plan(
                 raise InputError(
                     "--check takes its runs from the table; give only --hardware, --html or --json"
                 )
-            document = check_table(check, hardware, html)
+            report = check_table(check, hardware, html)
         else:
             options = PlanOptions(
                 on=on,
@@ -101,6 +101,6 @@ def plan(
                 top=top,
                 verify=verify,
             )
-            document = plan(*split_settings(settings), options, yaml, html, output.waiting)
-        document.show(output)
-        output.result(document.result)
+            report = plan(*split_settings(settings), options, yaml, html, output.waiting)
+        report.show(output)
+        output.result(report.result)

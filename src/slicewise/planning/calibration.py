@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from statistics import geometric_mean
 from typing import Any
 
+from slicewise.analysis.comparison import Analysis
 from slicewise.analysis.report import analyze
 from slicewise.analysis.run_folder import read_run
-from slicewise.analysis.study import Study
 from slicewise.analysis.values import Unknown
 from slicewise.planning.clusters import Catalogue, Cluster, cpu_cluster
 from slicewise.planning.job import job_for
@@ -21,10 +21,10 @@ def run_page(path: str) -> str:
     return analyze(path, add_predictions=add_predictions).page()
 
 
-def add_predictions(study: Study) -> None:
+def add_predictions(analysis: Analysis) -> None:
     """The steady rate that the planner gives for each run folder's layout."""
     key, catalogue = "predicted_tokens_per_second", Catalogue()
-    for row in study.rows:
+    for row in analysis.rows:
         try:
             if row["source"] != "run":
                 raise InputError("only a run folder says its layout")

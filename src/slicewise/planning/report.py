@@ -11,9 +11,17 @@ from slicewise.planning.plan import Plan, PlanOptions, hours_per_token, make_pla
 from slicewise.planning.published import check, read_runs
 from slicewise.planning.step import fitted
 from slicewise.report.chart import COLOURS, GREY, Chart, Dot, axis, colour, log_axis, stacked_bars
-from slicewise.report.document import Document, Section
-from slicewise.report.figures import Columns, dollars, duration, figure, percent, tabulate, whole
 from slicewise.report.outputs import LAYOUT, PAGE, AnyPath, Outputs
+from slicewise.report.page import Report, Section
+from slicewise.report.tables import (
+    Columns,
+    dollars,
+    duration,
+    percent,
+    significant,
+    tabulate,
+    whole,
+)
 from slicewise.report.terminal import amount, counted
 from slicewise.spec.config_file import ConfigSource, Overrides, given_keys
 from slicewise.spec.errors import InputError
@@ -23,7 +31,7 @@ _LAYOUTS: Columns = {
     "numbered_mesh": ("Mesh", str),
     "remat": ("Remat", str),
     "accumulate": ("Accumulate", str),
-    "step_seconds": ("Step s", figure),
+    "step_seconds": ("Step s", significant),
     "bound": ("Bound", str),
     "hbm_gib": ("GiB", "{:.1f}".format),
     "compiled": ("Compiled", lambda one: f"{one['hbm_gib']:.1f}" if one["fits"] else "too large"),
@@ -35,7 +43,7 @@ _COSTS: Columns = {
     "mfu": ("MFU", percent),
     "goodput": ("Goodput", percent),
     "extra_tokens": ("Tokens", "+{:.0%}".format),
-    "hours": ("Hours", figure),
+    "hours": ("Hours", significant),
     "cost_usd": ("Cost", lambda usd: f"${amount(usd)}" if usd >= 1e4 else dollars(usd)),
 }
 _AMONG_CLUSTERS: Columns = {
@@ -44,7 +52,7 @@ _AMONG_CLUSTERS: Columns = {
 }
 _PARTS = {"memory": "memory traffic", "ici": "ICI", "dcn": "DCN", "host": "offload"}
 
-_PREDICTIONS: Columns = {"id": ("Run", str), "predicted_step_seconds": ("Predicted s", figure)}
+_PREDICTIONS: Columns = {"id": ("Run", str), "predicted_step_seconds": ("Predicted s", significant)}
 _ERRORS: Columns = {
     "group": ("Group", str),
     "compared": ("Runs", str),
@@ -62,17 +70,17 @@ def plan(
     yaml: AnyPath | None = None,
     html: AnyPath | None = None,
     waiting: Callable[[str], Any] = nullcontext,
-) -> Document:
+) -> Report:
     outputs = Outputs([source, options.hardware], html=(html, PAGE), yaml=(yaml, LAYOUT))
     found = make_plan(given_keys(source, overrides), options, waiting)
-    document, best = _as_document(found), found.best
+    report, best = _plan_report(found), found.best
     if yaml and not best:
-        raise InputError(f"--yaml has no layout to write. {document.findings[0]}")
-    outputs.write(html=document.page, yaml=lambda: found.as_yaml(best or {}))
-    return document
+        raise InputError(f"--yaml has no layout to write. {report.findings[0]}")
+    outputs.write(html=report.page, yaml=lambda: found.as_yaml(best or {}))
+    return report
 
 
-def _as_document(plan: Plan) -> Document:
+def _plan_report(plan: Plan) -> Report:
     # Of several clusters, each one's best layout is shown, and any that was compiled.
     firsts = {_where(row): row for row in reversed(plan.layouts)}
     several = len(firsts) > 1
@@ -98,11 +106,11 @@ def _as_document(plan: Plan) -> Document:
         "findings": findings,
         "problems": plan.problems,
     }
-    document = Document(f"A plan for {plan.config.model.name}", result, sections, findings)
+    report = Report(f"A plan for {plan.config.model.name}", result, sections, findings)
     if plan.best:
         keys_to_add = shlex.join(plan.best["overrides"])
-        document.footer = {"Keys to add": keys_to_add, "Whole config": "add --yaml FILE"}
-    return document
+        report.footer = {"Keys to add": keys_to_add, "Whole config": "add --yaml FILE"}
+    return report
 
 
 def _where(row: Row) -> str:
@@ -144,8 +152,8 @@ def _on_step(row: Row) -> Iterator[str]:
     parts = sorted(row["step_parts"].items(), key=lambda part: -part[1])
     shares = [f"{s / seconds:.0%} {_PARTS.get(n, n)}" for n, s in parts if s > seconds / 200]
     sizes = [f"{size:.1f} of {name}" for name, size in row["hbm_parts"].items() if size >= 0.05]
-    yield f"Its step of {figure(seconds)} s is {', '.join(shares)}."
-    held = f"Each device holds {figure(row['hbm_gib'])} of its {row['capacity_gib']:.0f} GiB"
+    yield f"Its step of {significant(seconds)} s is {', '.join(shares)}."
+    held = f"Each device holds {significant(row['hbm_gib'])} of its {row['capacity_gib']:.0f} GiB"
     yield f"{held}: {', '.join(sizes)}." if sizes else f"{held}."
     if alone := row["diloco_step_seconds"]:
         yield (
@@ -183,7 +191,7 @@ def _notes(plan: Plan) -> Iterator[str]:
         yield f"run.tokens is not set, so all this is for {counted(plan.config.steps, 'step')}."
     if assumptions.critical:
         yield (
-            f"The critical batch is {figure(assumptions.critical)} sequences. The run's length is taken "
+            f"The critical batch is {significant(assumptions.critical)} sequences. The run's length is taken "
             "to suit a far smaller one; raise it by the Tokens column when you train."
         )
     elif len({row["global_batch"] for row in rows}) > 1:
@@ -199,7 +207,7 @@ def _frontier(rows: list[Row]) -> Chart:
     clusters: dict[str, list[Dot]] = {}
     for row in rows:
         hours, usd = row["hours"], row["cost_usd"]
-        hover = f"{_where(row)}\n{row['mesh']}\n{figure(hours)} hours, {dollars(usd)}"
+        hover = f"{_where(row)}\n{row['mesh']}\n{significant(hours)} hours, {dollars(usd)}"
         clusters.setdefault(row["cluster"], []).append(Dot(hours, usd, hover))
     for index, (name, dots) in enumerate(clusters.items()):
         chart.add(name, colour(index), dots, mode="markers")
@@ -211,7 +219,7 @@ def _step_parts(rows: list[Row]) -> Chart:
     for part, own in zip(rows[0]["step_parts"], (*COLOURS, GREY), strict=True):
         name, times = _PARTS.get(part, part), [row["step_parts"][part] for row in rows]
         dots = [
-            Dot(seconds / rows[n]["step_seconds"], n, f"{name}: {figure(seconds)} s")
+            Dot(seconds / rows[n]["step_seconds"], n, f"{name}: {significant(seconds)} s")
             for n, seconds in enumerate(times)
         ]
         parts.append((name, own, dots))
@@ -219,7 +227,7 @@ def _step_parts(rows: list[Row]) -> Chart:
     return stacked_bars("Where a step's time goes", x, names, parts)
 
 
-def check_table(file: str, hardware: str | None, html: str | None) -> Document:
+def check_table(file: str, hardware: str | None, html: str | None) -> Report:
     outputs = Outputs([file, hardware], html=(html, PAGE))
     result = check(read_runs(file, Catalogue(hardware)))
     runs, left_out = result["runs"], fitted()["left_out"]
@@ -236,9 +244,9 @@ def check_table(file: str, hardware: str | None, html: str | None) -> Document:
         f"{left_out['p90_error']:.1%} at the 90th percentile."
     )
     sections = [section, Section("Notes", lines=notes)]
-    document = Document("Predicted against measured", result, sections, [caution])
-    outputs.write(html=document.page)
-    return document
+    report = Report("Predicted against measured", result, sections, [caution])
+    outputs.write(html=report.page)
+    return report
 
 
 def _chart(runs: list[dict[str, Any]]) -> Iterator[Chart]:

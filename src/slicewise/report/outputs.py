@@ -33,7 +33,7 @@ _OF_A_RUN = (
 )
 
 
-class Format(NamedTuple):
+class OutputKind(NamedTuple):
     """A file holds a checksum of itself, so it is known wherever it is moved to."""
 
     opening: str  # a pattern for the start of every such file
@@ -81,14 +81,14 @@ def _as_column(table: str, checksum: str) -> str:
     return file.getvalue()
 
 
-PAGE = Format(
+PAGE = OutputKind(
     r"(?s)<!doctype html>\n.*<title>.* · Slicewise</title>\n<style>",
     lambda page, checksum: f"{page}\n<!-- {_comment(checksum)} -->\n",
 )
-TABLE = Format("name,series,benchmark,accelerator,submitter,", _as_column, needs_checksum=True)
-LAYOUT = Format(r"# Planned for \d+ x ", _as_second_line, needs_checksum=True)
-JOB_CONFIG = Format(r"version: \d+\n(#.*\n)?run:\n  dir: ", _as_second_line)
-JOB_SCRIPT = Format(
+TABLE = OutputKind("name,series,benchmark,accelerator,submitter,", _as_column, needs_checksum=True)
+LAYOUT = OutputKind(r"# Planned for \d+ x ", _as_second_line, needs_checksum=True)
+JOB_CONFIG = OutputKind(r"version: \d+\n(#.*\n)?run:\n  dir: ", _as_second_line)
+JOB_SCRIPT = OutputKind(
     r"#!/bin/bash\n(# .*\n)?#SBATCH .*\n#SBATCH --job-name=slicewise-.*\n(#SBATCH .*\n){2}[^#]",
     _as_second_line,
 )
@@ -110,7 +110,7 @@ class Folder(Protocol):
     path: Any
 
 
-class Output:
+class OutputFile:
     """A link is written through, and a pipe or a terminal is written to."""
 
     def __init__(self, name: AnyPath, label: str, remedy: str) -> None:
@@ -160,29 +160,29 @@ class Output:
 class TextOutput:
     """It is checked when it is made, and again when its text is known."""
 
-    def __init__(self, file: Output, form: Format) -> None:
-        self._file, self._form = file, form
+    def __init__(self, file: OutputFile, kind: OutputKind) -> None:
+        self._file, self._kind = file, kind
         self.check()
 
     def check(self, text: str | None = None) -> None:
-        self._file.check(lambda path: self._form.is_replaceable(path, text))
+        self._file.check(lambda path: self._kind.is_replaceable(path, text))
 
     def write(self, text: str) -> None:
         self.check(text)
-        self._file.write(self._form.signed(text).encode())
+        self._file.write(self._kind.signed(text).encode())
 
 
 class Outputs:
     """The files that options such as --html name."""
 
     def __init__(
-        self, inputs: Iterable[object], **by_option: tuple[AnyPath | None, Format]
+        self, inputs: Iterable[object], **by_option: tuple[AnyPath | None, OutputKind]
     ) -> None:
         self._files: dict[str, TextOutput] = {}
         taken = list(inputs)
-        for option, (name, form) in by_option.items():
+        for option, (name, kind) in by_option.items():
             if name is not None:
-                self._files[option] = TextOutput(option_output(option, name, taken), form)
+                self._files[option] = TextOutput(option_output(option, name, taken), kind)
                 taken.append(name)
 
     def write(self, **contents: Callable[[], str]) -> None:
@@ -194,9 +194,9 @@ class Outputs:
             file.write(text)
 
 
-def option_output(option: str, name: AnyPath, inputs: Iterable[object] = ()) -> Output:
+def option_output(option: str, name: AnyPath, inputs: Iterable[object] = ()) -> OutputFile:
     """Refuses the places where no output may go, whatever they hold."""
-    file = Output(name, f"--{option} {name}", "choose another name")
+    file = OutputFile(name, f"--{option} {name}", "choose another name")
     if file.path in (_resolved(one) for one in inputs if isinstance(one, str | os.PathLike)):
         raise file.refusal("would overwrite an input or output;")
     if os.path.isdir(file.path) or not os.path.isdir(file.path.parent):
@@ -207,9 +207,9 @@ def option_output(option: str, name: AnyPath, inputs: Iterable[object] = ()) -> 
     return file
 
 
-def study_output(folder: Folder, name: str, form: Format) -> TextOutput:
+def study_output(folder: Folder, name: str, kind: OutputKind) -> TextOutput:
     label = os.path.join(folder.name, name)
-    return TextOutput(Output(str(folder.path / name), label, "choose another run.dir"), form)
+    return TextOutput(OutputFile(str(folder.path / name), label, "choose another run.dir"), kind)
 
 
 def _resolved(name: AnyPath) -> Path:

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from slicewise.report.figures import dollars, duration, figure
+from slicewise.report.tables import dollars, duration, significant
 from slicewise.report.terminal import counted
 from slicewise.runs.history import Event, attempts
 
@@ -35,7 +35,7 @@ _COLUMNS = 200
 
 @dataclass(frozen=True)
 class Goodput:
-    stretches: list[tuple[str, float]]  # parts and their seconds, in order and with no gap
+    intervals: list[tuple[str, float]]  # parts and their seconds, in order and with no gap
     failures: int
     save_seconds: float | None
     stragglers: list[str]
@@ -43,7 +43,7 @@ class Goodput:
     @cached_property
     def parts(self) -> dict[str, float]:
         parts = dict.fromkeys(PARTS, 0.0)
-        for part, seconds in self.stretches:
+        for part, seconds in self.intervals:
             parts[part] += seconds
         return parts
 
@@ -52,7 +52,7 @@ class Goodput:
         return sum(self.parts.values())
 
     @property
-    def figures(self) -> dict[str, Any]:
+    def summary(self) -> dict[str, Any]:
         interval = None
         if self.failures and self.save_seconds:
             between_failures = (self.seconds - self.parts["downtime"]) / self.failures
@@ -66,7 +66,7 @@ class Goodput:
 
     def timeline(self) -> dict[str, list[float]]:
         """Each part's seconds in equal columns of the wall time, however long the run."""
-        parts, seconds = map(np.array, zip(("", 0.0), *self.stretches, strict=True))
+        parts, seconds = map(np.array, zip(("", 0.0), *self.intervals, strict=True))
         ends = np.cumsum(seconds)
         edges = np.linspace(0, ends[-1], _COLUMNS + 1)
         return {
@@ -95,14 +95,14 @@ def measure_goodput(events: list[Event]) -> Goodput | None:
     saves = [event["seconds"] for event in events if event["event"] == "save"]
     slow = {str((e.get("host"), e.get("cause"))): e for e in events if e["event"] == "straggler"}
     return Goodput(
-        [stretch for stretch in _stretches(events) if stretch[1] > 0],
+        [interval for interval in _intervals(events) if interval[1] > 0],
         failures,
         statistics.median(saves) if saves else None,
         [str(event.get("finding")) for event in slow.values()],
     )
 
 
-def _stretches(events: list[Event]) -> Iterator[tuple[str, float]]:
+def _intervals(events: list[Event]) -> Iterator[tuple[str, float]]:
     # Work is lost if any later start, fall-back or rollback went to a step before it.
     resumes = [e["step"] if e["event"] in _RESUMES else math.inf for e in reversed(events)]
     floors = reversed(list(accumulate(resumes, min)))
@@ -148,6 +148,6 @@ def on_goodput(run: Mapping[str, Any]) -> str:
     if interval := run["suggested_checkpoint_seconds"]:
         sentence += (
             f" With {counted(run['failures'], 'failure')} in that time, "
-            f"checkpoint.seconds={figure(interval).replace(',', '')} would lose least."
+            f"checkpoint.seconds={significant(interval).replace(',', '')} would lose least."
         )
     return sentence

@@ -2,7 +2,7 @@
 
 import math
 
-from slicewise.report.figures import Table, duration
+from slicewise.report.tables import Table, duration
 from slicewise.report.terminal import amount, counted
 from slicewise.runs.folder import RunFolder
 from slicewise.runs.history import read_history

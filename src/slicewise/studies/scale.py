@@ -4,8 +4,8 @@ import shlex
 from collections.abc import Sequence
 from typing import Any
 
-from slicewise.analysis.report import as_document
-from slicewise.analysis.study import Study, study
+from slicewise.analysis.comparison import Analysis, compare_systems
+from slicewise.analysis.report import analysis_report
 from slicewise.families.request import new_request
 from slicewise.launch.supervisor import Job, supervise
 from slicewise.planning.calibration import add_predictions
@@ -92,10 +92,10 @@ def scale(
                 terminal.say()
 
     complete = [run.name for run in runs.values() if _is_complete(run)]
-    found = study(complete) if complete else Study({}, [], [])
+    found = compare_systems(complete) if complete else Analysis({}, [], [])
     found.problems.extend(problems)
     add_predictions(found)
-    document = as_document(found)
+    document = analysis_report(found)
     if complete:
         page.write(document.page())
         again = shlex.join(["slicewise", "analyze", folder.name])

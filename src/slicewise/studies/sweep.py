@@ -6,8 +6,8 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from slicewise.analysis.sweep import read_sweep, yardstick_for
-from slicewise.analysis.sweep_report import as_document
+from slicewise.analysis.sweep import ranking_metric, read_sweep
+from slicewise.analysis.sweep_report import sweep_report
 from slicewise.analysis.values import Unknown
 from slicewise.report.outputs import PAGE, study_output
 from slicewise.report.terminal import Terminal
@@ -51,7 +51,7 @@ def sweep(
     if executable := trials[0].config.compute.executable:
         options.append(f"--executable={executable}")
     left = [trial for trial in trials if trial.outcome().status not in settled]
-    if left and isinstance(yardstick := yardstick_for(trials), Unknown):
+    if left and isinstance(yardstick := ranking_metric(trials), Unknown):
         raise InputError(yardstick.reason)
     script = JobScript(folder, "sweep", "sweep.json") if left and slurm else None
     # Under Slurm, this machine's devices are not those that the trials will have.
@@ -64,7 +64,7 @@ def sweep(
     terminal.say()
     terminal.facts(sweep_facts(folder, trials, left, machine, len(shares)))
     if dry_run:
-        return as_document(read_sweep(trials), folder).result, None
+        return sweep_report(read_sweep(trials), folder).result, None
 
     with folder.locked():
         write_trials(folder, trials)
@@ -72,7 +72,7 @@ def sweep(
         workers = [Worker(worker, share) for share in shares]
         signal = run_trials(left, workers, terminal) if left and workers else None
         found = read_sweep(trials)
-        document = as_document(found, folder)
+        document = sweep_report(found, folder)
         if found.finished or not slurm:
             page.write(document.page())
             terminal.say()

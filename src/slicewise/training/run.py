@@ -109,7 +109,7 @@ def _time_spent(trainer: Trainer) -> dict[str, Any]:
     """Over all of the run's starts."""
     found = trainer.folder.leads and measure_goodput(read_history(trainer.folder).events)
     unknown = dict.fromkeys(("goodput", "wall_seconds", "failures", "suggested_checkpoint_seconds"))
-    return gather(found.figures if found else unknown)[0]
+    return gather(found.summary if found else unknown)[0]
 
 
 def _write_reports(trainer: Trainer, make_page: Callable[[str], str] | None) -> None:

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from itertools import combinations
 from typing import Any, NamedTuple
 
-from slicewise.analysis.critical_batch import crossing, fit_trade_off
+from slicewise.analysis.critical_batch import crossing, fit_critical_batch
 from slicewise.analysis.inputs import read_systems
-from slicewise.analysis.measures import Overrides, Row, measure, scale
+from slicewise.analysis.measures import ChipOptions, Row, measure, scale
 from slicewise.analysis.system import System
 from slicewise.analysis.values import Unknown
 from slicewise.spec.errors import InputError
@@ -24,7 +24,7 @@ class Member(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Study:
+class Analysis:
     series: dict[str, list[Member]]  # each in order of size
     comparisons: list[Row]
     problems: list[str]
@@ -34,32 +34,32 @@ class Study:
         return [member.row for members in self.series.values() for member in members]
 
 
-def study(
+def compare_systems(
     paths: Sequence[str | os.PathLike[str]],
     bases: Sequence[str] = (),
-    overrides: Overrides | None = None,
+    chip_options: ChipOptions | None = None,
     target_loss: float | None = None,
-) -> Study:
-    overrides = overrides or Overrides()
+) -> Analysis:
+    chip_options = chip_options or ChipOptions()
     if target_loss is not None and not 0 < target_loss < math.inf:
         raise InputError(f"--target-loss {target_loss} should be a positive number")
     systems, problems = read_systems(paths, target_loss)
-    overrides.check_used(systems)
+    chip_options.check_used(systems)
     if target_loss and any(system.source != "run" for system in systems):
         problems.append("--target-loss applies to run folders; logs and tables keep their own.")
     chosen = [system for name in bases for system in _named(name, systems)]
 
     groups: dict[tuple[Any, ...], list[Member]] = {}
     for system in systems:
-        row = measure(system, overrides.chip(system))
+        row = measure(system, chip_options.chip(system))
         groups.setdefault(_series_key(system, row), []).append(Member(system, row))
     series: dict[str, list[Member]] = {}
     for members in sorted(groups.values(), key=lambda members: _title(members[0])):
         members.sort(key=lambda member: _size(member.system))
         alike = [member.system for member in members]
         title, base = _title(members[0]), _base(alike, chosen)
-        if twins := sum(_title(others[0]) == title for others in series.values()):
-            title += f" ({twins + 1})"
+        if same_title := sum(_title(others[0]) == title for others in series.values()):
+            title += f" ({same_title + 1})"
         fit = _critical_batch(alike, base)
         series[title] = []
         for system, row in members:
@@ -67,7 +67,7 @@ def study(
             row |= fit | {"task": system.task}
             series[title].append(Member(system, _plain(row)))
     comparisons = [one for pair in combinations(series.values(), 2) for one in _compare(*pair)]
-    return Study(series, comparisons, problems)
+    return Analysis(series, comparisons, problems)
 
 
 def _series_key(system: System, row: Row) -> tuple[Any, ...]:
@@ -124,7 +124,7 @@ def _critical_batch(systems: list[System], base: System) -> Row:
         alike = (system.goal, system.unit) == (base.goal, base.unit)
         if alike and batch and progress and not system.is_ramped:
             steps[batch] = min(steps.get(batch, math.inf), progress / batch)
-    fit = fit_trade_off(steps)
+    fit = fit_critical_batch(steps)
     return {
         "critical_batch_size": fit and fit.critical,
         "critical_batch_range": fit and [fit.low, fit.high],

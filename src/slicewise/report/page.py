@@ -1,4 +1,4 @@
-"""A command's answer, made once and given to programs, to the terminal and as a page."""
+"""A command's report, made once and given as JSON, in the terminal and as a page."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -6,7 +6,7 @@ from importlib.resources import files
 from typing import Any, NamedTuple
 
 from slicewise.report.chart import Chart
-from slicewise.report.figures import Table
+from slicewise.report.tables import Table
 from slicewise.report.terminal import Terminal, printable
 
 
@@ -21,7 +21,7 @@ class Section(NamedTuple):
 
 
 @dataclass
-class Document:
+class Report:
     title: str
     result: dict[str, Any]  # what --json prints
     sections: list[Section]
@@ -53,7 +53,7 @@ class Document:
 
         template = files(__package__).joinpath("page.html").read_text("utf-8")
         page = Environment(autoescape=True, finalize=_visible).from_string(template)
-        return page.render(document=self, plotly=get_plotlyjs())
+        return page.render(report=self, plotly=get_plotlyjs())
 
 
 def _visible(value: Any) -> Any:

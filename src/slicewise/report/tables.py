@@ -1,4 +1,4 @@
-"""Numbers as words, and rows of them as tables."""
+"""Numbers as text, and rows of them as tables."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -24,18 +24,18 @@ def tabulate(rows: Sequence[Mapping[str, Any]], columns: Columns) -> Table:
     return Table([heading for heading, _ in shown.values()], cells)
 
 
-def figure(value: float) -> str:
+def significant(value: float) -> str:
     """Three significant digits, and every digit before the point."""
     decimals = max(2 - math.floor(math.log10(value)), 0) if value > 0 else 0
     return f"{value:,.{decimals}f}"
 
 
 def dollars(value: float) -> str:
-    return f"${value:,.2f}" if 0.1 <= value < 100 else f"${figure(value)}"
+    return f"${value:,.2f}" if 0.1 <= value < 100 else f"${significant(value)}"
 
 
 def duration(minutes: float) -> str:
     for unit, size in (("days", 1440), ("hours", 60), ("minutes", 1)):
         if minutes >= 2 * size:
-            return f"{figure(minutes / size)} {unit}"
-    return f"{figure(minutes * 60)} seconds"
+            return f"{significant(minutes / size)} {unit}"
+    return f"{significant(minutes * 60)} seconds"
