@@ -16,11 +16,11 @@ SPECIAL = ["<s>", "</s>", "<go>", "<end>", "<user>", "<bot>", "<result>", "<call
 ORDINARY = ["<think>", "</think>"]  # added tokens that are not flagged as special
 
 
-def turns(body="{{ m.content }}", before="", only="true", asking=""):
+def turns(body="{{ m.content }}", before="", only="true", generation_prompt=""):
     """A template like ChatML's."""
     return (
         f"{before}{{% for m in messages if {only} %}}<go>{{{{ m.role }}}}:{body}<end>{{% endfor %}}"
-        f"{{{{ '<go>assistant:{asking}' if add_generation_prompt }}}}"
+        f"{{{{ '<go>assistant:{generation_prompt}' if add_generation_prompt }}}}"
     )
 
 
@@ -39,7 +39,7 @@ LAST_REASONING = turns(
     "{% set seen.user = loop.index0 %}{% endif %}{% endfor %}",
 )
 # As DeepSeek-R1's: the prompt opens the reasoning, which is cut from every turn.
-NO_REASONING = turns("{{ m.content.split('</think>')[-1] }}", asking="<think>\\n")
+NO_REASONING = turns("{{ m.content.split('</think>')[-1] }}", generation_prompt="<think>\\n")
 # As Gemma's: the system message goes into the first turn, and roles must alternate.
 ALTERNATING = (
     "{% set rules = messages[0].content + '|' if messages[0].role == 'system' else '' %}"

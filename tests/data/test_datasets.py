@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from support import span_of
 
 from slicewise.data.datasets import EvalSet, TrainSet
-from slicewise.data.order import Mixture, scramble, shuffled
+from slicewise.data.order import Mixture, shuffled, splitmix64
 from slicewise.data.packing import Span
 from slicewise.data.store import Synthetic
 
@@ -94,7 +94,7 @@ def test_a_shuffle_is_a_permutation(size, key):
 
 
 def test_a_shuffle_spreads_each_row_evenly():
-    places = Counter(shuffled(0, 10, scramble(key)) for key in range(5000))
+    places = Counter(shuffled(0, 10, splitmix64(key)) for key in range(5000))
     assert all(420 < places[place] < 580 for place in range(10))
 
 
@@ -107,7 +107,7 @@ def test_each_epoch_and_each_seed_has_its_own_order():
 
 
 def test_the_stored_order_never_changes():
-    assert scramble(0) == 0xE220A8397B1DCDAF  # SplitMix64's first output
+    assert splitmix64(0) == 0xE220A8397B1DCDAF  # SplitMix64's first output
     spans = [span_of(numbered([9, 14])), span_of([range(100, 112)])]
     batch = TrainSet(spans, Mixture([2, 1]), 4, seed=7).batch(range(18))
     assert batch.tokens[:, 0].tolist() == [

@@ -162,4 +162,4 @@ def test_a_marker_as_text_has_the_tokens_of_a_tokenizer_that_lacks_it(make):
         plain.encode(text).ids for text in (f"user:{question}", "assistant:", f"assistant:{reply}")
     )
     assert tokens.ids.tolist() == go + asked + end + go + whole + end
-    assert tokens.ids[tokens.trained].tolist() == whole[len(header) :] + end
+    assert tokens.ids[tokens.loss_mask].tolist() == whole[len(header) :] + end

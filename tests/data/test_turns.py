@@ -68,7 +68,7 @@ def test_tokens_and_answers_are_those_of_transformers():
 
     answers = [range(len(ids(n, add_generation_prompt=True)), len(ids(n + 1))) for n in (2, 4)]
     assert ours.ids.tolist() == ids(5)
-    assert ours.trained.nonzero()[0].tolist() == [*answers[0], *answers[1]]
+    assert ours.loss_mask.nonzero()[0].tolist() == [*answers[0], *answers[1]]
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -95,9 +95,9 @@ def test_rendering_a_turn_with_its_neighbours_changes_nothing(template, options,
 def test_the_messages_that_are_rendered_grow_linearly(template, monkeypatch):
     counts, render = [], Render.__call__
 
-    def counting(self, messages, asking=False):
+    def counting(self, messages, generation_prompt=False):
         counts.append(len(messages))
-        return render(self, messages, asking)
+        return render(self, messages, generation_prompt)
 
     monkeypatch.setattr(Render, "__call__", counting)
     chat = random_chat(1000, tools=template != ALTERNATING)
@@ -115,7 +115,9 @@ def test_two_thousand_exchanges_take_memory_in_proportion_to_their_tokens():
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-    trained = tokenizer.model.decode(tokens.ids[tokens.trained].tolist(), skip_special_tokens=False)
+    trained = tokenizer.model.decode(
+        tokens.ids[tokens.loss_mask].tolist(), skip_special_tokens=False
+    )
     assert trained == "".join(f"A{n}<end>" for n in range(2000))
     assert peak < 500 * len(tokens.ids)  # a mask for each answer would be 2,000 bytes a token
 

@@ -72,7 +72,7 @@ def evaluate(
         if seq_len is None:
             length = length_for(corpora, wanted.seq_len, source.model, source.context)
             wanted = wanted.model_copy(update={"seq_len": length})
-        corpus = corpora[0].fitted(wanted)
+        corpus = corpora[0].with_whole_examples(wanted)
         if facts := skipped_facts(corpora) | example_facts(corpora, wanted):
             output.facts(facts)
         # Little data is not padded to a long row, nor to a whole batch.

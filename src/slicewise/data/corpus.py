@@ -10,7 +10,7 @@ from slicewise.data.datasets import EvalSet, TrainSet
 from slicewise.data.order import Mixture
 from slicewise.data.packing import Examples, Span
 from slicewise.data.prepare import Preparation, Progress
-from slicewise.data.sources import Part, find_parts, kept_apart
+from slicewise.data.sources import Part, find_parts, without_eval_files
 from slicewise.data.store import Synthetic, TokenStore
 from slicewise.data.tokenizer import Tokenizer, load_tokenizer
 from slicewise.spec.config import Config, DataConfig
@@ -51,7 +51,7 @@ class Corpus:
         lengths = (span.lengths.max() for span in self.spans if isinstance(span, Examples))
         return int(max(lengths, default=0))
 
-    def fitted(self, data: DataConfig) -> "Corpus":
+    def with_whole_examples(self, data: DataConfig) -> "Corpus":
         """With every example whole in a row, so that no answer is trained without its prompt."""
         spans = [*self.spans]
         for index, (span, files) in enumerate(zip(spans, self.preparations, strict=True)):
@@ -107,7 +107,7 @@ def open_corpora(
     avoided = [file for part in evaluated for file in part.files]
     trained = find_parts(data.train, data.version, avoided=avoided)
     if data.version > 1:
-        trained = kept_apart(trained, evaluated)
+        trained = without_eval_files(trained, evaluated)
     return open_parts([trained, evaluated], data, tokenizer, vocab_size, progress)
 
 
@@ -146,7 +146,7 @@ def make_datasets(
     corpora: list[Corpus], data: DataConfig, seed: int, tokenizer: Tokenizer | None = None
 ) -> tuple[TrainSet, EvalSet]:
     """From the training corpus, and the evaluation corpus if there is one."""
-    train, *evaluation = (corpus.fitted(data) for corpus in corpora)
+    train, *evaluation = (corpus.with_whole_examples(data) for corpus in corpora)
     mixture, seq_len = train.mixture, data.seq_len
     if evaluation:
         eval_set = evaluation[0].eval_set(seq_len, tokenizer)

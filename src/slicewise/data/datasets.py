@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from slicewise.data.batch import Batch
-from slicewise.data.order import Mixture, key_of, shuffled
+from slicewise.data.order import Mixture, hash_key, shuffled
 from slicewise.data.packing import Examples, Span, Window, pack
 from slicewise.data.prefetch import Result, prefetch
 from slicewise.data.store import TokenStore
@@ -35,7 +35,7 @@ class TrainSet:
         source, index = self.mixture.pick(example)
         span = self.spans[source]
         epoch, index = divmod(index, span.rows(self.seq_len))
-        key = key_of(self.seed, source, epoch)
+        key = hash_key(self.seed, source, epoch)
         # Later epochs cut their rows at other places, so no token is always short of context.
         offset = key % self.seq_len if epoch else 0
         return span.window(shuffled(index, span.rows(self.seq_len), key), self.seq_len, offset)

@@ -25,7 +25,7 @@ class Piece(NamedTuple):
     last: bool
 
 
-def unmarked(text: str, start: str = "", end: str = "") -> str:
+def strip_special(text: str, start: str = "", end: str = "") -> str:
     """Without the copies of a start token that it begins with, or of an end token at its end."""
     while start and text.lstrip().startswith(start):
         text = text.lstrip().removeprefix(start)
@@ -44,24 +44,24 @@ class Documents:
 
     def read(self, file: DataFile) -> Iterator[Piece]:
         if file.format == "text":
-            yield from map(self._unmarked, _cut(file.text()))
+            yield from map(self._strip_special, _cut(file.text()))
         else:
             for row in file.rows([self._field]):
-                yield from map(self._unmarked, _cut([self._text(row)]))
+                yield from map(self._strip_special, _cut([self._text(row)]))
 
     def encode(self, pieces: list[Piece]) -> Tokens:
         # Many tokenizers treat the start of a text specially, by adding or stripping a space. So a
-        # piece that continues a document is tokenized after a stand-in word, which is then dropped.
+        # piece that continues a document is tokenized after a placeholder word, which is then dropped.
         joins = [not piece.first and piece.text[:1].isspace() for piece in pieces]
         texts = [
             f"a{one.text}" if join else one.text for join, one in zip(joins, pieces, strict=True)
         ]
-        stand_in, *encoded = self._tokenizer.encode(["a", *texts])
+        placeholder, *encoded = self._tokenizer.encode(["a", *texts])
         start, end = (np.array(t, np.uint32) for t in (self._tokenizer.start, self._tokenizer.end))
         runs, starts, count = [], [], 0
         for piece, join, ids in zip(pieces, joins, encoded, strict=True):
             text = np.asarray(ids, np.uint32)
-            run = [text[len(stand_in) :] if join else text]
+            run = [text[len(placeholder) :] if join else text]
             if piece.first:
                 run.insert(0, start)
             if piece.last:
@@ -74,11 +74,11 @@ class Documents:
         text_bytes = sum(len(piece.text.encode()) for piece in pieces)
         return Tokens(np.concatenate(runs), np.array(starts, np.int64), text_bytes)
 
-    def _unmarked(self, piece: Piece) -> Piece:
+    def _strip_special(self, piece: Piece) -> Piece:
         """Without start and end tokens of its own, since every document is given one of each."""
         start = self._start if piece.first else ""
         end = self._end if piece.last else ""
-        text = unmarked(piece.text, start, end)
+        text = strip_special(piece.text, start, end)
         return piece if text is piece.text else piece._replace(text=text)
 
     def _text(self, row: Row) -> str:

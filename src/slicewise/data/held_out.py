@@ -6,15 +6,15 @@ text. What is left over is part of the stored data order.
 
 import numpy as np
 
-from slicewise.data.order import scramble
+from slicewise.data.order import splitmix64
 from slicewise.data.store import TokenStore
 
 Range = tuple[int, int]
 
 _SHARE = 50  # one in N is held out
-_MOST_TOKENS = 2**16
-_MOST_BYTES = 2**17
-_MOST_PLACES = 64  # each may be another shard to open
+_MAX_TOKENS = 2**16
+_MAX_BYTES = 2**17
+_MAX_PLACES = 64  # each may be another shard to open
 _PIECE_TOKENS = 2048
 
 
@@ -22,10 +22,12 @@ def held_documents(store: TokenStore) -> list[Range]:
     """Ranges of documents' numbers, one in each equal interval of the store. They are the same for
     any tokenizer."""
     documents, text_bytes = store.manifest.documents, max(store.manifest.text_bytes, 1)
-    count = max(min(-(-documents // _SHARE), _MOST_BYTES * documents // text_bytes), 1)
-    places = min(count, _MOST_PLACES)
+    count = max(min(-(-documents // _SHARE), _MAX_BYTES * documents // text_bytes), 1)
+    places = min(count, _MAX_PLACES)
     interval, each = documents // places, count // places
-    firsts = (n * documents // places + scramble(n) % (interval - each + 1) for n in range(places))
+    firsts = (
+        n * documents // places + splitmix64(n) % (interval - each + 1) for n in range(places)
+    )
     return [(first, first + each) for first in firsts]
 
 
@@ -54,12 +56,12 @@ def held_end(store: TokenStore) -> list[Range]:
 
 def held_last_examples(edges: np.ndarray) -> list[Range]:
     """With `data.version` 1: the numbers of the last examples."""
-    size = min(int(edges[-1]) // _SHARE, _MOST_TOKENS)
+    size = min(int(edges[-1]) // _SHARE, _MAX_TOKENS)
     return [(int(np.clip(edges.searchsorted(edges[-1] - size), 1, len(edges) - 2)), len(edges) - 1)]
 
 
 def _size(tokens: int) -> int:
-    return min(max(tokens // _SHARE, 2), _MOST_TOKENS)
+    return min(max(tokens // _SHARE, 2), _MAX_TOKENS)
 
 
 def _piece(store: TokenStore, place: int, size: int) -> Range:

@@ -36,7 +36,7 @@ class Markers:
         special = {token for token in tokens if tokens[token]}
         self._any, self._special = any_of(tokens), any_of(special)
         self._longest = max(map(len, [*tokens, self._eos]))
-        prompt = render.probe([USER | {"content": MARK}], asking=True)
+        prompt = render.probe([USER | {"content": MARK}], generation_prompt=True)
         self._user_header, _, self._answer_header = prompt.partition(MARK)
 
         after = self._after_answer()

@@ -12,7 +12,7 @@ from typing import Any
 _WORD = 2**64 - 1
 
 
-def scramble(x: Any) -> Any:
+def splitmix64(x: Any) -> Any:
     """SplitMix64's output function (Steele et al., 2014), for an int or an array of uint64."""
     x = (x + 0x9E3779B97F4A7C15) & _WORD
     x = ((x ^ (x >> 30)) * 0xBF58476D1CE4E5B9) & _WORD
@@ -20,10 +20,10 @@ def scramble(x: Any) -> Any:
     return x ^ (x >> 31)
 
 
-def key_of(*numbers: int) -> int:
+def hash_key(*numbers: int) -> int:
     key = 0
     for number in numbers:
-        key = scramble(key ^ number)
+        key = splitmix64(key ^ number)
     return key
 
 
@@ -38,7 +38,7 @@ def shuffled(index: int, count: int, key: int) -> int:
     while True:
         left, right = index >> bits, index & mask
         for turn in range(6):
-            left, right = right, left ^ (scramble(key ^ (turn << 56) ^ right) & mask)
+            left, right = right, left ^ (splitmix64(key ^ (turn << 56) ^ right) & mask)
         index = left << bits | right
         if index < count:
             return index

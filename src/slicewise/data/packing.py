@@ -91,9 +91,9 @@ def pack(windows: Sequence[Window | None], seq_len: int) -> Batch[np.ndarray]:
     """A row for each window. `None` gives a row of padding."""
     shape = (len(windows), seq_len + 1)
     tokens, opens, lengths = np.zeros(shape, np.int32), np.ones(shape, bool), np.zeros(shape[0])
-    trained = np.ones(shape, bool)
+    loss_mask = np.ones(shape, bool)
     for row, window in enumerate(windows):
-        for whole, part in zip((tokens, opens, trained), window or (), strict=False):
+        for whole, part in zip((tokens, opens, loss_mask), window or (), strict=False):
             whole[row, : len(part)], lengths[row] = part, len(part) - 1
     opens[:, 0] = True
     columns = np.arange(seq_len, dtype=np.int32)
@@ -103,7 +103,7 @@ def pack(windows: Sequence[Window | None], seq_len: int) -> Batch[np.ndarray]:
         targets=tokens[:, 1:] * real,
         segments=np.cumsum(opens[:, :-1], axis=1, dtype=np.int32) * real,
         positions=(columns - np.maximum.accumulate(columns * opens[:, :-1], axis=1)) * real,
-        counted=~opens[:, 1:] & trained[:, 1:] & real,
+        counted=~opens[:, 1:] & loss_mask[:, 1:] & real,
     )
 
 
@@ -133,11 +133,11 @@ class Examples:
         own = pieces[firsts[row] : firsts[row + 1]].tolist()
         tokens = np.concatenate([self.store.read(start, stop)[0] for start, stop in own])
         opens = np.concatenate([np.arange(stop - start) == 0 for start, stop in own])
-        return tokens, opens, np.concatenate([self.store.trained(*piece) for piece in own])
+        return tokens, opens, np.concatenate([self.store.loss_mask(*piece) for piece in own])
 
     def scored(self) -> Iterator[np.ndarray]:
         for start, stop in self.ranges.tolist():
-            yield self.store.read(start, stop)[0][self.store.trained(start, stop)]
+            yield self.store.read(start, stop)[0][self.store.loss_mask(start, stop)]
 
     def hold_out(self) -> tuple["Examples", "Examples"]:
         store, held = self.store, np.zeros(len(self.ranges), bool)
@@ -151,8 +151,8 @@ class Examples:
         ranges = self.ranges.copy()
         for index in np.flatnonzero(self.lengths > seq_len):
             start = ranges[index, 0]
-            trained = self.store.trained(start, start + seq_len + 2)
-            answer_ends = np.flatnonzero(trained[:-1] & ~trained[1:]) + 1
+            loss_mask = self.store.loss_mask(start, start + seq_len + 2)
+            answer_ends = np.flatnonzero(loss_mask[:-1] & ~loss_mask[1:]) + 1
             ranges[index, 1] = start + answer_ends.max(initial=0)
         return replace(self, ranges=ranges[ranges[:, 1] > ranges[:, 0]])
 
@@ -174,7 +174,7 @@ class Examples:
         for start, stop in ranges:
             for end in range(stop, start + 1, -seq_len):
                 begin = max(end - seq_len - 1, start)
-                if stop - start <= seq_len + 1 or self.store.trained(begin + 1, end).any():
+                if stop - start <= seq_len + 1 or self.store.loss_mask(begin + 1, end).any():
                     yield begin, end
 
 

@@ -52,7 +52,7 @@ class Preparation:
     def store(self, progress: Progress) -> TokenStore:
         """Of two processes, one checks or builds it, and one waits."""
         if not self._found:
-            with self._alone() as local:
+            with self._locked() as local:
                 self._found = self._trusted() or self._verified() or self._built(local, progress)
         return self._found
 
@@ -83,7 +83,10 @@ class Preparation:
     def _trusted(self) -> TokenStore | None:
         store = _opened(self._folder) or _opened(self._folder_of(1))
         if store and store.trusted():
-            suits = store.folder == self._folder or (store.notes / _SAME_IN_VERSION_2).exists()
+            suits = (
+                store.folder == self._folder
+                or (store.checksum_folder / _SAME_IN_VERSION_2).exists()
+            )
             return store if suits else None
         return None
 
@@ -93,7 +96,7 @@ class Preparation:
             return store if store.verify() else None
         store = _opened(self._folder_of(1))
         if store and _same_in_version_2(store, self._tokenizer):
-            write_whole(store.notes / _SAME_IN_VERSION_2, b"")
+            write_whole(store.checksum_folder / _SAME_IN_VERSION_2, b"")
             return store
         return None
 
@@ -115,7 +118,7 @@ class Preparation:
         return TokenStore(self._folder)
 
     @contextmanager
-    def _alone(self) -> Iterator[Path]:
+    def _locked(self) -> Iterator[Path]:
         """Gives the store's place on this machine: the cache's, where its own can't be written."""
         folder, local = self._folder, cache_root() / "tokens" / self._folder.name
         if isinstance(folder, Path) and (

@@ -25,10 +25,10 @@ _Choose = Callable[[list[str]], list[str]]  # the columns to read, from those of
 _UNITS = {"text": "line", "jsonl": "line", "tfrecord": "record", "arrayrecord": "record"}
 _CHUNK = 2**16
 
-_PACKED = r"\.(?:gz|zstd?|xz|bz2)"
+_COMPRESSED = r"\.(?:gz|zstd?|xz|bz2)"
 # The format is the last suffix, but for compression and a shard's or a copy's number.
 _NAMES = {
-    kind: re.compile(rf"\.({suffixes})(-\d+(-of-\d+)?| \(\d+\))?({_PACKED})?$", re.I)
+    kind: re.compile(rf"\.({suffixes})(-\d+(-of-\d+)?| \(\d+\))?({_COMPRESSED})?$", re.I)
     for kind, suffixes in {
         "parquet": "parquet|pq",
         "arrow": "arrow",
@@ -40,7 +40,7 @@ _NAMES = {
 }
 _OTHER_FORMATS = re.compile(
     r"\.(csv|tsv|xlsx?|docx?|rtf|pdf|epub|warc|avro|orc|zip|tar|tgz|7z|rar|lz4|lzma|br|snappy"
-    rf"|npy|bin)({_PACKED})?$",
+    rf"|npy|bin)({_COMPRESSED})?$",
     re.I,
 )
 # Compression is told by a file's first bytes: browsers unpack downloads and keep their names.
@@ -181,11 +181,11 @@ def _table(
         _require(fields, names)
         return [name for name in names if name in (*fields, *optional)]
 
-    size, unpacked = file.seek(0, 2), 0
+    size, decompressed = file.seek(0, 2), 0
     file.seek(0)
     for batch in _parquet(file, choose, size) if kind == "parquet" else _arrow(file, choose):
-        unpacked += batch.nbytes
-        check_expansion(unpacked, size)
+        decompressed += batch.nbytes
+        check_expansion(decompressed, size)
         for row in batch.to_pylist():
             if any(isinstance(v, str | bytes) and len(v) > limits.DOCUMENT for v in row.values()):
                 raise OverflowError
@@ -243,8 +243,8 @@ def named_format(name: str) -> str | None:
     return next((kind for kind, pattern in _NAMES.items() if pattern.search(name)), None)
 
 
-def is_packed(name: str) -> bool:
-    return bool(re.search(f"{_PACKED}$", name, re.I))
+def is_compressed(name: str) -> bool:
+    return bool(re.search(f"{_COMPRESSED}$", name, re.I))
 
 
 def unread_format(name: str) -> str | None:
@@ -267,7 +267,7 @@ def identify(file: BinaryIO, name: str) -> tuple[str, Any]:
         if compression:
             raise InputError("this format can't be read while compressed as a whole; unpack it")
         return kind, file
-    raw: Any = _Unpacked(file, compression) if compression else file
+    raw: Any = _Decompressed(file, compression) if compression else file
     stream = io.BufferedReader(raw)
     head = stream.peek(256)[:256]
     if kind == "tfrecord" or (kind is None and _TFRECORD.match(head)):
@@ -282,8 +282,8 @@ def identify(file: BinaryIO, name: str) -> tuple[str, Any]:
     return "text", text
 
 
-def check_expansion(unpacked: int, packed: int) -> None:
-    if unpacked > max(limits.FREE_EXPANSION, limits.EXPANSION * packed):
+def check_expansion(decompressed: int, compressed: int) -> None:
+    if decompressed > max(limits.FREE_EXPANSION, limits.EXPANSION * compressed):
         raise InputError(
             f"the file expands past the limit of {limits.EXPANSION} times its size; "
             "if that is as it should be, save its text uncompressed"
@@ -294,11 +294,13 @@ def _marked(start: bytes, marks: dict[bytes, str]) -> str | None:
     return next((name for mark, name in marks.items() if start.startswith(mark)), None)
 
 
-class _Unpacked(io.RawIOBase):
+class _Decompressed(io.RawIOBase):
     def __init__(self, file: BinaryIO, compression: str) -> None:
         self._file, self._size = file, 0
-        unpack: Any = {"xz": lzma.LZMAFile, "bz2": bz2.BZ2File}.get(compression)
-        self._stream = unpack(file) if unpack else pa.CompressedInputStream(file, compression)
+        decompress: Any = {"xz": lzma.LZMAFile, "bz2": bz2.BZ2File}.get(compression)
+        self._stream = (
+            decompress(file) if decompress else pa.CompressedInputStream(file, compression)
+        )
 
     def readable(self) -> bool:
         return True
@@ -323,12 +325,12 @@ def array_records(file: IO[bytes]) -> Iterator[bytes]:
             copy.flush()
         try:
             with closing(library.ArrayRecordReader(path if local else copy.name)) as reader:
-                size, count, unpacked = file.seek(0, 2), reader.num_records(), 0
+                size, count, decompressed = file.seek(0, 2), reader.num_records(), 0
                 for index in range(count):
                     record = reader.read()
-                    unpacked += len(record)
+                    decompressed += len(record)
                     # The file's position tells the caller how far along this is.
-                    check_expansion(unpacked, file.seek(size * (index + 1) // count))
+                    check_expansion(decompressed, file.seek(size * (index + 1) // count))
                     yield record
         except (RuntimeError, IndexError) as error:
             raise OSError(str(error).partition(";")[0]) from None

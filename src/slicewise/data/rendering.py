@@ -38,8 +38,10 @@ class Render(NamedTuple):
     template: jinja2.Template
     variables: dict[str, Any]
 
-    def __call__(self, messages: list[Message], asking: bool = False) -> Marked:
-        text = self.template.render(self.variables, messages=messages, add_generation_prompt=asking)
+    def __call__(self, messages: list[Message], generation_prompt: bool = False) -> Marked:
+        text = self.template.render(
+            self.variables, messages=messages, add_generation_prompt=generation_prompt
+        )
         for form in _SPELT_OUT:
             text = text.replace(form, ESCAPE)
         plain, *blocks = text.split(_OPEN)
@@ -53,12 +55,12 @@ class Render(NamedTuple):
 
     def prompt(self, messages: list[Message]) -> str:
         """The text after which the assistant speaks."""
-        return self(messages, asking=True)[0]
+        return self(messages, generation_prompt=True)[0]
 
-    def probe(self, messages: list[Message], asking: bool = False) -> str:
+    def probe(self, messages: list[Message], generation_prompt: bool = False) -> str:
         """The text of a made-up chat, or nothing if the template refuses it."""
         try:
-            return self(messages, asking)[0]
+            return self(messages, generation_prompt)[0]
         except MemoryError:
             raise
         except Exception:  # a template can raise anything

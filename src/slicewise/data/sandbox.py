@@ -19,7 +19,7 @@ from slicewise.data.tokenizer import Tokenizer
 from slicewise.spec import limits
 from slicewise.spec.errors import InputError
 
-_TURN = threading.Lock()
+_LOCK = threading.Lock()
 
 
 class Template:
@@ -39,7 +39,7 @@ class Template:
 
     def ask(self, method: str, *arguments: Any) -> Any:
         """Call a method of `template.Renderer`."""
-        with _TURN:
+        with _LOCK:
             child = _child()
             fresh = None if child.settings == self._settings else self._settings
             request = json.dumps([fresh, limits.TEMPLATE_SECONDS, method, arguments], default=str)

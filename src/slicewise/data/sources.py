@@ -11,7 +11,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from slicewise.data.readers import is_packed, named_format, unread_format
+from slicewise.data.readers import is_compressed, named_format, unread_format
 from slicewise.data.splits import data_set_files, is_data_set, one_split, with_split
 from slicewise.files.bucket import BucketPath
 from slicewise.files.places import Place, files_in, in_bucket, is_file, locate
@@ -21,7 +21,7 @@ from slicewise.spec.errors import InputError
 BUILT_IN = ("stdlib", "synthetic")
 
 # What lies beside data in a downloaded folder, without being data.
-_PAPERWORK = re.compile(
+_NOT_DATA = re.compile(
     r"(readme|licen[sc]e|notice|changelog)(\.|$)|(dataset_(infos?|dict)|state|metadata)\.json$"
     r"|features\.json$|cache-[\da-f]+.*\.arrow$",
     re.I,
@@ -131,15 +131,15 @@ def _expand(name: str, version: int, evaluated: bool) -> tuple[list[Place], list
 
 
 def _data_among(files: list[Place], version: int) -> list[Place]:
-    """Not paperwork, an archive that lies beside its contents, or what Slicewise itself wrote."""
+    """Not a README or the like, an archive that lies beside its contents, or what Slicewise itself wrote."""
     own = {f.parent for f in files if f.name == "run.json" or f.name == "tokens-00000.bin"}
-    files = [f for f in files if not _PAPERWORK.match(f.name) and own.isdisjoint(f.parents)]
+    files = [f for f in files if not _NOT_DATA.match(f.name) and own.isdisjoint(f.parents)]
     present = set(files)
     if version == 1:
         files = [f for f in files if named_format(f.name) and not re.search(_LATER, f.name, re.I)]
     else:
         _refuse_unread(files)
-        files = [f for f in files if named_format(f.name) or is_packed(f.name)]
+        files = [f for f in files if named_format(f.name) or is_compressed(f.name)]
         files = [f for f in files if not unread_format(f.name)]
     unpacked = {file: file.with_suffix("") for file in files}
     return [f for f in files if not (named_format(unpacked[f].name) and unpacked[f] in present)]
@@ -204,7 +204,7 @@ def _stdlib() -> list[Place]:
     return sorted(file for file in files if file.stat().st_size)
 
 
-def kept_apart(trained: list[Part], evaluated: list[Part]) -> list[Part]:
+def without_eval_files(trained: list[Part], evaluated: list[Part]) -> list[Part]:
     """The training parts, with no file of `data.eval` and no copy of one.
 
     Where both keys name just the same files, or copies, the user has asked for the loss on those.

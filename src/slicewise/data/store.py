@@ -13,7 +13,7 @@ from typing import NamedTuple
 import google_crc32c
 import numpy as np
 
-from slicewise.data.order import scramble
+from slicewise.data.order import splitmix64
 from slicewise.files.bucket import BucketPath
 from slicewise.files.places import Place, fetched, files_in, sync, write_whole
 from slicewise.spec.cache import cache_root
@@ -63,7 +63,7 @@ class Tokens(NamedTuple):
     ids: np.ndarray
     starts: np.ndarray  # the indices, among them, at which documents begin
     text_bytes: int
-    trained: np.ndarray | None = None  # in supervised data, whether each is a target
+    loss_mask: np.ndarray | None = None  # in supervised data, whether each is a target
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,7 @@ class Manifest:
 class Shard(NamedTuple):
     tokens: CheckedArray
     starts: np.ndarray
-    trained: CheckedArray
+    loss_mask: CheckedArray
 
 
 class TokenStore:
@@ -102,27 +102,27 @@ class TokenStore:
         self._shards = range(-(-self.tokens // self.manifest.shard_tokens))
         # Each mapping holds a file open, and a large store has more shards than a process may open.
         self._shard = lru_cache(maxsize=64)(self._map)
-        self.notes = folder  # where its checksums are
+        self.checksum_folder = folder
         if isinstance(folder, Path) and not os.access(folder, os.W_OK) and not self.trusted():
-            self.notes = cache_root() / "checksums" / folder.name
+            self.checksum_folder = cache_root() / "checksums" / folder.name
 
     def read(self, start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
         """The tokens in a range, and for each whether it starts a document."""
         tokens, opens = np.empty(stop - start, np.int32), np.zeros(stop - start, bool)
-        for (ids, starts, _), low, high, shift in self._stretches(start, stop):
+        for (ids, starts, _), low, high, shift in self._shard_ranges(start, stop):
             tokens[low + shift : high + shift] = ids[low:high]
             first, last = starts.searchsorted(np.array([low, high], starts.dtype))
             opens[starts[first:last].astype(np.int64) + shift] = True
         return tokens, opens
 
-    def trained(self, start: int, stop: int) -> np.ndarray:
-        stretches = self._stretches(start, stop)
-        return np.concatenate([shard.trained[low:high] for shard, low, high, _ in stretches])
+    def loss_mask(self, start: int, stop: int) -> np.ndarray:
+        ranges = self._shard_ranges(start, stop)
+        return np.concatenate([shard.loss_mask[low:high] for shard, low, high, _ in ranges])
 
     def edges(self) -> np.ndarray:
         """Each document's start, and the last one's end."""
-        stretches = self._stretches(0, self.tokens)
-        starts = [shard.starts.astype(np.int64) + shift for shard, _, _, shift in stretches]
+        ranges = self._shard_ranges(0, self.tokens)
+        starts = [shard.starts.astype(np.int64) + shift for shard, _, _, shift in ranges]
         return np.concatenate([*starts, [self.tokens]])
 
     def start_of(self, document: int) -> int:
@@ -135,11 +135,11 @@ class TokenStore:
 
     def trusted(self) -> bool:
         """Whether every shard has checksums, and on a disk has not been touched since."""
-        notes = files_in(self.notes)
+        checksums = files_in(self.checksum_folder)
         for index in self._shards:
             names = [name for name in _names(index) if name in self.manifest.sizes]
             blocks = sum(block_count(self.manifest.sizes[name]) for name in names)
-            file = notes.get(_checksums_name(index))
+            file = checksums.get(_checksums_name(index))
             if not file or file.stat().st_size != 4 * blocks:
                 return False
             if isinstance(file, Path):
@@ -166,14 +166,14 @@ class TokenStore:
         if str(fingerprint) != self.fingerprint:
             return False
         for index, content in enumerate(checksums):
-            write_whole(self.notes / _checksums_name(index), content)
+            write_whole(self.checksum_folder / _checksums_name(index), content)
         return True
 
     @cached_property
     def _documents_before(self) -> np.ndarray:
         return np.cumsum([0, *(self.manifest.sizes[_names(n)[1]] // 4 for n in self._shards)])
 
-    def _stretches(self, start: int, stop: int) -> Iterator[tuple[Shard, int, int, int]]:
+    def _shard_ranges(self, start: int, stop: int) -> Iterator[tuple[Shard, int, int, int]]:
         """The shards under a range: each, its part of it, and the shift to the range's indices."""
         size = self.manifest.shard_tokens
         for index in range(start // size, -(-stop // size)):
@@ -183,7 +183,9 @@ class TokenStore:
     def _map(self, index: int) -> Shard:
         folder = self.folder if self.remote else fetched(self.folder, _names(index))
         try:
-            checksums = np.frombuffer((self.notes / _checksums_name(index)).read_bytes(), "<u4")
+            checksums = np.frombuffer(
+                (self.checksum_folder / _checksums_name(index)).read_bytes(), "<u4"
+            )
         except FileNotFoundError:  # another host has found it damaged
             raise self._damaged(index, folder / _checksums_name(index)) from None
         arrays = []
@@ -202,7 +204,7 @@ class TokenStore:
         with suppress(OSError, InputError, RunError):
             if file.parent != self.folder:
                 file.unlink(missing_ok=True)  # this host's copy
-            (self.notes / _checksums_name(index)).unlink(missing_ok=True)
+            (self.checksum_folder / _checksums_name(index)).unlink(missing_ok=True)
         return RunError(
             f"the token store {self.folder} is damaged: {file.name} does not match its checksum. "
             "Nothing was trained on that part, and the same command builds the store again"
@@ -236,7 +238,7 @@ class StoreWriter:
             run.ids.astype(self.dtype, copy=False),
             run.starts.astype("<i8") + self.tokens,
         )
-        masks = [] if run.trained is None else [run.trained]
+        masks = [] if run.loss_mask is None else [run.loss_mask]
         for kind, values in enumerate((tokens, starts, *masks)):
             self._fingerprint.add(kind, values.tobytes())
         self.documents += len(starts)
@@ -314,5 +316,5 @@ class Synthetic:
         self.vocab_size, self.fingerprint = vocab_size, f"synthetic-{vocab_size}"
 
     def read(self, start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
-        tokens = scramble(np.arange(start, stop, dtype=np.uint64)) % self.vocab_size
+        tokens = splitmix64(np.arange(start, stop, dtype=np.uint64)) % self.vocab_size
         return tokens.astype(np.int32), np.zeros(stop - start, bool)

@@ -9,7 +9,7 @@ import numpy as np
 
 from slicewise.data import chat
 from slicewise.data.chat_encoder import ChatEncoder
-from slicewise.data.documents import unmarked
+from slicewise.data.documents import strip_special
 from slicewise.data.readers import DataFile, Row, open_data
 from slicewise.data.rendering import ESCAPE
 from slicewise.data.sandbox import Template
@@ -119,6 +119,6 @@ class Supervised:
                 "the tokenizer has no end token, so the model would never stop; name an "
                 "eos_token in its tokenizer_config.json"
             )
-        prompt = unmarked(prompt, start=start)
-        text = prompt + unmarked(answer, end=end) + end
+        prompt = strip_special(prompt, start=start)
+        text = prompt + strip_special(answer, end=end) + end
         return Rendered(text, [(len(prompt), len(text))], self._tokenizer.start)

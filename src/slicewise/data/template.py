@@ -38,7 +38,7 @@ class Renderer:
         self._dialect = lru_cache(64)(
             lambda kwargs: Dialect(Render(self._template, json.loads(kwargs)))
         )
-        self._complete: set[int] = set()  # the hashes of stand-ins that were all written
+        self._complete: set[int] = set()  # the hashes of placeholders that were all written
 
     def stops(self) -> list[str]:
         return self._markers.stops
@@ -105,10 +105,10 @@ class Renderer:
         write: Callable[[Render, list[Message]], str],
     ) -> str | None:
         """The first part of the chat, from message `start` on, that `write` left out of `text`."""
-        chat = StandIns(messages, variables, start, trained)
+        chat = Placeholders(messages, variables, start, trained)
         key = hash((json.dumps([chat.messages, chat.variables]), start, bool(trained)))
         render = Render(self._template, chat.variables)
-        # A template that wants certain words in a message can't be tried with stand-ins.
+        # A template that wants certain words in a message can't be tried with placeholders.
         if key not in self._complete and render.probe(chat.messages):
             if part := chat.missing_from(write(render, chat.messages)):
                 return part
@@ -142,10 +142,10 @@ def _serve() -> None:
         signal.setitimer(signal.ITIMER_PROF, 0)
 
 
-class StandIns:
+class Placeholders:
     """A chat with a made-up word for each of its parts. Most rows of a data set give the same.
 
-    A stand-in shows whether the template writes a part at all, however short it is. `cut_short`
+    A placeholder shows whether the template writes a part at all, however short it is. `cut_short`
     then shows by the real words whether it writes the whole of it.
     """
 
@@ -163,10 +163,10 @@ class StandIns:
         ]
         self.variables = dict(variables)
         # Some data sets describe their tools or quote their documents in the prompt as well.
-        for name, stand_in in (("tools", self._tool), ("documents", self._document)):
+        for name, placeholder in (("tools", self._tool), ("documents", self._document)):
             if variables.get(name) and not start:
                 prompt = "".join(m["content"] or "" for m in messages if m["role"] != "assistant")
-                self.variables[name] = [stand_in(one, prompt) for one in variables[name]]
+                self.variables[name] = [placeholder(one, prompt) for one in variables[name]]
 
     def missing_from(self, text: str) -> str | None:
         found = set(re.findall(r"zq\d+x", text.lower()))
