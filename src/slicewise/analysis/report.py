@@ -25,7 +25,7 @@ from slicewise.report.tables import (
     tabulate,
     whole,
 )
-from slicewise.report.terminal import amount, counted, printable
+from slicewise.report.terminal import amount, plural, printable
 from slicewise.runs.goodput import on_goodput
 
 _GLOSSARY = (
@@ -133,7 +133,7 @@ def analysis_report(analysis: Analysis) -> Report:
 def _tables(rows: list[Row]) -> list[Table]:
     tables = [tabulate(rows, _MEASURES)]
     if scaled(rows):
-        chips = next(counted(row["chips"], "chip") for row in rows if row["is_base"])
+        chips = next(plural(row["chips"], "chip") for row in rows if row["is_base"])
         grew = len({row["chips"] for row in rows if row["chips"]}) > 1
         title = f"Scaling from {chips}" if grew else f"Against the base, on {chips}"
         tables.append(tabulate(rows, {"name": (title, str), **_SCALING}))
@@ -175,7 +175,7 @@ def caveats(analysis: Analysis) -> list[str]:
         remarks = [f"No {_any_of(keys)}: {reason}" for reason, keys in reasons.items()]
         remarks += [note[0].upper() + note[1:] for note in row["notes"] if note not in reasons]
         if row["skipped_lines"]:
-            remarks.append(f"Skipped {counted(row['skipped_lines'], 'corrupt line')}")
+            remarks.append(f"Skipped {plural(row['skipped_lines'], 'corrupt line')}")
         is_scaled = (row["weak_scaling"] or row["strong_scaling"]) and not row["is_base"]
         if is_scaled and row["scaling_basis"] == "end_to_end":
             remarks.append("Weak and strong scaling are end to end, for lack of a steady rate")
@@ -228,7 +228,7 @@ def _on_scaling(title: str, rows: list[Row]) -> str:
     others = [row for row in others if row["chips"] != base["chips"]] or others
     end = others[-1] if others[-1]["chips"] >= base["chips"] else others[0]
     throughput, convergence = end["throughput_scaling"], end["convergence_scaling"]
-    span, claims = f"from {base['chips']:,} to {counted(end['chips'], 'chip')}", []
+    span, claims = f"from {base['chips']:,} to {plural(end['chips'], 'chip')}", []
     same_size = end["chips"] == base["chips"]
     if same_size:
         span = f"from {base['name']} to {end['name']}, on the same number of chips"
@@ -266,7 +266,7 @@ def _shortfall(base: Row, end: Row) -> str:
 def _on_system(rows: list[Row]) -> str:
     row = min(rows, key=lambda row: (row["minutes_to_train"] or math.inf, not row["goodput"]))
     name = f"{row['name']} ({row['benchmark']})" if row["benchmark"] else row["name"]
-    where = f" on {counted(row['chips'], 'chip')}" if row["chips"] else ""
+    where = f" on {plural(row['chips'], 'chip')}" if row["chips"] else ""
     if row["minutes_to_train"]:
         cost = f", for {dollars(row['cost_usd'])}" if row["cost_usd"] else ""
         sentence = f"{name} reaches its target in {duration(row['minutes_to_train'])}"

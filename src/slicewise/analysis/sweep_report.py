@@ -26,7 +26,7 @@ from slicewise.report.chart import (
 )
 from slicewise.report.page import Report, Section
 from slicewise.report.tables import Columns, Table, significant, tabulate, whole
-from slicewise.report.terminal import amount, counted
+from slicewise.report.terminal import amount, plural
 from slicewise.runs.folder import RunFolder
 from slicewise.runs.history import Curve, metric_order
 
@@ -147,7 +147,7 @@ def _findings(sweep: Sweep) -> list[str]:
                 "run.tokens in place of run.steps gives all the same."
             )
     if close := [one.name for one in sweep.settings[1:] if one.within_spread_of(best)]:
-        whose = "; ".join(close) if len(close) <= _MAX_NAMED else counted(len(close), "setting")
+        whose = "; ".join(close) if len(close) <= _MAX_NAMED else plural(len(close), "setting")
         lines.append(f"Its lead is within the spread of the seeds over {whose}.")
     if len(sweep.by_batch) > 1:  # where a smaller batch always takes fewer tokens
         contenders, skipped = list(sweep.by_batch.values()), [BATCH]

@@ -38,7 +38,7 @@ def compile_step(
         from slicewise.data.tokenizer import load_tokenizer
         from slicewise.parallel.topology import absent_devices, prepare_compiler
         from slicewise.report.outputs import is_saved_step, option_output
-        from slicewise.report.terminal import counted
+        from slicewise.report.terminal import plural
         from slicewise.spec.cluster import parse_slice
         from slicewise.spec.mesh import mesh_shape
         from slicewise.training.compiled import show_compiled
@@ -66,7 +66,7 @@ def compile_step(
         from slicewise.training.program import Program
 
         program = Program.on(config, absent_devices(target, count))
-        cluster = f"{count} x {on}, {counted(target.chips * count, 'chip')}"
+        cluster = f"{count} x {on}, {plural(target.chips * count, 'chip')}"
         output.facts(
             model_facts(config)
             | {"Cluster": f"{cluster}, {program.describe_compute()}"}

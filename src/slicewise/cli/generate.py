@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from slicewise.cli.shared import Devices, Dtype, Json, ModelPath, Output, command
-from slicewise.report.terminal import counted
+from slicewise.report.terminal import plural
 from slicewise.spec.errors import InputError
 
 
@@ -65,7 +65,7 @@ def generate(
         results = sample(prompts) if as_json else _show(sample, prompts, shown, output)
         output.result(results[0] | ({"samples": results} if results[1:] else {}))
         if not as_json and (speed := results[0]["tokens_per_second"]):
-            count = counted(sum(len(result["token_ids"]) for result in results), "token")
+            count = plural(sum(len(result["token_ids"]) for result in results), "token")
             mbu = f", MBU {results[0]['mbu']:.0%}" if results[0]["mbu"] else ""
             print(f"\n{count}, {speed * len(results):,.0f} tokens/s{mbu}", file=sys.stderr)
 

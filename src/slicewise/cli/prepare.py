@@ -1,7 +1,7 @@
 """`slicewise prepare`."""
 
 from slicewise.cli.shared import Json, Settings, command, read_config
-from slicewise.report.terminal import counted
+from slicewise.report.terminal import plural
 
 
 def prepare(settings: Settings = None, as_json: Json = False) -> None:
@@ -26,7 +26,7 @@ def prepare(settings: Settings = None, as_json: Json = False) -> None:
             if isinstance(span.store, TokenStore)
         }
         for folder, (name, manifest) in stores.items():
-            size = f"{counted(manifest.documents, 'document')}, {counted(manifest.tokens, 'token')}"
+            size = f"{plural(manifest.documents, 'document')}, {plural(manifest.tokens, 'token')}"
             output.say(f"{name}: {size}, in {folder}")
         if facts := skipped_facts(corpora) | example_facts(corpora, data):
             output.facts(facts)

@@ -13,7 +13,7 @@ from typing import Any
 from slicewise.health.signals import StopRequest
 from slicewise.launch.attempt import Failure, attempt
 from slicewise.launch.elastic import Slices, layouts
-from slicewise.report.terminal import Terminal, counted
+from slicewise.report.terminal import Terminal, plural
 from slicewise.runs.folder import RunFolder
 from slicewise.spec import limits
 from slicewise.spec.config import Config
@@ -120,7 +120,7 @@ class _Supervisor:
         if failure.cause in _OWN and repeated:
             raise RunError(f"{failure.message}. This happened twice, so it is not tried again")
         if len(before) >= self._job.restarts:
-            tried = f" after {counted(len(before), 'restart')} with no new checkpoint"
+            tried = f" after {plural(len(before), 'restart')} with no new checkpoint"
             raise RunError(
                 f"{failure.message}. Stopped{tried if before else ''}; the same command resumes"
             )
@@ -163,7 +163,7 @@ def _cores(job: Job) -> list[list[int]]:
     free = usable_cores()
     if job.hosts * job.cores > len(free):
         raise InputError(
-            f"{counted(job.hosts, 'host')} with {counted(job.cores, 'core')} each need more than "
+            f"{plural(job.hosts, 'host')} with {plural(job.cores, 'core')} each need more than "
             f"the {len(free)} here; lower --hosts or --cores"
         )
     return [free[host * job.cores :][: job.cores] for host in range(job.hosts)]

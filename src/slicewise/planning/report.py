@@ -22,7 +22,7 @@ from slicewise.report.tables import (
     tabulate,
     whole,
 )
-from slicewise.report.terminal import amount, counted
+from slicewise.report.terminal import amount, plural
 from slicewise.spec.config_file import ConfigSource, Overrides, given_keys
 from slicewise.spec.errors import InputError
 from slicewise.spec.parameters import parameter_count
@@ -166,8 +166,8 @@ def _notes(plan: Plan) -> Iterator[str]:
     rows, assumptions, (low, high) = plan.layouts, plan.assumptions, fitted()["range"]
     model = plan.config.model
     yield (
-        f"The model has {parameter_count(model):,} parameters: {counted(model.layers, 'layer')}, "
-        f"width {model.width}, {counted(model.heads, 'head')}, vocabulary {model.vocab_size:,}."
+        f"The model has {parameter_count(model):,} parameters: {plural(model.layers, 'layer')}, "
+        f"width {model.width}, {plural(model.heads, 'head')}, vocabulary {model.vocab_size:,}."
     )
     prices = {row["accelerator"]: row["price_basis"] for row in rows}
     yield from (f"{name}: {basis}." for name, basis in prices.items() if basis)
@@ -188,7 +188,7 @@ def _notes(plan: Plan) -> Iterator[str]:
             "evaluation or first start."
         )
     if not assumptions.fixed.keys() & {"run.tokens", "run.steps"}:
-        yield f"run.tokens is not set, so all this is for {counted(plan.config.steps, 'step')}."
+        yield f"run.tokens is not set, so all this is for {plural(plan.config.steps, 'step')}."
     if assumptions.critical:
         yield (
             f"The critical batch is {significant(assumptions.critical)} sequences. The run's length is taken "

@@ -31,7 +31,7 @@ def amount(number: float) -> str:
     return f"{number:.0f}"
 
 
-def counted(number: int, noun: str) -> str:
+def plural(number: int, noun: str) -> str:
     return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from slicewise.report.tables import dollars, duration, significant
-from slicewise.report.terminal import counted
+from slicewise.report.terminal import plural
 from slicewise.runs.history import Event, attempts
 
 PARTS = {
@@ -147,7 +147,7 @@ def on_goodput(run: Mapping[str, Any]) -> str:
     sentence = f"In all it took {duration(wall / 60)}{spent}: {shares}."
     if interval := run["suggested_checkpoint_seconds"]:
         sentence += (
-            f" With {counted(run['failures'], 'failure')} in that time, "
+            f" With {plural(run['failures'], 'failure')} in that time, "
             f"checkpoint.seconds={significant(interval).replace(',', '')} would lose least."
         )
     return sentence

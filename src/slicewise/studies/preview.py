@@ -3,7 +3,7 @@
 import math
 
 from slicewise.report.tables import Table, duration
-from slicewise.report.terminal import amount, counted
+from slicewise.report.terminal import amount, plural
 from slicewise.runs.folder import RunFolder
 from slicewise.runs.history import read_history
 from slicewise.runs.trials import Trial
@@ -33,10 +33,10 @@ def sweep_facts(
     tokens = amount(sum(trial.config.tokens_by(trial.config.steps) for trial in left))
     flops = sum(map(flops_by, left))
     most = "at most " if any(trial.config.eval.target_loss for trial in left) else ""
-    work = f"{counted(len(left), 'trial')}, {most}{tokens} tokens and {flops:.2g} FLOPs"
+    work = f"{plural(len(left), 'trial')}, {most}{tokens} tokens and {flops:.2g} FLOPs"
     facts = {"Sweep": folder.name, "To run": work if left else "nothing"}
     if machine and left:
-        each = counted(machine.devices // shares, f"{machine.kind} device")
+        each = plural(machine.devices // shares, f"{machine.kind} device")
         facts["Devices"] = f"{each} for a trial, {shares} at a time"
         speed, basis = _speed(trials, machine, shares)
         busy = len(left) / shares / math.ceil(len(left) / shares)  # the last round is not full
@@ -46,7 +46,7 @@ def sweep_facts(
             )
     ours = {trial.folder.path for trial in trials}
     if others := sum(file.parent not in ours for file in folder.path.glob("*/run.json")):
-        facts["Left out"] = f"{counted(others, 'earlier trial')} here, with other settings or data"
+        facts["Left out"] = f"{plural(others, 'earlier trial')} here, with other settings or data"
     return facts
 
 

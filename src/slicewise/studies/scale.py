@@ -10,7 +10,7 @@ from slicewise.families.request import new_request
 from slicewise.launch.supervisor import Job, supervise
 from slicewise.planning.calibration import add_predictions
 from slicewise.report.outputs import JOB_CONFIG, PAGE, study_output
-from slicewise.report.terminal import Terminal, counted
+from slicewise.report.terminal import Terminal, plural
 from slicewise.runs.folder import RunFolder
 from slicewise.runs.history import read_history
 from slicewise.runs.trials import FINISHED
@@ -51,7 +51,7 @@ def scale(
     base, top = request.config, study_folder(keys.get("run.dir", "runs/scale"))
     page, configs, grown = study_output(top, "report.html", PAGE), {}, {}
     for hosts in counts:
-        with blamed_on(counted(hosts, "host")):
+        with blamed_on(plural(hosts, "host")):
             grown[hosts] = {} if strong else _grown_batch(base, counts[0], hosts)
             config = request.with_keys(grown[hosts]).config
             if not slurm:  # where the devices and the slices are the cluster's
@@ -60,7 +60,7 @@ def scale(
     cores, problems = 0 if slurm else len(usable_cores()) // counts[-1], []
     if not (cores or slurm):
         problems.append(
-            f"{counts[-1]} hosts outnumber the {counted(len(usable_cores()), 'core')} here, so "
+            f"{counts[-1]} hosts outnumber the {plural(len(usable_cores()), 'core')} here, so "
             "they take turns, and the scaling says little of a real cluster."
         )
         terminal.paragraph(problems[0])
@@ -85,8 +85,8 @@ def scale(
                 train = f'{srun("slicewise")} train "$folder/{name}.yaml" "run.dir=$folder/{name}"'
                 jobs.append(scripts[name].write([f"nodes={hosts}"], train))
             else:
-                pinned = f", with {counted(cores, 'core')} each" if cores else ""
-                terminal.say(f"{counted(hosts, 'host')}{pinned}", style="bold")
+                pinned = f", with {plural(cores, 'core')} each" if cores else ""
+                terminal.say(f"{plural(hosts, 'host')}{pinned}", style="bold")
                 job = Job(hosts, devices, cores or None)
                 supervise([f"{runs[hosts].path}.yaml"], configs[hosts], job, terminal)
                 terminal.say()

@@ -8,7 +8,7 @@ from slicewise.data.corpus import Corpus
 from slicewise.data.datasets import EvalSet, TrainSet
 from slicewise.data.packing import Examples
 from slicewise.data.store import Synthetic
-from slicewise.report.terminal import Terminal, amount, counted
+from slicewise.report.terminal import Terminal, amount, plural
 from slicewise.runs.goodput import on_goodput
 from slicewise.spec.config import Config, DataConfig
 from slicewise.spec.mesh import bubble, describe_mesh, microbatches, stages
@@ -24,13 +24,13 @@ def model_facts(config: Config) -> dict[str, str]:
     lora = f"rank {config.lora.rank}, {adapters:,} parameters; the rest are frozen"
     experts = (
         f"{model.experts_per_token} of {model.experts} in "
-        f"{counted(len(model.sparse_layers), 'layer')}, "
+        f"{plural(len(model.sparse_layers), 'layer')}, "
         f"{active_parameters(model):,} parameters a token"
     )
     ramp = ", ".join(f"{size:,} from step {before + 1:,}" for before, size in config.data.ramp)
     return {
-        "Model": f"{parameter_count(model):,} parameters: {counted(model.layers, 'layer')}, "
-        f"width {model.width}, {counted(model.heads, 'head')}, vocabulary {model.vocab_size:,}",
+        "Model": f"{parameter_count(model):,} parameters: {plural(model.layers, 'layer')}, "
+        f"width {model.width}, {plural(model.heads, 'head')}, vocabulary {model.vocab_size:,}",
         **({"Experts": experts} if model.sparse_layers else {}),
         **({"From": model.load} if model.load else {}),
         **({"LoRA": lora} if adapters else {}),
@@ -38,7 +38,7 @@ def model_facts(config: Config) -> dict[str, str]:
         f"tokens, {amount(config.tokens_by(config.steps))} tokens in all",
         **({"Batch ramp": ramp} if config.data.ramp_steps else {}),
         "Optimizer": f"{optim.name}, rate {optim.lr:g}, "
-        f"{counted(optim.warmup_steps, 'warm-up step')}, {optim.schedule} schedule",
+        f"{plural(optim.warmup_steps, 'warm-up step')}, {optim.schedule} schedule",
     }
 
 
@@ -47,12 +47,12 @@ def mesh_facts(config: Config, shape: Mapping[str, int]) -> dict[str, str]:
     if count > 1:
         parts, laps = microbatches(config, shape), config.compute.interleave
         facts["Pipeline"] = (
-            f"{count} stages, {parts} microbatch{'es' * (parts > 1)}, {counted(laps, 'lap')}: "
+            f"{count} stages, {parts} microbatch{'es' * (parts > 1)}, {plural(laps, 'lap')}: "
             f"a bubble of {bubble(count, parts, laps):.1%}"
         )
     if every := config.diloco.sync_every:
-        slices = counted(shape["dcn_data"], "slice")
-        facts["DiLoCo"] = f"{slices}, with an outer step every {counted(every, 'step')}"
+        slices = plural(shape["dcn_data"], "slice")
+        facts["DiLoCo"] = f"{slices}, with an outer step every {plural(every, 'step')}"
     return facts
 
 
@@ -98,7 +98,7 @@ def skipped_facts(corpora: list[Corpus]) -> dict[str, str]:
         return {}
     shown = ", ".join(names[:3]) + ", ..." * (len(names) > 3)
     why = "empty, not data, of another split or in data.eval"
-    return {"Skipped": f"{counted(len(names), 'file')}, {why}: {shown}"}
+    return {"Skipped": f"{plural(len(names), 'file')}, {why}: {shown}"}
 
 
 def step_remark(row: Mapping[str, Any], tokens_per_second: float, config: Config) -> str:

@@ -13,7 +13,7 @@ from slicewise.health.signals import StopRequest
 from slicewise.inference.trained import Model
 from slicewise.model.layer import Weights
 from slicewise.parallel.hosts import gather, lost_touch
-from slicewise.report.terminal import Terminal, counted
+from slicewise.report.terminal import Terminal, plural
 from slicewise.runs.goodput import measure_goodput
 from slicewise.runs.history import read_history
 from slicewise.runs.mllog import write_mllog
@@ -83,7 +83,7 @@ def _after_divergence(trainer: Trainer, error: Diverged) -> Diverged:
     aside = checkpoints.set_aside_after(max([checkpoints.good, *gather(earlier)[0]]))
     trainer.timeline.failed(error, good=(good := checkpoints.latest))
     kept = f"the last good checkpoint is step {good}" if good else "there is no good checkpoint"
-    moved = f" ({counted(len(aside), 'later one')} set aside as checkpoints/STEP.diverged)"
+    moved = f" ({plural(len(aside), 'later one')} set aside as checkpoints/STEP.diverged)"
     return Diverged(
         f"the run diverged: {error}, and {kept}{moved * bool(aside)}; lower optim.lr or raise "
         f"optim.warmup_steps{f', with run.dir={folder.name}' * bool(good)}"

@@ -28,7 +28,7 @@ from slicewise.families.source import Source, Trained
 from slicewise.health.timeline import Timeline
 from slicewise.parallel.devices import start_devices
 from slicewise.parallel.hosts import require_agreement, together
-from slicewise.report.terminal import Terminal, counted
+from slicewise.report.terminal import Terminal, plural
 from slicewise.runs import resume
 from slicewise.runs.folder import RunFolder
 from slicewise.runs.metrics import import_wandb
@@ -219,9 +219,9 @@ def _facts(
     facts |= report.model_facts(config)
     if base := trainer.base:
         facts["From"] = "; ".join([facts["From"], *base.remarks])
-    where = counted(program.mesh.size, f"{program.device.device_kind} device")
+    where = plural(program.mesh.size, f"{program.device.device_kind} device")
     if jax.process_count() > 1 or program.slices > 1:
-        where += f" on {counted(jax.process_count(), 'host')} in {counted(program.slices, 'slice')}"
+        where += f" on {plural(jax.process_count(), 'host')} in {plural(program.slices, 'slice')}"
     facts["Devices"] = f"{where}, {program.describe_compute()}"
     facts |= report.mesh_facts(config, program.mesh.shape)
     return facts | report.data_facts(config, corpora, trainer.train_set, trainer.eval_set)
