@@ -173,7 +173,7 @@ class Sweep:
         }
 
     @cached_property
-    def metric(self) -> Maybe[RankingMetric]:
+    def ranked_by(self) -> Maybe[RankingMetric]:
         """Unknown unless it measures every finished trial, since any of them may be the best."""
         found = ranking_metric([one.trial for one in self.results])
         for one in self.finished:
@@ -190,14 +190,14 @@ class Sweep:
 
     def measure(self, result: TrialResult) -> float | None:
         """How good the trial's model is at its end, on the same scale as every other's."""
-        return self.metric.of(result.last_evaluation) if self.metric else None
+        return self.ranked_by.of(result.last_evaluation) if self.ranked_by else None
 
     @cached_property
     def target(self) -> float | None:
         """Trials that stop at one loss are scored by the tokens that it took them."""
         targets = {one.trial.config.eval.target_loss for one in self.results}
         reached = any(one.tokens_to_target for one in self.results)
-        return targets.pop() if self.metric and reached and len(targets) == 1 else None
+        return targets.pop() if self.ranked_by and reached and len(targets) == 1 else None
 
     def score(self, result: TrialResult) -> float | None:
         return result.tokens_to_target if self.target else self.measure(result)
@@ -228,9 +228,9 @@ class Sweep:
         first = self.settings[0].results[0]
         return None if self.measure(first) is None else first
 
-    def status(self, setting: Setting) -> str:
-        """Why it has no score, if it has none."""
-        unscored = "missed the target" if self.metric else "not ranked"
+    def why_unscored(self, setting: Setting) -> str:
+        """Empty if it has a score."""
+        unscored = "missed the target" if self.ranked_by else "not ranked"
         statuses = [
             one.outcome.status if one.eval_loss is None else unscored
             for one in setting.results
@@ -268,8 +268,8 @@ class Sweep:
             return Unknown("the batch is ramped; leave data.start_batch_size out")
         if any(_task(config) != _task(configs[0]) for config in configs):
             return Unknown("the trials differ in their model, data or target; sweep each alone")
-        if isinstance(self.metric, Unknown):
-            return self.metric
+        if isinstance(self.ranked_by, Unknown):
+            return self.ranked_by
         return fit_critical_batch(
             {b: one.steps for b, one in self.by_batch.items() if one.is_timed}
         )

@@ -71,7 +71,7 @@ def sweep_report(sweep: Sweep, folder: RunFolder) -> Report:
         "dir": str(folder.path),
         "runs": runs,
         "best": sweep.best and str(sweep.best.trial.folder.path),
-        "ranked_by": score_name(sweep).lower() if sweep.metric else None,
+        "ranked_by": score_name(sweep).lower() if sweep.ranked_by else None,
         "critical_batch_size": fit and fit.critical,
         "critical_batch_range": fit and [fit.low, fit.high],
         "batches": batches,
@@ -112,7 +112,7 @@ def _ranking(sweep: Sweep) -> Table:
     def remark(setting: Setting) -> str:
         best = sweep.settings[0]
         if setting is best or setting.score is None:
-            return sweep.status(setting) or "best"
+            return sweep.why_unscored(setting) or "best"
         return "within the spread" if setting.within_spread_of(best) else ""
 
     seeded = any(setting.spread is not None for setting in sweep.settings)
@@ -127,7 +127,8 @@ def _ranking(sweep: Sweep) -> Table:
 
 
 def _findings(sweep: Sweep) -> list[str]:
-    if isinstance(metric := sweep.metric, Unknown):
+    metric = sweep.ranked_by
+    if isinstance(metric, Unknown):
         return [f"The trials can't be ranked: {metric.reason}."]
     if not sweep.best:
         return ["No trial has finished."]
@@ -200,7 +201,7 @@ def score_name(sweep: Sweep) -> str:
 
 
 def _metric(sweep: Sweep) -> RankingMetric:
-    return sweep.metric or RankingMetric()
+    return sweep.ranked_by or RankingMetric()
 
 
 def _unit(sweep: Sweep) -> str:
@@ -236,7 +237,8 @@ def metric_charts(sweep: Sweep) -> Iterator[Chart]:
 
 def _hover(sweep: Sweep, setting: Setting) -> str:
     spread = "" if setting.spread is None else f" ± {score_text(sweep, setting.spread)}"
-    return f"{setting.name}\n{sweep.status(setting) or score_text(sweep, setting.score) + spread}"
+    score = sweep.why_unscored(setting) or score_text(sweep, setting.score) + spread
+    return f"{setting.name}\n{score}"
 
 
 def _evaluations(metric: RankingMetric, result: TrialResult) -> Curve:

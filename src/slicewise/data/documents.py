@@ -51,7 +51,7 @@ class Documents:
 
     def encode(self, pieces: list[Piece]) -> Tokens:
         # Many tokenizers treat the start of a text specially, by adding or stripping a space. So a
-        # piece that continues a document is tokenized after a placeholder word, which is then dropped.
+        # piece that continues a document is tokenized after a dummy word, which is then dropped.
         joins = [not piece.first and piece.text[:1].isspace() for piece in pieces]
         texts = [
             f"a{one.text}" if join else one.text for join, one in zip(joins, pieces, strict=True)

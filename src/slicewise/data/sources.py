@@ -131,7 +131,7 @@ def _expand(name: str, version: int, evaluated: bool) -> tuple[list[Place], list
 
 
 def _data_among(files: list[Place], version: int) -> list[Place]:
-    """Not a README or the like, an archive that lies beside its contents, or what Slicewise itself wrote."""
+    """Not a README or the like, an archive beside its contents, or what Slicewise wrote."""
     own = {f.parent for f in files if f.name == "run.json" or f.name == "tokens-00000.bin"}
     files = [f for f in files if not _NOT_DATA.match(f.name) and own.isdisjoint(f.parents)]
     present = set(files)

@@ -191,8 +191,9 @@ def _notes(plan: Plan) -> Iterator[str]:
         yield f"run.tokens is not set, so all this is for {plural(plan.config.steps, 'step')}."
     if assumptions.critical:
         yield (
-            f"The critical batch is {significant(assumptions.critical)} sequences. The run's length is taken "
-            "to suit a far smaller one; raise it by the Tokens column when you train."
+            f"The critical batch is {significant(assumptions.critical)} sequences. The run's "
+            "length is taken to suit a far smaller one; raise it by the Tokens column when you "
+            "train."
         )
     elif len({row["global_batch"] for row in rows}) > 1:
         yield "The batch grows with the cluster. --critical-batch counts the tokens that it costs."
