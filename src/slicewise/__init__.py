@@ -26,15 +26,17 @@ def train(
     """Train, or resume `run.dir`, and return what `slicewise train --json` prints.
 
     `config` is a YAML file or a mapping. `overrides` is a list of `section.key=value`, or a
-    mapping. `devices` simulates so many on the CPU. After Ctrl-C or SIGTERM the run saves, and
+    mapping. `devices` simulates N devices on the CPU. After Ctrl-C or SIGTERM the run saves, and
     then raises KeyboardInterrupt.
     """
     began = time.time()
     from slicewise.families.request import resolve_run
+    from slicewise.planning.calibration import run_page
     from slicewise.report.terminal import Terminal
     from slicewise.training import run
 
-    return run.train(resolve_run(config, overrides), devices, Terminal(quiet=quiet), began)
+    request = resolve_run(config, overrides)
+    return run.train(request, devices, Terminal(quiet=quiet), began, make_page=run_page)
 
 
 def plan(
@@ -61,10 +63,10 @@ def plan(
     The keywords are the command's options, with `prices` by accelerator. `yaml` and `html` are
     files to write. A layout's `overrides` can be added to those given to `train`.
     """
-    from slicewise.planning.question import Question
-    from slicewise.report.plan import plan
+    from slicewise.planning.plan import PlanOptions
+    from slicewise.planning.report import plan
 
-    question = Question(
+    options = PlanOptions(
         on=on,
         slices=slices,
         precision=precision,
@@ -78,7 +80,7 @@ def plan(
         top=top,
         verify=verify,
     )
-    return plan(config, overrides, question, yaml, html).result
+    return plan(config, overrides, options, yaml, html).result
 
 
 def load(
@@ -106,6 +108,8 @@ def analyze(
     `prices` (dollars a chip-hour) and `peaks` (bf16 TFLOP/s) are by accelerator, and so may
     `precision` be. `html` and `csv` are files to write.
     """
-    from slicewise.report.analysis import analyze
+    from slicewise.analysis.report import analyze
+    from slicewise.planning.calibration import add_predictions
 
-    return analyze(paths, base, prices, peaks, precision, target_loss, html, csv).result
+    options = (base, prices, peaks, precision, target_loss, html, csv)
+    return analyze(paths, *options, add_predictions=add_predictions).result

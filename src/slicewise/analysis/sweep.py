@@ -1,26 +1,120 @@
-"""What a sweep's trials show: a ranking of its settings, and the critical batch size."""
+"""What a sweep's trials show: a ranking by one metric, and the critical batch size."""
 
 import math
 import os
 import statistics
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from slicewise.analysis.critical_batch import TradeOff, crossing, fit_trade_off
-from slicewise.analysis.unknown import Maybe, Unknown
-from slicewise.analysis.yardstick import Yardstick, yardstick_for
+from slicewise.analysis.critical_batch import CriticalBatchFit, crossing, fit_critical_batch
+from slicewise.analysis.values import Maybe, Unknown
 from slicewise.runs.folder import RunFolder
 from slicewise.runs.history import History, read_history
 from slicewise.runs.trials import FINISHED, Outcome, Trial, read_trials
-from slicewise.spec.config import Config
+from slicewise.spec.config import Config, DataConfig, names_in
 from slicewise.spec.errors import InputError
 
 SEED, BATCH = "run.seed", "data.batch_size"
 
 
-class Result(NamedTuple):
+@dataclass(frozen=True)
+class RankingMetric:
+    per_byte: bool = False  # since the trials cut the same text into different tokens
+    equal_weights: bool = False  # since they weigh the same sources differently
+
+    @property
+    def is_loss(self) -> bool:
+        """Whether it is each trial's own `eval_loss`."""
+        return not (self.per_byte or self.equal_weights)
+
+    @property
+    def name(self) -> str:
+        unit = "bits per byte" if self.per_byte else "evaluation loss"
+        return f"{unit}, with the sources weighted equally" if self.equal_weights else unit
+
+    def of(self, row: Mapping[str, Any]) -> float | None:
+        """From a row of metrics.jsonl, if it holds the metric."""
+        key = "bits_per_byte" if self.per_byte else "loss"
+        try:
+            if self.equal_weights:
+                value = statistics.fmean(one[key] for one in row["eval_sources"].values())
+            else:
+                value = float(row[f"eval_{key}"])
+        except (KeyError, TypeError, ValueError, AttributeError):
+            return None
+        return value if math.isfinite(value) else None
+
+
+def ranking_metric(trials: Sequence[Trial]) -> Maybe[RankingMetric]:
+    first = trials[0]
+    per_byte = equal_weights = False
+    for other in trials[1:]:
+        if problem := _other_text(first, other):
+            return Unknown(f"{first.label} and {other.label} {problem}")
+        per_byte |= _encoding(first) != _encoding(other)
+        ours, theirs = _shares(first.config.data), _shares(other.config.data)
+        equal_weights |= not all(math.isclose(ours[part], theirs[part]) for part in ours)
+    parts = _shares(first.config.data)
+    synthetic = ("synthetic",) in parts
+    if synthetic and len({trial.config.model.vocab_size for trial in trials}) > 1:
+        return Unknown(
+            "synthetic data differs with the vocabulary, so the trials would be scored on "
+            "different text; set data.eval to text, or give model.vocab_size one value"
+        )
+    if synthetic and per_byte and len(parts) > 1:
+        return Unknown(
+            "tokenizers are compared in bits per byte, and synthetic data has no bytes; "
+            "set data.eval to text"
+        )
+    found = RankingMetric(per_byte and not synthetic, equal_weights)
+    if not found.is_loss and any(trial.config.eval.target_loss for trial in trials):
+        each = "tokenizer" if found.per_byte else "weighting of the sources"
+        remedy = "" if found.per_byte else ", or give data.eval one value for all"
+        return Unknown(f"eval.target_loss is another target for each {each}; leave it out{remedy}")
+    return found
+
+
+def _other_text(first: Trial, other: Trial) -> str | None:
+    ours, theirs = first.config.data, other.config.data
+    if ours.field != theirs.field:
+        return "would be scored on different fields; sweep each data.field alone"
+    if bool(ours.eval) != bool(theirs.eval) or _shares(ours).keys() != _shares(theirs).keys():
+        return "would be scored on different text; set data.eval to the same text for all"
+    if ours.version != theirs.version and not ours.eval:
+        return "hold out different text, by their data.version; set data.eval, or another run.dir"
+    cuts = [(one.overlong, one.seq_len) for one in (ours, theirs)]
+    same_cuts = cuts[0] == cuts[1] and _encoding(first) == _encoding(other)
+    if "trim" in (ours.overlong, theirs.overlong) and not same_cuts:
+        return (
+            "would be scored on different answers, since data.overlong=trim drops some; "
+            "leave it out, and give a data.seq_len that holds every example"
+        )
+    return None
+
+
+def _encoding(trial: Trial) -> object:
+    data = trial.config.data
+    return trial.tokenizer, data.chat_template, data.prompt_field
+
+
+def _shares(data: DataConfig) -> dict[tuple[str, ...], float]:
+    """The parts that are evaluated, or held out from, each by its files."""
+    source = data.eval or data.train
+    if isinstance(source, dict):
+        total = sum(source.values())
+        return {(_path(name),): weight / total for name, weight in source.items()}
+    names = [_path(name) for name in names_in(source)]
+    # What is held out from a list depends on its order.
+    return {tuple(sorted(names) if data.eval else names): 1.0}
+
+
+def _path(name: str) -> str:
+    return os.path.realpath(name) if os.path.exists(name) and name != "synthetic" else name
+
+
+class TrialResult(NamedTuple):
     trial: Trial
     outcome: Outcome
     history: History
@@ -38,7 +132,7 @@ class Setting(NamedTuple):
     """The trials that differ only in their seed."""
 
     values: dict[str, str]
-    results: list[Result]  # the best first
+    results: list[TrialResult]  # the best first
     score: float | None  # their mean, if each of them has one
     spread: float | None  # and their standard deviation
 
@@ -67,7 +161,7 @@ class Setting(NamedTuple):
 
 @dataclass(frozen=True)
 class Sweep:
-    results: list[Result]
+    results: list[TrialResult]
 
     @cached_property
     def axes(self) -> dict[str, list[str]]:
@@ -79,9 +173,9 @@ class Sweep:
         }
 
     @cached_property
-    def yardstick(self) -> Maybe[Yardstick]:
+    def ranked_by(self) -> Maybe[RankingMetric]:
         """Unknown unless it measures every finished trial, since any of them may be the best."""
-        found = yardstick_for([one.trial for one in self.results])
+        found = ranking_metric([one.trial for one in self.results])
         for one in self.finished:
             if found and found.of(one.last_evaluation) is None:
                 return Unknown(
@@ -91,27 +185,27 @@ class Sweep:
         return found
 
     @property
-    def finished(self) -> list[Result]:
+    def finished(self) -> list[TrialResult]:
         return [one for one in self.results if one.eval_loss is not None]
 
-    def measure(self, result: Result) -> float | None:
+    def measure(self, result: TrialResult) -> float | None:
         """How good the trial's model is at its end, on the same scale as every other's."""
-        return self.yardstick.of(result.last_evaluation) if self.yardstick else None
+        return self.ranked_by.of(result.last_evaluation) if self.ranked_by else None
 
     @cached_property
     def target(self) -> float | None:
         """Trials that stop at one loss are scored by the tokens that it took them."""
         targets = {one.trial.config.eval.target_loss for one in self.results}
         reached = any(one.tokens_to_target for one in self.results)
-        return targets.pop() if self.yardstick and reached and len(targets) == 1 else None
+        return targets.pop() if self.ranked_by and reached and len(targets) == 1 else None
 
-    def score(self, result: Result) -> float | None:
+    def score(self, result: TrialResult) -> float | None:
         return result.tokens_to_target if self.target else self.measure(result)
 
     @cached_property
     def settings(self) -> list[Setting]:
         """The best first. One that works with some seeds only ranks below all that always do."""
-        groups: dict[tuple[str, ...], list[Result]] = {}
+        groups: dict[tuple[str, ...], list[TrialResult]] = {}
         for result in sorted(self.results, key=lambda one: self._rank([one])):
             groups.setdefault(tuple(result.trial.values[n] for n in self.axes), []).append(result)
         settings = []
@@ -119,41 +213,43 @@ class Sweep:
             scores = [score for score in map(self.score, results) if score is not None]
             whole = len(scores) == len(results)
             mean = statistics.fmean(scores) if whole else None
-            spread = statistics.stdev(scores) if whole and scores[1:] else None
+            spread = statistics.stdev(scores) if whole and len(scores) > 1 else None
             settings.append(
                 Setting(dict(zip(self.axes, values, strict=True)), results, mean, spread)
             )
         return settings
 
-    def _rank(self, results: list[Result]) -> tuple[float, ...]:
+    def _rank(self, results: list[TrialResult]) -> tuple[float, ...]:
         losses = [*map(self.measure, results)]
         return *_lacking_then_mean([*map(self.score, results)]), *_lacking_then_mean(losses)
 
     @property
-    def best(self) -> Result | None:
+    def best(self) -> TrialResult | None:
         first = self.settings[0].results[0]
         return None if self.measure(first) is None else first
 
-    def fate(self, setting: Setting) -> str:
-        """Why it has no score, if it has none."""
-        unscored = "missed the target" if self.yardstick else "not ranked"
-        fates = [
+    def why_unscored(self, setting: Setting) -> str:
+        """Empty if it has a score."""
+        unscored = "missed the target" if self.ranked_by else "not ranked"
+        statuses = [
             one.outcome.status if one.eval_loss is None else unscored
             for one in setting.results
             if self.score(one) is None
         ]
-        if fates and len(setting.results) > 1:
-            return f"{fates.count(fates[0])} of {len(setting.results)} {fates[0]}"
-        return fates[0] if fates else ""
+        if statuses and len(setting.results) > 1:
+            return f"{statuses.count(statuses[0])} of {len(setting.results)} {statuses[0]}"
+        return statuses[0] if statuses else ""
 
     def edges(self, setting: Setting, but: Iterable[str] = ()) -> list[str]:
         """The axes along which a better value may lie outside the grid. None lies below zero."""
-        return [
-            name
-            for name, values in self.axes.items()
-            if name not in (SEED, *but) and values[1:] and numeric(values)
-            if setting.values[name] in (values[0], values[-1]) and float(setting.values[name])
-        ]
+        found = []
+        for name, values in self.axes.items():
+            if name in (SEED, *but) or len(values) < 2 or not numeric(values):
+                continue
+            value = setting.values[name]
+            if value in (values[0], values[-1]) and float(value) != 0:
+                found.append(name)
+        return found
 
     @cached_property
     def by_batch(self) -> dict[int, Setting]:
@@ -162,19 +258,21 @@ class Sweep:
         return dict(sorted({one.config.data.batch_size: one for one in ranked}.items()))
 
     @cached_property
-    def trade_off(self) -> Maybe[TradeOff]:
+    def critical_batch(self) -> Maybe[CriticalBatchFit]:
         configs = [one.trial.config for one in self.results]
         if len({config.data.batch_size for config in configs}) < 2:
             return Unknown(f"the sweep is not over {BATCH}")
         if not configs[0].eval.target_loss:
             return Unknown("the sweep has no eval.target_loss")
-        if any(config.data.ramp[1:] for config in configs):
+        if any(len(config.data.ramp) > 1 for config in configs):
             return Unknown("the batch is ramped; leave data.start_batch_size out")
         if any(_task(config) != _task(configs[0]) for config in configs):
             return Unknown("the trials differ in their model, data or target; sweep each alone")
-        if isinstance(self.yardstick, Unknown):
-            return self.yardstick
-        return fit_trade_off({b: one.steps for b, one in self.by_batch.items() if one.is_timed})
+        if isinstance(self.ranked_by, Unknown):
+            return self.ranked_by
+        return fit_critical_batch(
+            {b: one.steps for b, one in self.by_batch.items() if one.is_timed}
+        )
 
 
 def read_sweep(trials: list[Trial]) -> Sweep:
@@ -184,9 +282,9 @@ def read_sweep(trials: list[Trial]) -> Sweep:
 def critical_tokens(path: str | os.PathLike[str]) -> float:
     """The critical batch size that the sweep in this folder found, in tokens."""
     sweep = read_sweep(read_trials(RunFolder(path)))
-    if isinstance(sweep.trade_off, Unknown):
-        raise InputError(f"{path} gives no critical batch size: {sweep.trade_off.reason}")
-    return sweep.trade_off.critical * sweep.results[0].trial.config.data.seq_len
+    if isinstance(sweep.critical_batch, Unknown):
+        raise InputError(f"{path} gives no critical batch size: {sweep.critical_batch.reason}")
+    return sweep.critical_batch.critical * sweep.results[0].trial.config.data.seq_len
 
 
 def numeric(values: list[str]) -> bool:
@@ -206,15 +304,15 @@ def _lacking_then_mean(values: list[float | None]) -> tuple[float, float]:
     return 1 - len(found) / len(values), statistics.fmean(found or [0])
 
 
-def read_result(trial: Trial) -> Result:
+def read_result(trial: Trial) -> TrialResult:
     outcome, history = trial.outcome(), read_history(trial.folder)
     # A trial that was trained further on its own counts as it stood at the sweep's end.
     evaluations = [one for one in history.evaluations if one.step <= trial.config.steps]
     if outcome.status not in FINISHED or not evaluations:
-        return Result(trial, outcome, history)
+        return TrialResult(trial, outcome, history)
     last, target = evaluations[-1], trial.config.eval.target_loss
     reached = history.reached(target)
     between = crossing([(one.tokens, one.loss) for one in evaluations], target or 0)
     tokens = (between or reached.tokens) if reached and reached.step <= last.step else None
     row = history.eval_rows[last.step]
-    return Result(trial, outcome, history, last.loss, tokens, bool(between), row)
+    return TrialResult(trial, outcome, history, last.loss, tokens, bool(between), row)

@@ -37,9 +37,11 @@ def analyze(
       slicewise analyze runs/ training_results_v4.1/Google --price v6e=1.22 --html report.html
     """
     with command(as_json) as output:
-        from slicewise.report.analysis import analyze
+        from slicewise.analysis.report import analyze
+        from slicewise.planning.calibration import add_predictions
 
         prices, peaks, precisions = map(by_name, (price, peak, precision))
-        document = analyze(paths, base or (), prices, peaks, precisions, target_loss, html, csv)
-        document.show(output)
-        output.result(document.result)
+        options = (base or (), prices, peaks, precisions, target_loss, html, csv)
+        report = analyze(paths, *options, add_predictions=add_predictions)
+        report.show(output)
+        output.result(report.result)

@@ -47,8 +47,8 @@ def evaluate(
         from slicewise.data.corpus import length_for, open_parts, tokenizer_for
         from slicewise.data.sources import find_parts
         from slicewise.families.source import Trained, open_source
-        from slicewise.report.training import example_facts, skipped_facts
         from slicewise.spec.config_file import load_config, without_nulls
+        from slicewise.training.report import example_facts, skipped_facts
 
         source = open_source(path)
         if not source.tokenizer:
@@ -72,7 +72,7 @@ def evaluate(
         if seq_len is None:
             length = length_for(corpora, wanted.seq_len, source.model, source.context)
             wanted = wanted.model_copy(update={"seq_len": length})
-        corpus = corpora[0].fitted(wanted)
+        corpus = corpora[0].with_whole_examples(wanted)
         if facts := skipped_facts(corpora) | example_facts(corpora, wanted):
             output.facts(facts)
         # Little data is not padded to a long row, nor to a whole batch.

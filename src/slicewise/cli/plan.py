@@ -74,9 +74,8 @@ def plan(
       slicewise plan gpt3-175b --on v6e-256,v5p-1024 --slices 1,2,4 --yaml best.yaml
     """
     with command(as_json) as output:
-        from slicewise.planning.question import Question
-        from slicewise.report.check import check_table
-        from slicewise.report.plan import plan
+        from slicewise.planning.plan import PlanOptions
+        from slicewise.planning.report import check_table, plan
 
         if maxtext:
             settings, on = for_planning(settings or [], output, on, slices)
@@ -86,9 +85,9 @@ def plan(
                 raise InputError(
                     "--check takes its runs from the table; give only --hardware, --html or --json"
                 )
-            document = check_table(check, hardware, html)
+            report = check_table(check, hardware, html)
         else:
-            question = Question(
+            options = PlanOptions(
                 on=on,
                 slices=slices,
                 precision=precision,
@@ -102,6 +101,6 @@ def plan(
                 top=top,
                 verify=verify,
             )
-            document = plan(*split_settings(settings), question, yaml, html, output.waiting)
-        document.show(output)
-        output.result(document.result)
+            report = plan(*split_settings(settings), options, yaml, html, output.waiting)
+        report.show(output)
+        output.result(report.result)

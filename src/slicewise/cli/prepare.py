@@ -1,7 +1,7 @@
 """`slicewise prepare`."""
 
 from slicewise.cli.shared import Json, Settings, command, read_config
-from slicewise.report.terminal import counted
+from slicewise.report.terminal import plural
 
 
 def prepare(settings: Settings = None, as_json: Json = False) -> None:
@@ -15,7 +15,7 @@ def prepare(settings: Settings = None, as_json: Json = False) -> None:
         data = read_config(settings).data
         from slicewise.data.corpus import open_corpora, tokenizer_for
         from slicewise.data.store import TokenStore
-        from slicewise.report.training import example_facts, skipped_facts
+        from slicewise.training.report import example_facts, skipped_facts
 
         tokenizer = tokenizer_for(data)
         corpora = open_corpora(data, tokenizer, tokenizer.size, output.progress)
@@ -26,7 +26,7 @@ def prepare(settings: Settings = None, as_json: Json = False) -> None:
             if isinstance(span.store, TokenStore)
         }
         for folder, (name, manifest) in stores.items():
-            size = f"{counted(manifest.documents, 'document')}, {counted(manifest.tokens, 'token')}"
+            size = f"{plural(manifest.documents, 'document')}, {plural(manifest.tokens, 'token')}"
             output.say(f"{name}: {size}, in {folder}")
         if facts := skipped_facts(corpora) | example_facts(corpora, data):
             output.facts(facts)

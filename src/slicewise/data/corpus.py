@@ -1,19 +1,17 @@
 """From the `data` section to a training set and an evaluation set."""
 
+import math
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from slicewise.data.chat import with_template
 from slicewise.data.datasets import EvalSet, TrainSet
-from slicewise.data.examples import Examples
 from slicewise.data.order import Mixture
-from slicewise.data.overlap import kept_apart
-from slicewise.data.packing import Span
+from slicewise.data.packing import Examples, Span
 from slicewise.data.prepare import Preparation, Progress
-from slicewise.data.sources import Part, find_parts
-from slicewise.data.store import TokenStore
-from slicewise.data.synthetic import Synthetic
+from slicewise.data.sources import Part, find_parts, without_eval_files
+from slicewise.data.store import Synthetic, TokenStore
 from slicewise.data.tokenizer import Tokenizer, load_tokenizer
 from slicewise.spec.config import Config, DataConfig
 from slicewise.spec.errors import InputError
@@ -53,21 +51,25 @@ class Corpus:
         lengths = (span.lengths.max() for span in self.spans if isinstance(span, Examples))
         return int(max(lengths, default=0))
 
-    def fitted(self, data: DataConfig) -> "Corpus":
+    def with_whole_examples(self, data: DataConfig) -> "Corpus":
         """With every example whole in a row, so that no answer is trained without its prompt."""
         spans = [*self.spans]
         for index, (span, files) in enumerate(zip(spans, self.preparations, strict=True)):
             if not (files and isinstance(span, Examples)) or data.version == 1:
                 continue
-            if data.overlong == "trim" and len((trimmed := span.trimmed(data.seq_len)).ranges):
-                spans[index] = trimmed
-            elif len(long := np.flatnonzero(span.lengths > data.seq_len)):
-                trim = ", or data.overlong=trim to keep only the answers that fit"
+            trim = ", or data.overlong=trim to keep only the answers that fit"
+            if data.overlong == "trim":
+                trimmed, trim = span.trimmed(data.seq_len), ""
+                if len(trimmed.ranges):
+                    spans[index] = trimmed
+                    continue
+            long = np.flatnonzero(span.lengths > data.seq_len)
+            if len(long):
                 raise InputError(
                     f"{files.place_of(long[0])}: the example has {span.lengths[long[0]]:,} tokens, "
                     f"past the limit of data.seq_len={data.seq_len}, as have {len(long) - 1:,} "
                     f"more of the {len(span.ranges):,}. Set data.seq_len={self.longest_example} to "
-                    f"hold them all{trim * (data.overlong != 'trim')}"
+                    f"hold them all{trim}"
                 )
         return replace(self, spans=spans)
 
@@ -105,7 +107,7 @@ def open_corpora(
     avoided = [file for part in evaluated for file in part.files]
     trained = find_parts(data.train, data.version, avoided=avoided)
     if data.version > 1:
-        trained = kept_apart(trained, evaluated)
+        trained = without_eval_files(trained, evaluated)
     return open_parts([trained, evaluated], data, tokenizer, vocab_size, progress)
 
 
@@ -144,7 +146,7 @@ def make_datasets(
     corpora: list[Corpus], data: DataConfig, seed: int, tokenizer: Tokenizer | None = None
 ) -> tuple[TrainSet, EvalSet]:
     """From the training corpus, and the evaluation corpus if there is one."""
-    train, *evaluation = (corpus.fitted(data) for corpus in corpora)
+    train, *evaluation = (corpus.with_whole_examples(data) for corpus in corpora)
     mixture, seq_len = train.mixture, data.seq_len
     if evaluation:
         eval_set = evaluation[0].eval_set(seq_len, tokenizer)
@@ -172,4 +174,6 @@ def length_for(corpora: list[Corpus], usual: int, model: ModelConfig, context: i
     """
     longest = max(corpus.longest_example for corpus in corpora)
     most = model.max_positions if model.positions == "learned" else max(context, _LONGEST_CHOSEN)
-    return usual if longest <= usual else max(min(longest + -longest % 128, most), usual)
+    if longest <= usual:
+        return usual
+    return max(min(math.ceil(longest / 128) * 128, most), usual)

@@ -7,9 +7,8 @@ from functools import cached_property
 import numpy as np
 
 from slicewise.data.batch import Batch
-from slicewise.data.examples import Examples
-from slicewise.data.order import Mixture, key_of, shuffled
-from slicewise.data.packing import Span, Window, pack
+from slicewise.data.order import Mixture, hash_key, shuffled
+from slicewise.data.packing import Examples, Span, Window, pack
 from slicewise.data.prefetch import Result, prefetch
 from slicewise.data.store import TokenStore
 from slicewise.data.tokenizer import Tokenizer
@@ -28,7 +27,7 @@ class TrainSet:
         return pack(_each(self._window, examples, self.spans), self.seq_len)
 
     def epochs(self, examples: int) -> list[float]:
-        """How often each source is gone through in so many examples."""
+        """The passes over each source that this number of examples makes."""
         pairs = zip(self.spans, self.mixture.shares, strict=True)
         return [examples * share / span.rows(self.seq_len) for span, share in pairs]
 
@@ -36,7 +35,7 @@ class TrainSet:
         source, index = self.mixture.pick(example)
         span = self.spans[source]
         epoch, index = divmod(index, span.rows(self.seq_len))
-        key = key_of(self.seed, source, epoch)
+        key = hash_key(self.seed, source, epoch)
         # Later epochs cut their rows at other places, so no token is always short of context.
         offset = key % self.seq_len if epoch else 0
         return span.window(shuffled(index, span.rows(self.seq_len), key), self.seq_len, offset)

@@ -1,17 +1,20 @@
-"""A table of measured runs, by any trainer, as jobs to predict."""
+"""A table of measured runs, by any trainer, as jobs to predict, and the planner's error on it."""
 
 import math
 import os
 import re
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from slicewise.analysis.sheet import Form, read_sheet
-from slicewise.analysis.unknown import Unknown
-from slicewise.planning.clusters import Cluster
+from slicewise.analysis.values import Unknown
+from slicewise.planning.clusters import Catalogue, Cluster
 from slicewise.planning.job import Job, Placement, Workload
-from slicewise.planning.market import Market
 from slicewise.planning.memory import saved_bytes
+from slicewise.planning.step import step_seconds
 from slicewise.spec import limits
 from slicewise.spec.blocks import Table
 from slicewise.spec.config import Config
@@ -79,7 +82,7 @@ _FUSED_ATTENTION_SINCE = "2023-07"  # before, a trainer that doesn't name its ke
 _SEQUENCE_PARALLEL_SINCE = "2023"
 
 
-class Run(NamedTuple):
+class PublishedRun(NamedTuple):
     id: str
     group: str
     seconds: float | None  # as measured, which no prediction reads
@@ -87,21 +90,21 @@ class Run(NamedTuple):
     notes: list[str]  # what was assumed, or why there is no job
 
 
-def read_runs(file: str | os.PathLike[str], market: Market) -> list[Run]:
+def read_runs(file: str | os.PathLike[str], catalogue: Catalogue) -> list[PublishedRun]:
     runs = []
     for line, row in read_sheet(file, _FORM).rows.items():
         seconds = row.pop("step_seconds", None)
         job, notes = None, [seconds.reason] if isinstance(seconds, Unknown) else []
         try:
-            job = _job(row, market, notes)
+            job = _job(row, catalogue, notes)
         except InputError as error:
             notes.append(str(error))
         name, group = row.get("id", f"line {line}"), row.get("group", "")
-        runs.append(Run(name, group, seconds or None, job, notes))
+        runs.append(PublishedRun(name, group, seconds or None, job, notes))
     return runs
 
 
-def _job(given: dict[str, Any], market: Market, notes: list[str]) -> Job:
+def _job(given: dict[str, Any], catalogue: Catalogue, notes: list[str]) -> Job:
     if unread := [value for value in given.values() if isinstance(value, Unknown)]:
         raise InputError(unread[0].reason)
     # A count of 0 is how some tables write an empty cell, but ZeRO has a stage 0.
@@ -114,7 +117,7 @@ def _job(given: dict[str, Any], market: Market, notes: list[str]) -> Job:
         raise InputError(f"the row has no {missing[0]}")
     for column in ("chips", "slices", *_AXES):
         limits.check(row.get(column), limits.CHIPS, f"{column}={row.get(column)}")
-    if not (chip := market.find(row["accelerator"])):
+    if not (chip := catalogue.find(row["accelerator"])):
         raise InputError(f"{row['accelerator']} is not in the catalogue; add it with --hardware")
     # For GPUs a slice is a host, whatever the table says.
     fewest = -(-row["chips"] // chip.largest_slice)
@@ -205,7 +208,8 @@ def _config(row: dict[str, Any]) -> Config:
         ratio = re.search(r"(\d+)( local)? ?: ?1\b", extra)
         keys["model.window"] = window[2]
         mixed = ratio or re.search("local|alternat|chunked", extra)
-        keys["model.window_pattern"] = "L" * (_layers(ratio[1]) if ratio else 1) + "G" * bool(mixed)
+        local = "L" * (_layers(ratio[1]) if ratio else 1)
+        keys["model.window_pattern"] = f"{local}G" if mixed else local
     return make_config(keys)
 
 
@@ -240,3 +244,41 @@ def _table(config: Config, extra: str) -> Table:
                 table.get(f"layers.{name}", like), shape=(layers, *shape), name=name
             )
     return table
+
+
+def check(runs: Sequence[PublishedRun], fit: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    rows = []
+    for run in runs:
+        seconds = step_seconds(run.job, fit) if run.job else None
+        rows.append(
+            {
+                "id": run.id,
+                "group": run.group,
+                "predicted_step_seconds": seconds,
+                "step_seconds": run.seconds,
+                "error": seconds / run.seconds - 1 if seconds and run.seconds else None,
+                "notes": run.notes,
+            }
+        )
+    return summary(rows)
+
+
+def summary(rows: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    groups = [
+        {"group": group} | _errors([row for row in rows if row["group"] == group])
+        for group in dict.fromkeys(row["group"] for row in rows)
+    ]
+    return {"runs": rows, "groups": groups} | _errors(rows)
+
+
+def _errors(rows: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    errors = np.array([row["error"] for row in rows if row["error"] is not None])
+    if not len(errors):
+        return {"compared": 0} | dict.fromkeys(("median_error", "mean_error", "p90_error", "bias"))
+    return {
+        "compared": len(errors),
+        "median_error": float(np.median(abs(errors))),
+        "mean_error": float(abs(errors).mean()),
+        "p90_error": float(np.quantile(abs(errors), 0.9)),
+        "bias": float(np.median(errors)),
+    }

@@ -4,6 +4,8 @@ import html
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from slicewise.report.terminal import printable
 
 # Each stands out from both a white and a near-black page.
@@ -60,6 +62,11 @@ class Chart:
         self.traces.insert(0, {"name": name, "x": x, "y": y, "showlegend": first} | style)
 
 
+def line_mode(points: int) -> str:
+    """A line through one point would not show, and markers on hundreds would hide it."""
+    return "lines+markers" if points <= 20 else "lines"
+
+
 def colour(index: int) -> str:
     return COLOURS[index % len(COLOURS)]
 
@@ -92,3 +99,11 @@ def stacked_bars(
         if any(dot.x for dot in dots):
             chart.add(name, own, dots, type="bar", orientation="h", width=min(len(names) / 5, 0.7))
     return chart
+
+
+def smoothed(columns: Sequence[np.ndarray], max_rows: int) -> list[list[float]]:
+    """At most `max_rows` rows, each the mean of neighbouring ones that are finite."""
+    rows = np.stack(columns, axis=1)
+    rows = rows[np.isfinite(rows).all(axis=1)]
+    groups = np.array_split(rows, min(len(rows), max_rows)) if len(rows) else []
+    return [group.mean(axis=0).tolist() for group in groups]

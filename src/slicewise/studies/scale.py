@@ -4,14 +4,13 @@ import shlex
 from collections.abc import Sequence
 from typing import Any
 
-from slicewise.analysis.study import Study, study
+from slicewise.analysis.comparison import Analysis, compare_systems
+from slicewise.analysis.report import analysis_report
 from slicewise.families.request import new_request
 from slicewise.launch.supervisor import Job, supervise
-from slicewise.planning.measured import add_predictions
-from slicewise.report.analysis import as_document
-from slicewise.report.formats import JOB_CONFIG, PAGE
-from slicewise.report.outputs import study_output
-from slicewise.report.terminal import Terminal, counted
+from slicewise.planning.calibration import add_predictions
+from slicewise.report.outputs import JOB_CONFIG, PAGE, study_output
+from slicewise.report.terminal import Terminal, plural
 from slicewise.runs.folder import RunFolder
 from slicewise.runs.history import read_history
 from slicewise.runs.trials import FINISHED
@@ -52,7 +51,7 @@ def scale(
     base, top = request.config, study_folder(keys.get("run.dir", "runs/scale"))
     page, configs, grown = study_output(top, "report.html", PAGE), {}, {}
     for hosts in counts:
-        with blamed_on(counted(hosts, "host")):
+        with blamed_on(plural(hosts, "host")):
             grown[hosts] = {} if strong else _grown_batch(base, counts[0], hosts)
             config = request.with_keys(grown[hosts]).config
             if not slurm:  # where the devices and the slices are the cluster's
@@ -61,7 +60,7 @@ def scale(
     cores, problems = 0 if slurm else len(usable_cores()) // counts[-1], []
     if not (cores or slurm):
         problems.append(
-            f"{counts[-1]} hosts outnumber the {counted(len(usable_cores()), 'core')} here, so "
+            f"{counts[-1]} hosts outnumber the {plural(len(usable_cores()), 'core')} here, so "
             "they take turns, and the scaling says little of a real cluster."
         )
         terminal.paragraph(problems[0])
@@ -86,17 +85,17 @@ def scale(
                 train = f'{srun("slicewise")} train "$folder/{name}.yaml" "run.dir=$folder/{name}"'
                 jobs.append(scripts[name].write([f"nodes={hosts}"], train))
             else:
-                pinned = f", with {counted(cores, 'core')} each" if cores else ""
-                terminal.say(f"{counted(hosts, 'host')}{pinned}", style="bold")
+                pinned = f", with {plural(cores, 'core')} each" if cores else ""
+                terminal.say(f"{plural(hosts, 'host')}{pinned}", style="bold")
                 job = Job(hosts, devices, cores or None)
                 supervise([f"{runs[hosts].path}.yaml"], configs[hosts], job, terminal)
                 terminal.say()
 
     complete = [run.name for run in runs.values() if _is_complete(run)]
-    found = study(complete) if complete else Study({}, [], [])
+    found = compare_systems(complete) if complete else Analysis({}, [], [])
     found.problems.extend(problems)
     add_predictions(found)
-    document = as_document(found)
+    document = analysis_report(found)
     if complete:
         page.write(document.page())
         again = shlex.join(["slicewise", "analyze", folder.name])

@@ -18,8 +18,7 @@ from jax.experimental.serialize_executable import deserialize_and_load, serializ
 
 from slicewise.parallel.platforms import compiler_options
 from slicewise.parallel.sharding import described
-from slicewise.report.formats import is_saved_step
-from slicewise.report.outputs import option_output
+from slicewise.report.outputs import is_saved_step, option_output
 from slicewise.spec.config_file import flatten
 from slicewise.spec.errors import InputError
 from slicewise.spec.objectives import plugins_in

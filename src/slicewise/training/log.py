@@ -10,9 +10,9 @@ from typing import Self
 import jax
 
 from slicewise.report.terminal import Advance
-from slicewise.report.training import step_remark
 from slicewise.runs.metrics import MetricsWriter, Row
 from slicewise.training.callbacks import Callback, Pause
+from slicewise.training.report import step_remark
 from slicewise.training.setup import Run
 from slicewise.training.step import COUNT, Metrics
 

@@ -1,26 +1,25 @@
 """A run from its config to its result."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import jax
 
-from slicewise.analysis.goodput import measure_goodput
 from slicewise.data.packing import Span
 from slicewise.data.tokenizer import Bytes
 from slicewise.families.request import Request
 from slicewise.health.signals import StopRequest
 from slicewise.model.layer import Weights
 from slicewise.parallel.hosts import gather, lost_touch
-from slicewise.report import training as report
-from slicewise.report.analysis import analyze
-from slicewise.report.terminal import Terminal, counted
+from slicewise.report.terminal import Terminal, plural
+from slicewise.runs.goodput import measure_goodput
 from slicewise.runs.history import read_history
 from slicewise.runs.mllog import write_mllog
 from slicewise.spec.errors import Diverged, HostLost, Interrupted, RunError
 from slicewise.spec.parameters import parameter_count
+from slicewise.training import report
 from slicewise.training.loop import train_to_end
 from slicewise.training.setup import Run, set_up
 
@@ -33,8 +32,9 @@ def train(
     terminal: Terminal,
     began: float,
     trial: StopRequest | None = None,
+    make_page: Callable[[str], str] | None = None,
 ) -> dict[str, Any]:
-    """`began` is the time before JAX was imported.
+    """`began` is the time before JAX was imported. `make_page` gives a run folder's report.html.
 
     A sweep's `trial` has its own reasons to stop, and gets neither a page nor a sample, which can
     take longer than its steps.
@@ -48,7 +48,7 @@ def train(
                 result = run.result()
                 folder.record("stop", step=result["steps"], status=result["status"])
             finally:
-                _write_reports(run, page=not trial)
+                _write_reports(run, make_page)
         else:
             on = "raise run.steps" if result["status"] == "finished" else "lower the target"
             terminal.say(f"{folder.name} is complete, at step {result['steps']:,}; to go on, {on}")
@@ -85,7 +85,7 @@ def _after_divergence(run: Run, error: Diverged) -> Diverged:
     aside = checkpoints.set_aside_after(max([checkpoints.good, *gather(earlier)[0]]))
     run.timeline.failed(error, good=(good := checkpoints.latest))
     kept = f"the last good checkpoint is step {good}" if good else "there is no good checkpoint"
-    moved = f" ({counted(len(aside), 'later one')} set aside as checkpoints/STEP.diverged)"
+    moved = f" ({plural(len(aside), 'later one')} set aside as checkpoints/STEP.diverged)"
     return Diverged(
         f"the run diverged: {error}, and {kept}{moved * bool(aside)}; lower optim.lr or raise "
         f"optim.warmup_steps{f', with run.dir={folder.name}' * bool(good)}"
@@ -111,16 +111,16 @@ def _time_spent(run: Run) -> dict[str, Any]:
     """Over all of the run's starts."""
     found = run.folder.leads and measure_goodput(read_history(run.folder).events)
     unknown = dict.fromkeys(("goodput", "wall_seconds", "failures", "suggested_checkpoint_seconds"))
-    return gather(found.figures if found else unknown)[0]
+    return gather(found.summary if found else unknown)[0]
 
 
-def _write_reports(run: Run, page: bool) -> None:
+def _write_reports(run: Run, make_page: Callable[[str], str] | None) -> None:
     """However the run ended. Both can be made again, so a failure here fails no run."""
     folder = run.folder
     if folder.leads:
         try:
-            if page:
-                folder.replace("report.html", analyze(str(folder.path)).page().encode())
+            if make_page:
+                folder.replace("report.html", make_page(str(folder.path)).encode())
             if run.config.run.mllog:
                 write_mllog(folder)
         except Exception as error:

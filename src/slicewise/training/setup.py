@@ -31,18 +31,17 @@ from slicewise.inference.trained import Model
 from slicewise.model.layer import Weights
 from slicewise.parallel.devices import start_devices
 from slicewise.parallel.hosts import gather, require_agreement, together
-from slicewise.report import training as report
-from slicewise.report.terminal import Terminal, counted
+from slicewise.report.terminal import Terminal, plural
 from slicewise.runs import plugins, resume
 from slicewise.runs.folder import RunFolder
-from slicewise.runs.metrics import recent_rows
-from slicewise.runs.tracker import import_wandb
+from slicewise.runs.metrics import import_wandb, recent_rows
 from slicewise.spec.config import Config
 from slicewise.spec.errors import InputError
 from slicewise.spec.hardware import usable_cores
 from slicewise.spec.objectives import plugins_in
 from slicewise.spec.parameters import parameter_count
 from slicewise.storage.checkpoints import Checkpoints
+from slicewise.training import report
 from slicewise.training.base import (
     check_named_base,
     describe_base,
@@ -285,9 +284,9 @@ def _facts(run: Run, request: Request, changes: list[str], corpora: list[Corpus]
     facts |= report.model_facts(config)
     if base := run.base:
         facts["From"] = "; ".join([facts["From"], *base.remarks])
-    where = counted(program.mesh.size, f"{program.device.device_kind} device")
+    where = plural(program.mesh.size, f"{program.device.device_kind} device")
     if jax.process_count() > 1 or program.slices > 1:
-        where += f" on {counted(jax.process_count(), 'host')} in {counted(program.slices, 'slice')}"
+        where += f" on {plural(jax.process_count(), 'host')} in {plural(program.slices, 'slice')}"
     facts["Devices"] = f"{where}, {program.describe_compute()}"
     facts |= report.mesh_facts(config, program.mesh.shape)
     return facts | report.data_facts(config, corpora, run.train_set, run.eval_set)

@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
@@ -10,6 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from slicewise.report.tables import dollars, duration, significant
+from slicewise.report.terminal import plural
 from slicewise.runs.history import Event, attempts
 
 PARTS = {
@@ -33,7 +35,7 @@ _COLUMNS = 200
 
 @dataclass(frozen=True)
 class Goodput:
-    stretches: list[tuple[str, float]]  # parts and their seconds, in order and with no gap
+    intervals: list[tuple[str, float]]  # parts and their seconds, in order and with no gap
     failures: int
     save_seconds: float | None
     stragglers: list[str]
@@ -41,7 +43,7 @@ class Goodput:
     @cached_property
     def parts(self) -> dict[str, float]:
         parts = dict.fromkeys(PARTS, 0.0)
-        for part, seconds in self.stretches:
+        for part, seconds in self.intervals:
             parts[part] += seconds
         return parts
 
@@ -50,7 +52,7 @@ class Goodput:
         return sum(self.parts.values())
 
     @property
-    def figures(self) -> dict[str, Any]:
+    def summary(self) -> dict[str, Any]:
         interval = None
         if self.failures and self.save_seconds:
             between_failures = (self.seconds - self.parts["downtime"]) / self.failures
@@ -64,7 +66,7 @@ class Goodput:
 
     def timeline(self) -> dict[str, list[float]]:
         """Each part's seconds in equal columns of the wall time, however long the run."""
-        parts, seconds = map(np.array, zip(("", 0.0), *self.stretches, strict=True))
+        parts, seconds = map(np.array, zip(("", 0.0), *self.intervals, strict=True))
         ends = np.cumsum(seconds)
         edges = np.linspace(0, ends[-1], _COLUMNS + 1)
         return {
@@ -86,20 +88,21 @@ def measure_goodput(events: list[Event]) -> Goodput | None:
         return None
     starts = [[event["event"] for event in attempt] for attempt in attempts(events)]
     failures = sum("stop" not in kinds for kinds in starts[:-1])
-    failures += sum("failure" in kinds for kinds in starts[-1:])
+    if starts and "failure" in starts[-1]:
+        failures += 1
     # A start that fails early leaves only the supervisor's word of it.
     failures = max(failures, sum(event.get("cause") in ("killed", "frozen") for event in events))
     saves = [event["seconds"] for event in events if event["event"] == "save"]
     slow = {str((e.get("host"), e.get("cause"))): e for e in events if e["event"] == "straggler"}
     return Goodput(
-        [stretch for stretch in _stretches(events) if stretch[1] > 0],
+        [interval for interval in _intervals(events) if interval[1] > 0],
         failures,
         statistics.median(saves) if saves else None,
         [str(event.get("finding")) for event in slow.values()],
     )
 
 
-def _stretches(events: list[Event]) -> Iterator[tuple[str, float]]:
+def _intervals(events: list[Event]) -> Iterator[tuple[str, float]]:
     # Work is lost if any later start, fall-back or rollback went to a step before it.
     resumes = [e["step"] if e["event"] in _RESUMES else math.inf for e in reversed(events)]
     floors = reversed(list(accumulate(resumes, min)))
@@ -112,8 +115,10 @@ def _stretches(events: list[Event]) -> Iterator[tuple[str, float]]:
         gap, now = event["time"] - seconds - now, event["time"]
         if state == "down" or (kind == "start" and state != "complete"):
             yield "downtime", gap
-        elif state != "complete":  # the pause before a run is extended is nobody's loss
-            yield "startup" if state == "up" else "lost" if kind == "failure" else "other", gap
+        elif state == "up":
+            yield "startup", gap
+        elif state == "working":  # the pause before a complete run is extended is nobody's loss
+            yield "lost" if kind == "failure" else "other", gap
 
         if kind in _WORK and event["step"] > floor:
             yield "lost", seconds
@@ -124,6 +129,25 @@ def _stretches(events: list[Event]) -> Iterator[tuple[str, float]]:
             yield "startup", seconds
         else:
             yield kind if kind in PARTS else "downtime", seconds
-        state = {"failure": "down", "stop": "down"}.get(kind, "working" if kind in _WORK else "up")
+
         if event.get("status") in ("finished", "reached_target"):
             state = "complete"
+        elif kind in ("failure", "stop"):
+            state = "down"
+        else:
+            state = "working" if kind in _WORK else "up"
+
+
+def on_goodput(run: Mapping[str, Any]) -> str:
+    parts, wall = run["wall_seconds"], sum(run["wall_seconds"].values())
+    spent = f" and {dollars(run['spent_usd'])}" if run.get("spent_usd") else ""
+    always = ("steps", "data_wait", "save", "evaluation")
+    shown = [part for part in PARTS if part in always or parts[part] >= wall / 1000]
+    shares = ", ".join(f"{PARTS[part]} {parts[part] / wall:.1%}" for part in shown)
+    sentence = f"In all it took {duration(wall / 60)}{spent}: {shares}."
+    if interval := run["suggested_checkpoint_seconds"]:
+        sentence += (
+            f" With {plural(run['failures'], 'failure')} in that time, "
+            f"checkpoint.seconds={significant(interval).replace(',', '')} would lose least."
+        )
+    return sentence

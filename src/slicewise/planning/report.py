@@ -1,29 +1,37 @@
-"""A plan as a document."""
+"""The planner's reports: a plan, and its error on a table of measured runs."""
 
 import shlex
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from typing import Any
 
+from slicewise.planning.clusters import Catalogue
 from slicewise.planning.forecast import DILOCO_ROUND, RESTART_SECONDS, Row
-from slicewise.planning.plan import Plan, make_plan, pace, price
-from slicewise.planning.question import Question
+from slicewise.planning.plan import Plan, PlanOptions, hours_per_token, make_plan, usd_per_token
+from slicewise.planning.published import check, read_runs
 from slicewise.planning.step import fitted
 from slicewise.report.chart import COLOURS, GREY, Chart, Dot, axis, colour, log_axis, stacked_bars
-from slicewise.report.document import Document, Section
-from slicewise.report.figures import Columns, dollars, duration, figure, percent, tabulate, whole
-from slicewise.report.formats import LAYOUT, PAGE
-from slicewise.report.outputs import AnyPath, Outputs
-from slicewise.report.terminal import amount, counted
-from slicewise.report.training import model_facts
+from slicewise.report.outputs import LAYOUT, PAGE, AnyPath, Outputs
+from slicewise.report.page import Report, Section
+from slicewise.report.tables import (
+    Columns,
+    dollars,
+    duration,
+    percent,
+    significant,
+    tabulate,
+    whole,
+)
+from slicewise.report.terminal import amount, plural
 from slicewise.spec.config_file import ConfigSource, Overrides, given_keys
 from slicewise.spec.errors import InputError
+from slicewise.spec.parameters import parameter_count
 
 _LAYOUTS: Columns = {
     "numbered_mesh": ("Mesh", str),
     "remat": ("Remat", str),
     "accumulate": ("Accumulate", str),
-    "step_seconds": ("Step s", figure),
+    "step_seconds": ("Step s", significant),
     "bound": ("Bound", str),
     "hbm_gib": ("GiB", "{:.1f}".format),
     "compiled": ("Compiled", lambda one: f"{one['hbm_gib']:.1f}" if one["fits"] else "too large"),
@@ -35,7 +43,7 @@ _COSTS: Columns = {
     "mfu": ("MFU", percent),
     "goodput": ("Goodput", percent),
     "extra_tokens": ("Tokens", "+{:.0%}".format),
-    "hours": ("Hours", figure),
+    "hours": ("Hours", significant),
     "cost_usd": ("Cost", lambda usd: f"${amount(usd)}" if usd >= 1e4 else dollars(usd)),
 }
 _AMONG_CLUSTERS: Columns = {
@@ -44,25 +52,35 @@ _AMONG_CLUSTERS: Columns = {
 }
 _PARTS = {"memory": "memory traffic", "ici": "ICI", "dcn": "DCN", "host": "offload"}
 
+_PREDICTIONS: Columns = {"id": ("Run", str), "predicted_step_seconds": ("Predicted s", significant)}
+_ERRORS: Columns = {
+    "group": ("Group", str),
+    "compared": ("Runs", str),
+    "median_error": ("Median", percent),
+    "mean_error": ("Mean", percent),
+    "p90_error": ("90th", percent),
+    "bias": ("Bias", "{:+.1%}".format),
+}
+
 
 def plan(
     source: ConfigSource,
     overrides: Overrides,
-    question: Question,
+    options: PlanOptions,
     yaml: AnyPath | None = None,
     html: AnyPath | None = None,
     waiting: Callable[[str], Any] = nullcontext,
-) -> Document:
-    outputs = Outputs([source, question.hardware], html=(html, PAGE), yaml=(yaml, LAYOUT))
-    found = make_plan(given_keys(source, overrides), question, waiting)
-    document, best = _as_document(found), found.best
+) -> Report:
+    outputs = Outputs([source, options.hardware], html=(html, PAGE), yaml=(yaml, LAYOUT))
+    found = make_plan(given_keys(source, overrides), options, waiting)
+    report, best = _plan_report(found), found.best
     if yaml and not best:
-        raise InputError(f"--yaml has no layout to write. {document.findings[0]}")
-    outputs.write(html=document.page, yaml=lambda: found.as_yaml(best or {}))
-    return document
+        raise InputError(f"--yaml has no layout to write. {report.findings[0]}")
+    outputs.write(html=report.page, yaml=lambda: found.as_yaml(best or {}))
+    return report
 
 
-def _as_document(plan: Plan) -> Document:
+def _plan_report(plan: Plan) -> Report:
     # Of several clusters, each one's best layout is shown, and any that was compiled.
     firsts = {_where(row): row for row in reversed(plan.layouts)}
     several = len(firsts) > 1
@@ -79,19 +97,20 @@ def _as_document(plan: Plan) -> Document:
         Section("Keys for each layout", lines=keys, page_only=True),
         Section("Notes", lines=list(_notes(plan))),
     ]
+    findings = _findings(plan)
     result = {
         "layouts": plan.layouts,
         "best": plan.best,
-        "critical_batch_size": plan.given.critical,
-        "corrections": plan.given.corrections,
-        "findings": (findings := _findings(plan)),
+        "critical_batch_size": plan.assumptions.critical,
+        "corrections": plan.assumptions.corrections,
+        "findings": findings,
         "problems": plan.problems,
     }
-    document = Document(f"A plan for {plan.config.model.name}", result, sections, findings)
+    report = Report(f"A plan for {plan.config.model.name}", result, sections, findings)
     if plan.best:
         keys_to_add = shlex.join(plan.best["overrides"])
-        document.footer = {"Keys to add": keys_to_add, "Whole config": "add --yaml FILE"}
-    return document
+        report.footer = {"Keys to add": keys_to_add, "Whole config": "add --yaml FILE"}
+    return report
 
 
 def _where(row: Row) -> str:
@@ -100,23 +119,26 @@ def _where(row: Row) -> str:
 
 
 def _findings(plan: Plan) -> list[str]:
-    best, asked = plan.best, plan.question
-    limits = [duration(asked.deadline * 60)] if asked.deadline else []
-    limits += [dollars(asked.budget)] if asked.budget else []
+    best, options = plan.best, plan.options
+    limits = [duration(options.deadline * 60)] if options.deadline else []
+    if options.budget:
+        limits.append(dollars(options.budget))
     within = f" within {' and '.join(limits)}" if limits else ""
-    cheapest = min(plan.layouts, key=price)
+    cheapest = min(plan.layouts, key=usd_per_token)
     other = [f"The cheapest of all is {_outcome(cheapest)}."] if cheapest["cost_usd"] else []
     if best is None:
         fitting = " that the compiler accepts" if any(r["compiled"] for r in plan.layouts) else ""
-        fastest = f"The fastest of all is {_outcome(min(plan.layouts, key=pace))}."
+        fastest = f"The fastest of all is {_outcome(min(plan.layouts, key=hours_per_token))}."
         return [f"No layout{fitting} finishes{within}. {fastest}", *other, *plan.problems]
     ends = " to ".join(duration(hours * 60) for hours in best["hours_range"])
     if best["cost_usd"]:
         ends += ", and " + " to ".join(map(dollars, best["cost_usd_range"]))
-    aim = "cheapest" if asked.deadline and best["cost_usd"] else "fastest"
+    aim = "cheapest" if options.deadline and best["cost_usd"] else "fastest"
     tokens = amount(best["tokens"])
     found = [f"The {aim}{within} is {_outcome(best)}, for {tokens} tokens. The range is {ends}."]
-    found += [*_on_step(best), *(other if _where(cheapest) != _where(best) else ())]
+    found += _on_step(best)
+    if _where(cheapest) != _where(best):
+        found += other
     return found + plan.problems
 
 
@@ -130,8 +152,8 @@ def _on_step(row: Row) -> Iterator[str]:
     parts = sorted(row["step_parts"].items(), key=lambda part: -part[1])
     shares = [f"{s / seconds:.0%} {_PARTS.get(n, n)}" for n, s in parts if s > seconds / 200]
     sizes = [f"{size:.1f} of {name}" for name, size in row["hbm_parts"].items() if size >= 0.05]
-    yield f"Its step of {figure(seconds)} s is {', '.join(shares)}."
-    held = f"Each device holds {figure(row['hbm_gib'])} of its {row['capacity_gib']:.0f} GiB"
+    yield f"Its step of {significant(seconds)} s is {', '.join(shares)}."
+    held = f"Each device holds {significant(row['hbm_gib'])} of its {row['capacity_gib']:.0f} GiB"
     yield f"{held}: {', '.join(sizes)}." if sizes else f"{held}."
     if alone := row["diloco_step_seconds"]:
         yield (
@@ -141,15 +163,19 @@ def _on_step(row: Row) -> Iterator[str]:
 
 
 def _notes(plan: Plan) -> Iterator[str]:
-    rows, given, (low, high) = plan.layouts, plan.given, fitted()["range"]
-    yield f"The model has {model_facts(plan.config)['Model']}."
+    rows, assumptions, (low, high) = plan.layouts, plan.assumptions, fitted()["range"]
+    model = plan.config.model
+    yield (
+        f"The model has {parameter_count(model):,} parameters: {plural(model.layers, 'layer')}, "
+        f"width {model.width}, {plural(model.heads, 'head')}, vocabulary {model.vocab_size:,}."
+    )
     prices = {row["accelerator"]: row["price_basis"] for row in rows}
     yield from (f"{name}: {basis}." for name, basis in prices.items() if basis)
-    for name, ratio in given.corrections.items():
+    for name, ratio in assumptions.corrections.items():
         yield f"On {name}, times are calibrated: your runs took {ratio:.2f} times the prediction."
-    if "cpu" in prices.keys() - given.corrections.keys():
+    if "cpu" in prices.keys() - assumptions.corrections.keys():
         yield "A CPU's speed is assumed, and may be several times off. --calibrate RUN corrects it."
-    if prices.keys() - given.corrections.keys() - {"cpu"}:
+    if prices.keys() - assumptions.corrections.keys() - {"cpu"}:
         yield (
             "Slicewise has not been measured on this hardware, so its efficiencies are borrowed "
             f"from MaxText. Nine in ten published runs lay within the range of {low - 1:+.0%} to "
@@ -157,16 +183,17 @@ def _notes(plan: Plan) -> Iterator[str]:
         )
     if rows[0]["checkpoint_seconds"]:
         yield (
-            f"Hours include a failure every {given.chip_hours_to_failure:,.0f} "
+            f"Hours include a failure every {assumptions.chip_hours_to_failure:,.0f} "
             f"chip-hours, restarts of {RESTART_SECONDS // 60} minutes and checkpoints, and no "
             "evaluation or first start."
         )
-    if not given.fixed.keys() & {"run.tokens", "run.steps"}:
-        yield f"run.tokens is not set, so all this is for {counted(plan.config.steps, 'step')}."
-    if given.critical:
+    if not assumptions.fixed.keys() & {"run.tokens", "run.steps"}:
+        yield f"run.tokens is not set, so all this is for {plural(plan.config.steps, 'step')}."
+    if assumptions.critical:
         yield (
-            f"The critical batch is {figure(given.critical)} sequences. The run's length is taken "
-            "to suit a far smaller one; raise it by the Tokens column when you train."
+            f"The critical batch is {significant(assumptions.critical)} sequences. The run's "
+            "length is taken to suit a far smaller one; raise it by the Tokens column when you "
+            "train."
         )
     elif len({row["global_batch"] for row in rows}) > 1:
         yield "The batch grows with the cluster. --critical-batch counts the tokens that it costs."
@@ -181,7 +208,7 @@ def _frontier(rows: list[Row]) -> Chart:
     clusters: dict[str, list[Dot]] = {}
     for row in rows:
         hours, usd = row["hours"], row["cost_usd"]
-        hover = f"{_where(row)}\n{row['mesh']}\n{figure(hours)} hours, {dollars(usd)}"
+        hover = f"{_where(row)}\n{row['mesh']}\n{significant(hours)} hours, {dollars(usd)}"
         clusters.setdefault(row["cluster"], []).append(Dot(hours, usd, hover))
     for index, (name, dots) in enumerate(clusters.items()):
         chart.add(name, colour(index), dots, mode="markers")
@@ -193,9 +220,46 @@ def _step_parts(rows: list[Row]) -> Chart:
     for part, own in zip(rows[0]["step_parts"], (*COLOURS, GREY), strict=True):
         name, times = _PARTS.get(part, part), [row["step_parts"][part] for row in rows]
         dots = [
-            Dot(seconds / rows[n]["step_seconds"], n, f"{name}: {figure(seconds)} s")
+            Dot(seconds / rows[n]["step_seconds"], n, f"{name}: {significant(seconds)} s")
             for n, seconds in enumerate(times)
         ]
         parts.append((name, own, dots))
     x, names = axis("Share of the step", tickformat=".0%"), [r["numbered_cluster"] for r in rows]
     return stacked_bars("Where a step's time goes", x, names, parts)
+
+
+def check_table(file: str, hardware: str | None, html: str | None) -> Report:
+    outputs = Outputs([file, hardware], html=(html, PAGE))
+    result = check(read_runs(file, Catalogue(hardware)))
+    runs, left_out = result["runs"], fitted()["left_out"]
+    if result["compared"]:
+        groups = [group for group in result["groups"] if group["compared"] and group["group"]]
+        table = tabulate([*groups, result | {"group": "All"}], _ERRORS)
+        section = Section("Error in step time", [table], charts=lambda: _chart(runs))
+    else:
+        section = Section("Step time", [tabulate(runs, _PREDICTIONS)])
+    notes = [f"{run['id']}: {note}." for run in runs for note in run["notes"]]
+    caution = (
+        "Runs that the planner was fitted to flatter it. With each model left out of the fit, its "
+        f"error on those was {left_out['median_error']:.1%} at the median and "
+        f"{left_out['p90_error']:.1%} at the 90th percentile."
+    )
+    sections = [section, Section("Notes", lines=notes)]
+    report = Report("Predicted against measured", result, sections, [caution])
+    outputs.write(html=report.page)
+    return report
+
+
+def _chart(runs: list[dict[str, Any]]) -> Iterator[Chart]:
+    groups: dict[str, list[Dot]] = {}
+    for run in (run for run in runs if run["error"] is not None):
+        hover = f"{run['id']}: {run['error']:+.1%}"
+        dot = Dot(run["step_seconds"], run["predicted_step_seconds"], hover)
+        groups.setdefault(run["group"] or "runs", []).append(dot)
+    x, y = (log_axis(title, tickformat="~g") for title in ("Measured", "Predicted"))
+    chart = Chart("Seconds a step", x, y)
+    times = sorted(dot.x for dots in groups.values() for dot in dots)
+    chart.guide("exact", times, times)
+    for index, (group, dots) in enumerate(groups.items()):
+        chart.add(group, colour(index), dots, mode="markers")
+    yield chart

@@ -6,10 +6,10 @@ from typing import Any
 
 from slicewise.data.corpus import Corpus
 from slicewise.data.datasets import EvalSet, TrainSet
-from slicewise.data.examples import Examples
-from slicewise.data.synthetic import Synthetic
-from slicewise.report.findings import on_goodput
-from slicewise.report.terminal import Terminal, amount, counted
+from slicewise.data.packing import Examples
+from slicewise.data.store import Synthetic
+from slicewise.report.terminal import Terminal, amount, plural
+from slicewise.runs.goodput import on_goodput
 from slicewise.spec.config import Config, DataConfig
 from slicewise.spec.mesh import bubble, describe_mesh, microbatches, stages
 from slicewise.spec.parameters import active_parameters, adapter_table, parameter_count
@@ -24,13 +24,13 @@ def model_facts(config: Config) -> dict[str, str]:
     lora = f"rank {config.lora.rank}, {adapters:,} parameters; the rest are frozen"
     experts = (
         f"{model.experts_per_token} of {model.experts} in "
-        f"{counted(len(model.sparse_layers), 'layer')}, "
+        f"{plural(len(model.sparse_layers), 'layer')}, "
         f"{active_parameters(model):,} parameters a token"
     )
     ramp = ", ".join(f"{size:,} from step {before + 1:,}" for before, size in config.data.ramp)
     return {
-        "Model": f"{parameter_count(model):,} parameters: {counted(model.layers, 'layer')}, "
-        f"width {model.width}, {counted(model.heads, 'head')}, vocabulary {model.vocab_size:,}",
+        "Model": f"{parameter_count(model):,} parameters: {plural(model.layers, 'layer')}, "
+        f"width {model.width}, {plural(model.heads, 'head')}, vocabulary {model.vocab_size:,}",
         **({"Experts": experts} if model.sparse_layers else {}),
         **({"From": model.load} if model.load else {}),
         **({"LoRA": lora} if adapters else {}),
@@ -38,7 +38,7 @@ def model_facts(config: Config) -> dict[str, str]:
         f"tokens, {amount(config.tokens_by(config.steps))} tokens in all",
         **({"Batch ramp": ramp} if config.data.ramp_steps else {}),
         "Optimizer": f"{optim.name}, rate {optim.lr:g}, "
-        f"{counted(optim.warmup_steps, 'warm-up step')}, {optim.schedule} schedule",
+        f"{plural(optim.warmup_steps, 'warm-up step')}, {optim.schedule} schedule",
     }
 
 
@@ -48,12 +48,12 @@ def mesh_facts(config: Config, shape: Mapping[str, int]) -> dict[str, str]:
         parts, interleave = microbatches(config, shape), config.compute.interleave
         facts["Pipeline"] = (
             f"{count} stages, {parts} microbatch{'es' * (parts > 1)}, "
-            f"{counted(interleave, 'virtual stage')} each: "
+            f"{plural(interleave, 'virtual stage')} each: "
             f"a bubble of {bubble(count, parts, interleave):.1%}"
         )
     if every := config.diloco.sync_every:
-        slices = counted(shape["dcn_data"], "slice")
-        facts["DiLoCo"] = f"{slices}, with an outer step every {counted(every, 'step')}"
+        slices = plural(shape["dcn_data"], "slice")
+        facts["DiLoCo"] = f"{slices}, with an outer step every {plural(every, 'step')}"
     return facts
 
 
@@ -99,7 +99,7 @@ def skipped_facts(corpora: list[Corpus]) -> dict[str, str]:
         return {}
     shown = ", ".join(names[:3]) + ", ..." * (len(names) > 3)
     why = "empty, not data, of another split or in data.eval"
-    return {"Skipped": f"{counted(len(names), 'file')}, {why}: {shown}"}
+    return {"Skipped": f"{plural(len(names), 'file')}, {why}: {shown}"}
 
 
 def step_remark(row: Mapping[str, Any], tokens_per_second: float, config: Config) -> str:
