@@ -65,6 +65,23 @@ def killed():
     before_steps(setattr, lambda call, state: state if call < 3 else die())
 
 
+def host_1_killed():
+    if "--host-id=1" in sys.argv:
+        killed()
+
+
+def bad_disk():
+    """Host 0 can't write a file in the run's folder, in its third step."""
+
+    def write(call, state):
+        if call == 3 and "--host-id=0" in sys.argv:
+            folder = [word for word in sys.argv if word.startswith("run.dir=")][-1]
+            open(folder.removeprefix("run.dir="), "w").close()
+        return state
+
+    before_steps(setattr, write)
+
+
 def slow_data():
     from slicewise.data.datasets import TrainSet
 

@@ -23,9 +23,10 @@ def events(kind):
 
 def faulty_hosts(fault, *keys, devices=1):
     command = [sys.executable, ROOT / "tests/faults.py", fault, "train", "--hosts=2", "--json"]
-    command += [f"--coordinator=127.0.0.1:{_free_port()}", f"--devices={devices}", *KEYS, *keys]
+    command += [f"--coordinator=127.0.0.1:{_free_port()}", f"--devices={devices}"]
+    command += [*KEYS, "run.dir=run", *keys]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    return [subprocess.Popen([*command, "run.dir=run", f"--host-id={n}"], **pipes) for n in (0, 1)]
+    return [subprocess.Popen([*command, f"--host-id={n}"], **pipes) for n in (0, 1)]
 
 
 @pytest.mark.parametrize("hosts", [1, 2])
@@ -105,3 +106,22 @@ def test_the_host_whose_replica_has_changed_is_named():
     finish(second, 77)
     assert "after step 4, weights.embedding is not as in the other replicas, on host 1." in message
     assert [path.name for path in Path("run/checkpoints").iterdir()] == ["2"]
+
+
+def test_a_disk_error_is_no_lost_host_whatever_the_folder_is_called():
+    first, second = faulty_hosts("bad_disk", "run.dir=NCCL-Gloo/barrier-test", "run.steps=9")
+    try:
+        assert "the run failed: [Errno 21] Is a directory" in finish(first, 1)[1]
+    finally:
+        second.kill()
+        second.communicate()
+    failures = rows_of("NCCL-Gloo/barrier-test", "events.jsonl")
+    assert [row["cause"] for row in failures if row["event"] == "failure" and not row["host"]] == [
+        "error"
+    ]
+
+
+def test_a_host_whose_peer_dies_in_a_step_exits_75():
+    first, second = faulty_hosts("host_1_killed", "run.steps=9")
+    assert "lost touch with another host" in finish(first, 75)[1]
+    finish(second, -signal.SIGKILL)

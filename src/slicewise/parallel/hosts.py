@@ -16,14 +16,18 @@ from jax.experimental import multihost_utils
 
 from slicewise.parallel import addresses
 from slicewise.spec import limits
-from slicewise.spec.errors import HostLost, InputError
+from slicewise.spec.errors import HostLost, InputError, RunError
 
 _EXPLICIT = ("SLICEWISE_COORDINATOR", "SLICEWISE_HOSTS", "SLICEWISE_HOST_ID")
 _SEARCHED = ("coordinator_address", "num_processes", "process_id", "local_device_ids")
 _JOIN_SECONDS = 300
-# JAX, its collective libraries and Orbax raise no type of their own when a peer goes.
-_LOST = re.compile(
-    r"Gloo|NCCL|DEADLINE_EXCEEDED|[Cc]oordination[ _]?[Ss]ervice|MegaScale|[Bb]arrier"
+# XLA has no type for a peer that has gone. Its errors start with a status code and its own words,
+# and only that start is matched: the rest can quote a path, or an exception from a callback.
+_STATUS = r"[A-Z_]+: (Error dispatching computation: )*"
+_GLOO_FAILED = re.compile(_STATUS + r"Gloo [\w -]+ (failed|timed out): ")
+_PEER_FAILED = re.compile(
+    r"(DEADLINE_EXCEEDED|UNAVAILABLE|ABORTED): "  # what gRPC makes of a silent or absent peer
+    rf"|{_STATUS}(Barrier failed|MegaScale|(\S+\.cc:\d+: )?NCCL operation )"
 )
 
 
@@ -112,10 +116,16 @@ def with_addresses(job: dict[str, Any]) -> dict[str, Any]:
 
 
 def lost_touch(error: BaseException | None) -> bool:
-    """Whether this error, or one behind it, is the effect of another host's failure."""
-    if error is None or isinstance(error, InputError):
-        return False
-    return bool(_LOST.search(str(error))) or lost_touch(error.__cause__)
+    """Whether this error is the effect of another host's failure."""
+    if isinstance(error, jax.errors.JaxRuntimeError):
+        return bool(_GLOO_FAILED.match(str(error)) or _PEER_FAILED.match(str(error)))
+    if type(error) is ValueError:
+        # How a failed Gloo collective shows when its result is read. TensorStore raises this type
+        # too, with the same status codes, so the code alone says nothing.
+        return bool(_GLOO_FAILED.match(str(error)))
+    if type(error) is RunError:  # which adds words to another error, and names no cause itself
+        return lost_touch(error.__cause__)
+    return isinstance(error, HostLost)
 
 
 def gather(value: Any) -> list[Any]:
