@@ -93,4 +93,5 @@ def test_trials_run_side_by_side_and_one_that_is_far_behind_is_stopped():
     result, said = invoke("sweep", *keys)
     assert "at the speed of the trials so far" in said
     assert [run["status"] for run in result["runs"]][2:] == ["finished", "finished", "diverged"]
-    assert "faults.blow_up" in result["runs"][4]["reason"]
+    reason = result["runs"][4]["reason"]
+    assert reason.startswith("the loss left its level") and "checkpoint" not in reason

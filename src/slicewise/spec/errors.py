@@ -21,6 +21,11 @@ class Diverged(RunError):
 
     cause = "diverged"
 
+    def __init__(self, message: str, symptom: str | None = None) -> None:
+        """`symptom` is what was seen, where the message goes on to give advice."""
+        super().__init__(message)
+        self.symptom = symptom or message
+
 
 class HostLost(RunError):
     cause, code = "lost", 75

@@ -63,7 +63,7 @@ def run_trial(trial: Trial, rivals: list[Trial], devices: int | None) -> Outcome
             resolve_run(trial.config.model_dump()), devices, Terminal(), time.time(), stop
         )
     except Diverged as error:
-        return Outcome("diverged", str(error).removeprefix("the run diverged: ").split(", and")[0])
+        return Outcome("diverged", error.symptom)
     except (InputError, RunError) as error:
         return Outcome("crashed", str(error))
     except Exception as error:

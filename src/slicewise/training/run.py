@@ -86,7 +86,8 @@ def _after_divergence(trainer: Trainer, error: Diverged) -> Diverged:
     moved = f" ({counted(len(aside), 'later one')} set aside as checkpoints/STEP.diverged)"
     return Diverged(
         f"the run diverged: {error}, and {kept}{moved * bool(aside)}; lower optim.lr or raise "
-        f"optim.warmup_steps{f', with run.dir={folder.name}' * bool(good)}"
+        f"optim.warmup_steps{f', with run.dir={folder.name}' * bool(good)}",
+        error.symptom,
     )
 
 
