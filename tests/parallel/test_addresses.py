@@ -1,16 +1,20 @@
 """Where a job listens. Every address that a process here is given is on loopback."""
 
+import logging
 import os
 import socket
 import subprocess
 import sys
 
+import jax
 import psutil
 import pytest
 from support import wait_until
 
 from slicewise import InputError
+from slicewise.parallel import addresses
 from slicewise.parallel.addresses import bind_address
+from slicewise.parallel.hosts import HostOptions, join_job
 
 ABSENT = "192.0.2.1:8476"  # reserved for examples. It is only tried as a local address
 JOIN = (
@@ -72,13 +76,21 @@ def test_the_coordinator_listens_only_on_its_address(job):
 
 def test_an_address_that_is_not_host_0s_is_refused_unless_it_is_told_its_own(monkeypatch):
     with pytest.raises(InputError, match=r"can't listen on 192\.0\.2\.1"):
-        bind_address(ABSENT)
+        bind_address(ABSENT, False)
     monkeypatch.setenv("JAX_COORDINATOR_BIND_ADDRESS", "127.0.0.1:8476")
-    assert bind_address(ABSENT) == "127.0.0.1:8476"
-    assert bind_address("localhost:5") == "localhost:5"
+    assert bind_address(ABSENT, False) == "127.0.0.1:8476"
+    assert bind_address("localhost:5", False) == "localhost:5"
 
 
-def test_a_name_that_other_machines_cannot_reach_is_refused(monkeypatch):
-    monkeypatch.setenv("SLURM_STEP_NUM_NODES", "2")
+def test_a_name_that_other_machines_cannot_reach_is_refused_unless_the_job_is_explicit(monkeypatch):
+    joined = []
+    monkeypatch.setattr(jax.distributed, "initialize", lambda **job: joined.append(job))
+    monkeypatch.setattr(addresses, "stay_on_loopback", lambda address: None)
+    monkeypatch.setattr(jax.config, "update", lambda name, value: None)
+    for name, value in (under_slurm(0, 5) | {"SLURM_STEP_NUM_NODES": "2"}).items():
+        monkeypatch.setenv(name, value)
     with pytest.raises(InputError, match="which other hosts can't reach"):
-        bind_address("localhost:5")
+        join_job(options=HostOptions("localhost:5"))
+    join_job(options=HostOptions("localhost:5", 2, 0))
+    assert [job["coordinator_bind_address"] for job in joined] == ["localhost:5"]
+    assert logging.getLogger("jax._src.distributed").filters == []

@@ -5,7 +5,7 @@ from jax.errors import JaxRuntimeError
 from slicewise import InputError, RunError
 from slicewise.files.clients import StorageError
 from slicewise.parallel import hosts
-from slicewise.parallel.hosts import find_job, lost_touch
+from slicewise.parallel.hosts import HostOptions, find_job, lost_touch
 from slicewise.spec.errors import HostLost
 
 EXPLICIT = {"SLICEWISE_COORDINATOR": "a:1", "SLICEWISE_HOSTS": "4", "SLICEWISE_HOST_ID": "3"}
@@ -33,6 +33,11 @@ JOINED = {
 )
 def test_only_a_job_that_the_environment_names_is_joined(environment, job):
     assert find_job({"JAX_PLATFORMS": "cpu"} | environment) == job
+
+
+def test_each_option_wins_over_its_variable():
+    assert find_job({}, HostOptions("a:1", 4, 3)) == JOINED
+    assert find_job(EXPLICIT, HostOptions(host_id=0)) == JOINED | {"process_id": 0}
 
 
 def test_a_tpu_host_leaves_the_search_to_jax_unless_it_simulates(monkeypatch):

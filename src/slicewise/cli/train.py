@@ -4,7 +4,7 @@ import os
 import sys
 import time
 from dataclasses import replace
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -20,6 +20,9 @@ from slicewise.cli.shared import (
     read_request,
 )
 from slicewise.health.pulse import pulse
+
+if TYPE_CHECKING:
+    from slicewise.parallel.hosts import HostOptions
 
 
 def train(
@@ -45,31 +48,32 @@ def train(
     """
     began = time.time()
     pulse.start()
-    job = {"COORDINATOR": coordinator, "HOSTS": hosts, "HOST_ID": host_id}
-    os.environ.update({f"SLICEWISE_{key}": str(v) for key, v in job.items() if v is not None})
     with command(as_json) as output:
         request = None if maxtext else read_request(settings)
-        from slicewise.parallel.hosts import find_job
+        from slicewise.parallel.hosts import HostOptions, find_job
         from slicewise.report.training import show_next_steps
         from slicewise.training import run
 
-        if find_job(os.environ) is not None:
+        host = HostOptions(coordinator, hosts, host_id)
+        if find_job(os.environ, host) is not None:
             _reserve_standard_output(devices is not None or os.getenv("JAX_PLATFORMS") == "cpu")
-        request = request or read_request(_from_maxtext(settings, devices, output))
+        request = request or read_request(_from_maxtext(settings, devices, host, output))
         request = replace(request, layout=dict(key.split("=") for key in layout or ()))
-        result = run.train(request, devices, output, began)
+        result = run.train(request, devices, output, began, host=host)
         if not pulse.supervised:
             show_next_steps(result, request.config, output)
         output.result(result)
 
 
-def _from_maxtext(words: list[str] | None, simulated: int | None, output: Output) -> list[str]:
+def _from_maxtext(
+    words: list[str] | None, simulated: int | None, host: "HostOptions", output: Output
+) -> list[str]:
     """Its batch is per device, so the job's devices are found first."""
     import jax
 
     from slicewise.parallel.devices import start_devices
 
-    devices = start_devices(simulated, join=True)
+    devices = start_devices(simulated, join=True, options=host)
     if jax.process_index():
         output.mute()
     return translated(words, output, devices=len(devices))[0]

@@ -1,7 +1,6 @@
 """Where a job's hosts listen. Neither the coordinator nor Gloo asks who is calling."""
 
 import ipaddress
-import logging
 import os
 import socket
 import time
@@ -21,7 +20,7 @@ def is_loopback(address: str) -> bool:
     return name.lower() == "localhost"
 
 
-def bind_address(address: str) -> str:
+def bind_address(address: str, spans_machines: bool) -> str:
     """Where host 0 listens. gRPC would crash on an address that is not this machine's."""
     chosen = address if is_loopback(address) else os.getenv(_BIND) or address
     name, port = _name(chosen), chosen.rpartition(":")[2]
@@ -32,7 +31,7 @@ def bind_address(address: str) -> str:
     if not own:
         raise InputError(f"host 0 can't listen on {name}, which is not its address; {remedy}")
     # Debian's /etc/hosts gives a machine's own name a loopback address.
-    if _spans_machines() and all(ipaddress.ip_address(ip).is_loopback for ip in own):
+    if spans_machines and all(ipaddress.ip_address(ip).is_loopback for ip in own):
         raise InputError(f"on host 0, {name} is {own[0]}, which other hosts can't reach; {remedy}")
     return chosen
 
@@ -40,9 +39,8 @@ def bind_address(address: str) -> str:
 def stay_on_loopback(address: str) -> None:
     from jaxlib import _jax
 
-    # The hosts must not look for each other through a proxy. JAX's warning that they may is moot.
+    # The hosts must not look for each other through a proxy.
     os.environ["no_grpc_proxy"] = _name(address)  # noqa: SIM112
-    logging.getLogger("jax._src.distributed").addFilter(lambda r: "proxy" not in r.getMessage())
     # Gloo listens on the address of the machine's name, and JAX has no setting to change that.
     _jax.make_gloo_tcp_collectives = partial(_jax.make_gloo_tcp_collectives, hostname="127.0.0.1")
 
@@ -62,9 +60,6 @@ def _own_addresses(name: str) -> list[str]:
     return own
 
 
-def _spans_machines() -> bool:
-    """As far as a scheduler says."""
-    if "SLICEWISE_HOSTS" in os.environ:  # as under `launch`, in one task of a larger job
-        return False
+def scheduler_spans_machines() -> bool:
     ranks, here = (os.getenv(f"OMPI_COMM_WORLD_{name}") for name in ("SIZE", "LOCAL_SIZE"))
     return ranks != here if ranks and here else os.getenv("SLURM_STEP_NUM_NODES", "1") != "1"

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 
 from slicewise.parallel.backend import set_compiler_flags
-from slicewise.parallel.hosts import join_job
+from slicewise.parallel.hosts import HostOptions, join_job
 from slicewise.spec import limits
 from slicewise.spec.cache import cache_root
 from slicewise.spec.errors import InputError
@@ -16,7 +16,9 @@ Device = Any  # `jax.Device` is not a type to a checker
 _CACHE_BYTES = 2**32
 
 
-def start_devices(simulated: int | None = None, join: bool = False) -> list[Device]:
+def start_devices(
+    simulated: int | None = None, join: bool = False, options: HostOptions | None = None
+) -> list[Device]:
     """Every device of the default back end, or so many simulated ones on each host's CPU.
 
     With `join`, the devices of the job's other hosts too, if this process is part of one.
@@ -31,7 +33,7 @@ def start_devices(simulated: int | None = None, join: bool = False) -> list[Devi
             jax.config.update("jax_platforms", "cpu")
     keep_compiled_programs()
     if join:
-        join_job(simulated is not None)
+        join_job(simulated is not None, options)
     devices = list(jax.devices("cpu" if simulated else None))
     if jax.process_count() > 1:
         if devices[0].platform == "cpu":

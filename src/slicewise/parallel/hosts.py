@@ -1,6 +1,7 @@
 """Many hosts: finding and joining a job, and making sure that its hosts agree."""
 
 import json
+import logging
 import os
 import re
 import zlib
@@ -8,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from glob import glob
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -31,12 +32,22 @@ _PEER_FAILED = re.compile(
 )
 
 
-def find_job(environment: Mapping[str, str]) -> dict[str, Any] | None:
+class HostOptions(NamedTuple):
+    """This host's place in a job, as `train` was given it. Each wins over its variable."""
+
+    coordinator: str | None = None
+    hosts: int | None = None
+    host_id: int | None = None
+
+
+def find_job(
+    environment: Mapping[str, str], options: HostOptions | None = None
+) -> dict[str, Any] | None:
     """Arguments for `jax.distributed.initialize`, or None for a run on one machine.
 
     Only the environment and /dev are read. Left to itself, JAX would try each kind of cluster.
     """
-    address, hosts, host = (environment.get(name, "") for name in _EXPLICIT)
+    address, hosts, host = _explicit(environment, options)
     given: dict[str, Any] = {}
     if address:
         name, _, port = address.rpartition(":")
@@ -70,17 +81,30 @@ def find_job(environment: Mapping[str, str]) -> dict[str, Any] | None:
     return None
 
 
-def join_job(simulated: bool = False) -> None:
+def _explicit(environment: Mapping[str, str], options: HostOptions | None) -> list[str]:
+    """The coordinator, the number of hosts and this host's number, each empty if not given."""
+    return [
+        environment.get(variable, "") if option is None else str(option)
+        for variable, option in zip(_EXPLICIT, options or HostOptions(), strict=True)
+    ]
+
+
+def join_job(simulated: bool = False, options: HostOptions | None = None) -> None:
     """Call before any device is used. It does nothing if the caller has joined a job already."""
-    job = find_job(os.environ | ({"JAX_PLATFORMS": "cpu"} if simulated else {}))
+    job = find_job(os.environ | ({"JAX_PLATFORMS": "cpu"} if simulated else {}), options)
     if job is None or jax.distributed.is_initialized():
         return
     # JAX would swallow SIGTERM from here on. The run takes it itself, and has the hosts agree.
     jax.config.update("jax_enable_preemption_service", False)
+    # An explicit job may lie within one task of a scheduler's, as the hosts of `launch` do.
+    _, hosts, _ = _explicit(os.environ, options)
+    spans_machines = not hosts and addresses.scheduler_spans_machines()
+    log = logging.getLogger("jax._src.distributed")
     try:
-        job = with_addresses(job)
+        job = with_addresses(job, spans_machines)
         if addresses.is_loopback(job["coordinator_address"]):
             addresses.stay_on_loopback(job["coordinator_address"])
+            log.addFilter(_not_about_proxies)  # JAX warns of them, and none is used now
         jax.distributed.initialize(**job, initialization_timeout=_JOIN_SECONDS)
     except InputError:
         raise
@@ -90,13 +114,19 @@ def join_job(simulated: bool = False) -> None:
         raise InputError(
             f"can't join the job ({str(error).strip()}); give --coordinator HOST:PORT"
         ) from None
+    finally:
+        log.removeFilter(_not_about_proxies)
     # JAX gives each of a scheduler's tasks one GPU. A task that is alone on its host needs all.
     tasks = os.getenv("OMPI_COMM_WORLD_LOCAL_SIZE") or os.getenv("SLURM_STEP_TASKS_PER_NODE")
     if str(tasks).partition("(")[0] == "1" and "JAX_LOCAL_DEVICE_IDS" not in os.environ:
         jax.config.update("jax_cuda_visible_devices", "all")
 
 
-def with_addresses(job: dict[str, Any]) -> dict[str, Any]:
+def _not_about_proxies(record: logging.LogRecord) -> bool:
+    return not record.getMessage().startswith("JAX detected proxy")
+
+
+def with_addresses(job: dict[str, Any], spans_machines: bool) -> dict[str, Any]:
     """Where the coordinator is, and where it listens: left to JAX, on every interface."""
     if (method := job.get("cluster_detection_method")) != "deactivate":
         # The search that `initialize` makes. It has no public way to tell the address beforehand.
@@ -111,7 +141,9 @@ def with_addresses(job: dict[str, Any]) -> dict[str, Any]:
             del job["local_device_ids"]
     if not (address := job["coordinator_address"]):
         raise ValueError("the platform names no coordinator")
-    listening = addresses.bind_address(address) if job["process_id"] == 0 else address
+    listening = (
+        addresses.bind_address(address, spans_machines) if job["process_id"] == 0 else address
+    )
     return job | {"coordinator_bind_address": listening}
 
 

@@ -13,7 +13,7 @@ from slicewise.families.request import Request
 from slicewise.health.signals import StopRequest
 from slicewise.inference.trained import Model
 from slicewise.model.layer import Weights
-from slicewise.parallel.hosts import gather, lost_touch
+from slicewise.parallel.hosts import HostOptions, gather, lost_touch
 from slicewise.report import training as report
 from slicewise.report.analysis import analyze
 from slicewise.report.terminal import Terminal, counted
@@ -35,6 +35,8 @@ def train(
     terminal: Terminal,
     began: float,
     trial: StopRequest | None = None,
+    *,
+    host: HostOptions | None = None,
 ) -> dict[str, Any]:
     """`began` is the time before JAX was imported.
 
@@ -42,7 +44,7 @@ def train(
     take longer than its steps.
     """
     stop, weights = trial or StopRequest(), None
-    with _explained(), set_up(request, devices, terminal, began) as trainer:
+    with _explained(), set_up(request, devices, terminal, began, host) as trainer:
         folder, result = trainer.folder, trainer.result()
         if result["status"] == "interrupted":
             try:

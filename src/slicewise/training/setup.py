@@ -27,7 +27,7 @@ from slicewise.families.request import Request
 from slicewise.families.source import Source, Trained
 from slicewise.health.timeline import Timeline
 from slicewise.parallel.devices import start_devices
-from slicewise.parallel.hosts import require_agreement, together
+from slicewise.parallel.hosts import HostOptions, require_agreement, together
 from slicewise.report import training as report
 from slicewise.report.terminal import Terminal, counted
 from slicewise.runs import resume
@@ -48,11 +48,15 @@ _PACKAGES = ("slicewise", "jax", "jaxlib", "optax", "orbax-checkpoint", "numpy",
 
 @contextmanager
 def set_up(
-    request: Request, devices: int | None, terminal: Terminal, began: float
+    request: Request,
+    devices: int | None,
+    terminal: Terminal,
+    began: float,
+    host: HostOptions | None,
 ) -> Iterator[Trainer]:
     """Cheap checks come first. A run with steps in it is changed only once all have passed."""
     phases = {"began": began, "imports": time.time()}
-    found = start_devices(devices, join=True)
+    found = start_devices(devices, join=True, options=host)
     phases["devices"] = time.time()
     leads = jax.process_index() == 0
     if not leads:
