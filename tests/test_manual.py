@@ -28,7 +28,9 @@ from slicewise.studies.grid import read_grid
 PAGES = {
     page: page.read_text("utf-8") for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 }
-COMMANDS = typer.main.get_command(app).commands
+COMMANDS = {
+    name: one for name, one in typer.main.get_command(app).commands.items() if not one.hidden
+}
 FENCED = re.compile(r"^ *```(\w*)\n(.*?)^ *```", re.DOTALL | re.MULTILINE)
 SHORT = ["run.steps=2", "data.seq_len=64", "data.eval=validation.txt", "compute.dtype=float32"]
 NARROW = ["model.layers=1", "model.width=32", "model.heads=4", "model.mlp_width=32"]

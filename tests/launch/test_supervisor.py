@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from support import TINY, rows_of
 
-from slicewise import InputError, RunError
+from slicewise import InputError, RunError, processes
 from slicewise.launch import attempt, elastic, supervisor
 from slicewise.launch.supervisor import Job, supervise
 from slicewise.report.terminal import Terminal
@@ -21,15 +21,16 @@ from slicewise.spec.errors import Interrupted
 HOST = """
 import json, os, signal, sys, time
 from pathlib import Path
-from slicewise.health.pulse import pulse
+from slicewise.processes import Parent
 
-pulse.start()
-host, hosts = (int(os.environ["SLICEWISE_" + name]) for name in ("HOST_ID", "HOSTS"))
-start = Path("starts", os.environ["SLICEWISE_COORDINATOR"])
+parent = Parent(supervised=True)
+options = dict(word.split("=", 1) for word in sys.argv if "=" in word)
+host, hosts = int(options["--host-id"]), int(options["--hosts"])
+start = Path("starts", options["--coordinator"])
 start.mkdir(parents=True, exist_ok=True)
-pulse.tell(dir="run")
+parent.send(dir="run")
 cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
-(start / str(host)).write_text(json.dumps({"keys": sys.argv[4:], "cores": cores}))
+(start / str(host)).write_text(json.dumps({"keys": sys.argv, "cores": cores}))
 while len([*start.iterdir()]) < hosts:
     time.sleep(0.01)
 
@@ -37,7 +38,7 @@ def die(number=signal.SIGKILL):
     os.kill(os.getpid(), number)
 
 def fail(cause, code, step=None):
-    pulse.tell(cause=cause, error=f"a made-up {cause}", step=step)
+    parent.send(cause=cause, error=f"a made-up {cause}", step=step)
     os._exit(code)
 
 def save():
@@ -45,7 +46,7 @@ def save():
 
 plays = json.loads(Path("plays").read_text())[len(os.listdir("starts")) - 1 :]
 if not plays:
-    pulse.tell(result={"status": "finished", "hosts": hosts})
+    parent.send(result={"status": "finished", "hosts": hosts})
     os._exit(0)
 exec(plays[0].get(str(host), ""))
 time.sleep(600)
@@ -57,7 +58,7 @@ def play(monkeypatch):
     """Each start has the code that some of its hosts run. The start after the last finishes."""
     Path("run").mkdir()
     Path("saved").write_text("0")
-    monkeypatch.setattr(supervisor, "_TRAIN", (sys.executable, "-c", HOST))
+    monkeypatch.setattr(processes, "_SLICEWISE", (sys.executable, "-c", HOST))
     monkeypatch.setattr(supervisor, "_FIRST_PAUSE_SECONDS", 0.01)
     saved = property(lambda _: int(Path("saved").read_text()))
     monkeypatch.setattr(RunFolder, "latest_step", saved)

@@ -9,7 +9,9 @@ from pathlib import Path
 import pytest
 from support import TINY, contents
 from sweep_support import invoke, made_up_sweep
+from typer.testing import CliRunner
 
+from slicewise.cli.app import app
 from slicewise.runs.folder import RunFolder
 from slicewise.runs.trials import read_trials
 
@@ -95,12 +97,19 @@ def test_the_job_scripts_of_a_copy_train_the_copy():
     study = invoke(*SCALE, "run.dir=scale")[0]["dir"]
     array = shutil.copytree("sweep", Path.cwd() / "a copy")
     second = read_trials(RunFolder(array))[1].folder.path.name
-    assert submitted(array / "sweep.sbatch")[-3:] == [str(array), "--trial", second]
+    assert submitted(array / "sweep.sbatch")[-4:] == ["sweep-worker", str(array), "--trial", second]
     copy = shutil.copytree(study, Path.cwd() / "another")
     expected = ["train", f"{copy}/hosts-2.yaml", f"run.dir={copy}/hosts-2"]
     assert submitted(copy / "hosts-2.sbatch")[-3:] == expected
     # The user's own version of a script, kept elsewhere, still finds the study.
     assert submitted(shutil.copy("sweep/sweep.sbatch", "mine"))[-3] == str(Path.cwd() / "sweep")
+
+
+def test_a_task_whose_trial_has_left_the_sweep_is_refused():
+    invoke(*SWEEP, "run.dir=study")
+    for words, message in ((["--trial=old"], "old is no longer a trial"), ([], "--trial NAME")):
+        result = CliRunner().invoke(app, ["sweep-worker", "study", *words])
+        assert (result.exit_code, message in result.stderr) == (2, True)
 
 
 def test_an_executable_reaches_a_trial_only_by_the_command_line():

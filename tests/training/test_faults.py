@@ -2,7 +2,6 @@
 
 import math
 import shutil
-import signal
 import subprocess
 import sys
 import time
@@ -12,7 +11,7 @@ import jax
 import numpy as np
 import pytest
 from faults import before_steps, change_replica
-from support import TINY, column, rows_of, saved_weights, train, wait_until, write_corpus
+from support import TINY, column, rows_of, saved_weights, train, write_corpus
 
 from slicewise import RunError
 from slicewise.data.datasets import TrainSet
@@ -191,22 +190,6 @@ def test_a_hang_becomes_exit_code_76_with_every_threads_stack(keys):
     (failure,) = events("failure")
     for stacks in (ended.stderr, failure["stacks"]):
         assert "Thread MainThread" in stacks and "in hang" in stacks
-
-
-def test_a_second_signal_ends_a_process_whose_main_thread_never_returns():
-    code = """if True:
-        import signal
-        from slicewise.health.signals import StopRequest
-        with StopRequest():
-            signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT, signal.SIGTERM])
-            open("ready", "w").close()
-            signal.sigwait([signal.SIGUSR1])
-    """
-    with subprocess.Popen([sys.executable, "-c", code]) as process:
-        wait_until(Path("ready").exists, process)
-        process.send_signal(signal.SIGINT)
-        process.send_signal(signal.SIGTERM)
-        assert process.wait(60) in (130, 143)
 
 
 @pytest.mark.slow

@@ -20,7 +20,7 @@ from slicewise.cli.plan import plan
 from slicewise.cli.prepare import prepare
 from slicewise.cli.scale import scale
 from slicewise.cli.shared import Command
-from slicewise.cli.sweep import sweep
+from slicewise.cli.sweep import sweep, sweep_worker
 from slicewise.cli.train import train
 from slicewise.parallel.backend import restart_with_huge_pages
 
@@ -46,6 +46,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
 }
 for name, function in _COMMANDS.items():
     app.command(name, cls=Command)(function)
+app.command("sweep-worker", cls=Command, hidden=True)(sweep_worker)
 
 
 def _show_version(asked: bool) -> None:
@@ -83,7 +84,7 @@ def _options(
 
 
 def main() -> None:
-    computes = sys.argv[1:2] in (["train"], ["eval"], ["generate"], ["sweep"])
+    computes = sys.argv[1:2] in (["train"], ["eval"], ["generate"], ["sweep-worker"])
     if computes and not {"-h", "--help"} & set(sys.argv):
         restart_with_huge_pages()
     try:

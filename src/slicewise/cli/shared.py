@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer.core import TyperCommand
 
-from slicewise.health.pulse import pulse
+from slicewise.processes import Parent
 from slicewise.report.terminal import Terminal, printable
 from slicewise.spec.errors import Corrupted, Diverged, InputError, Interrupted, RunError
 
@@ -56,6 +56,7 @@ Prices = Annotated[
     Repeated, typer.Option(metavar="CHIP=USD", help="A chip-hour's price, not the list price.")
 ]
 MaxText = Annotated[bool, typer.Option("--maxtext", help="Take a MaxText command line.")]
+Supervised = Annotated[bool, typer.Option("--supervised", hidden=True)]  # see slicewise.processes
 
 
 def by_name(options: Repeated) -> dict[str, str]:
@@ -120,12 +121,12 @@ class Command(TyperCommand):
 class Output(Terminal):
     """With --json, what is meant for people goes to standard error."""
 
-    def __init__(self, as_json: bool) -> None:
+    def __init__(self, as_json: bool, parent: Parent) -> None:
         super().__init__(stderr=as_json)
-        self.as_json = as_json
+        self.as_json, self._parent = as_json, parent
 
     def result(self, values: Mapping[str, Any]) -> None:
-        pulse.tell(result=dict(values))
+        self._parent.send(result=dict(values))
         if self.as_json and not self.muted:
             unknown = [
                 k for k, v in values.items() if isinstance(v, float) and not math.isfinite(v)
@@ -135,21 +136,22 @@ class Output(Terminal):
 
 
 @contextmanager
-def command(as_json: bool) -> Iterator[Output]:
-    """Exit with an error's own code, or 128 + the signal. A supervisor speaks for its hosts."""
-    output = Output(as_json)
+def command(as_json: bool, parent: Parent | None = None) -> Iterator[Output]:
+    """Exit with an error's own code, or 128 + the signal. A child's parent prints its errors."""
+    parent = parent or Parent()
+    output = Output(as_json, parent)
     try:
         yield output
     except (InputError, RunError) as error:
         everywhere = isinstance(error, InputError | Diverged | Corrupted)  # all hosts raise these
-        pulse.tell(cause=error.cause, error=str(error), blamed=getattr(error, "host", None))
-        if not (pulse.supervised or (everywhere and output.muted)):
+        parent.send(cause=error.cause, error=str(error), blamed=getattr(error, "host", None))
+        if not (parent.supervised or (everywhere and output.muted)):
             print(f"Error: {printable(str(error))}", file=sys.stderr)
         if not everywhere:
             _leave_job(error.code)
         raise typer.Exit(error.code) from None
     except Interrupted as stop:
-        if not pulse.supervised:
+        if not parent.supervised:
             output.say(str(stop))
         if stop.result:
             output.result(stop.result)
@@ -160,8 +162,8 @@ def command(as_json: bool) -> Iterator[Output]:
     except typer.Exit:
         raise
     except Exception:
-        if pulse.supervised:
-            pulse.tell(cause=RunError.cause, error=traceback.format_exc().strip())
+        if parent.supervised:
+            parent.send(cause=RunError.cause, error=traceback.format_exc().strip())
             os._exit(1)
         if _in_job():
             traceback.print_exc()

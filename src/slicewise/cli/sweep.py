@@ -1,11 +1,12 @@
-"""`slicewise sweep`."""
+"""`slicewise sweep`, and the hidden command that its workers are."""
 
 from typing import Annotated
 
 import typer
 
-from slicewise.cli.shared import Json, Settings, command, split_settings
-from slicewise.spec.errors import RunError
+from slicewise.cli.shared import Devices, Json, Settings, Supervised, command, split_settings
+from slicewise.processes import Parent
+from slicewise.spec.errors import InputError, RunError
 
 
 def sweep(
@@ -57,3 +58,24 @@ def sweep(
             raise typer.Exit(128 + signal)
         if not (slurm or dry_run) and all(run["eval_loss"] is None for run in result["runs"]):
             raise RunError(f"no trial finished; the first: {result['runs'][0]['reason']}")
+
+
+def sweep_worker(
+    folder: Annotated[str, typer.Argument(metavar="DIR", help="The sweep's run.dir.")],
+    trial: Annotated[str | None, typer.Option(metavar="NAME", help="A folder in it.")] = None,
+    devices: Devices = None,
+    executable: Annotated[str | None, typer.Option(help="The value of compute.executable.")] = None,
+    stop_early: Annotated[bool, typer.Option("--stop-early", help="As for sweep.")] = False,
+    supervised: Supervised = False,
+) -> None:
+    """Train one trial of a sweep, as a task of its Slurm array does.
+
+    A worker that the sweep itself has started trains each trial that it is sent.
+    """
+    parent = Parent(supervised)
+    with command(as_json=False, parent=parent):
+        if not (trial or supervised):
+            raise InputError("say which trial to train, with --trial NAME")
+        from slicewise.studies.worker import work
+
+        work(folder, trial, parent, devices=devices, executable=executable, stop_early=stop_early)

@@ -16,10 +16,11 @@ from slicewise.cli.shared import (
     Output,
     Repeated,
     Settings,
+    Supervised,
     command,
     read_request,
 )
-from slicewise.health.pulse import pulse
+from slicewise.processes import Parent
 
 if TYPE_CHECKING:
     from slicewise.parallel.hosts import HostOptions
@@ -34,6 +35,7 @@ def train(
     hosts: Annotated[int | None, typer.Option(help="The number of hosts in the job.")] = None,
     host_id: Annotated[int | None, typer.Option(help="This host's number, from 0.")] = None,
     layout: Annotated[Repeated, typer.Option(hidden=True)] = None,  # keys that `launch` lends
+    supervised: Supervised = False,
     maxtext: MaxText = False,
     as_json: Json = False,
 ) -> None:
@@ -47,8 +49,8 @@ def train(
       slicewise train data.train=corpus.jsonl run.dir=runs/first run.steps=2000
     """
     began = time.time()
-    pulse.start()
-    with command(as_json) as output:
+    parent = Parent(supervised)
+    with command(as_json, parent) as output:
         request = None if maxtext else read_request(settings)
         from slicewise.parallel.hosts import HostOptions, find_job
         from slicewise.report.training import show_next_steps
@@ -59,8 +61,8 @@ def train(
             _reserve_standard_output(devices is not None or os.getenv("JAX_PLATFORMS") == "cpu")
         request = request or read_request(_from_maxtext(settings, devices, host, output))
         request = replace(request, layout=dict(key.split("=") for key in layout or ()))
-        result = run.train(request, devices, output, began, host=host)
-        if not pulse.supervised:
+        result = run.train(request, devices, output, began, host=host, parent=parent)
+        if not supervised:
             show_next_steps(result, request.config, output)
         output.result(result)
 

@@ -7,8 +7,8 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from slicewise.health.signals import StopRequest
 from slicewise.health.timeline import Timeline
+from slicewise.processes import StopRequest
 from slicewise.spec.config import Config
 
 _CHECKSUM_EVERY = 1000

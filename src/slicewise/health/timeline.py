@@ -9,9 +9,9 @@ from typing import Any
 
 import jax
 
-from slicewise.health.pulse import pulse
 from slicewise.health.watchdog import Watchdog
 from slicewise.parallel.hosts import gather
+from slicewise.processes import Parent
 from slicewise.runs.folder import RunFolder
 from slicewise.spec.errors import RunError
 
@@ -21,10 +21,13 @@ _HANG_SECONDS = 900
 class Timeline:
     """The time between two timed events is that of steps. Each event also feeds the watchdog."""
 
-    def __init__(self, folder: RunFolder, step: int, hang_seconds: float | None) -> None:
+    def __init__(
+        self, folder: RunFolder, step: int, hang_seconds: float | None, parent: Parent
+    ) -> None:
         if hang_seconds is None:  # one host has no peer to wait for, and may be a slow laptop
             hang_seconds = _HANG_SECONDS * (jax.process_count() > 1)
-        self.watchdog = Watchdog(hang_seconds, self.failed)
+        self.watchdog = Watchdog(hang_seconds, self.failed, parent)
+        self._parent = parent
         self.step = step  # the last one queued
         self.data_seconds = 0.0  # for which this host's devices had no batch, in all
         self._folder, self._began = folder, time.monotonic()
@@ -42,7 +45,7 @@ class Timeline:
         for (_, since), (phase, until) in pairwise(phases.items()):
             self.record(phase, time=until, seconds=until - since)
         if self._folder.leads:
-            pulse.tell(dir=str(self._folder.path))
+            self._parent.send(dir=str(self._folder.path))
 
     def begin_steps(self) -> None:
         self._since = time.monotonic()
@@ -80,7 +83,7 @@ class Timeline:
         self._waited += seconds
 
     def failed(self, error: BaseException, **details: Any) -> None:
-        pulse.tell(step=self.step)
+        self._parent.send(step=self.step)
         host = getattr(error, "host", None)
         details |= {"cause": getattr(error, "cause", RunError.cause), "error": str(error)}
         with suppress(OSError, RunError):

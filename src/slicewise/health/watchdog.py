@@ -9,7 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Self
 
-from slicewise.health.pulse import pulse
+from slicewise.processes import Parent
 from slicewise.spec.errors import Hung
 
 _TICK_SECONDS = 0.1
@@ -19,7 +19,8 @@ _RECORD_SECONDS = 10  # the run folder's disk may be what hangs
 class Watchdog:
     """Time is counted in ticks, so a run that was suspended has not hung. A limit of 0 is none."""
 
-    def __init__(self, limit: float, record: Callable[..., None]) -> None:
+    def __init__(self, limit: float, record: Callable[..., None], parent: Parent) -> None:
+        self._parent = parent
         self.stalled_seconds = 0.0  # in which this process could not run at all
         self._limit, self._record, self._over = limit, record, threading.Event()
         self.feed("the start")
@@ -56,10 +57,10 @@ class Watchdog:
 
         def report() -> None:
             with suppress(OSError):
-                os.write(2, (stacks + f"Error: {error}\n" * (not pulse.supervised)).encode())
+                os.write(2, (stacks + f"Error: {error}\n" * (not self._parent.supervised)).encode())
             self._record(error, seconds=self._limit, stacks=stacks)
 
-        pulse.tell(cause=error.cause, error=str(error))
+        self._parent.send(cause=error.cause, error=str(error))
         reporter = threading.Thread(target=report, daemon=True)
         reporter.start()
         reporter.join(_RECORD_SECONDS)

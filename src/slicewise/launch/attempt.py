@@ -1,23 +1,17 @@
 """One start of a job's hosts, watched until they end or one of them fails."""
 
-import json
 import os
 import signal
 import socket
 import tempfile
 import time
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, suppress
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing
+from typing import NamedTuple
 
-import psutil
-
-from slicewise.health.pulse import SUPERVISED
-from slicewise.health.signals import SIGNALS
+from slicewise.processes import POLL_SECONDS, STOP_SIGNALS, Child, Message
 from slicewise.spec.errors import HostLost, Hung
 
-# Time is counted in polls, so a machine that slept or was starved has no frozen hosts.
-_POLL_SECONDS = 0.05
 _FROZEN_SECONDS = 5
 _EXPLAIN_SECONDS = 10  # for the cause to show, once a host has lost touch with another
 # These are also what another host's failure looks like, so any other cause ranks before them.
@@ -33,121 +27,88 @@ class Failure(NamedTuple):
     seconds: float = 0  # for which it went unnoticed
 
 
-class Host:
+class Host(Child):
+    """One `slicewise train` of a job."""
+
     def __init__(
-        self, stack: ExitStack, command: Sequence[str], job: Mapping[str, str], out: int | None
+        self, number: int, arguments: Sequence[str], cores: Sequence[int], out: int | None
     ) -> None:
         """Only host 0 writes to `out` and to standard error."""
-        self.number = int(job["SLICEWISE_HOST_ID"])
-        self.told: dict[str, Any] = {}
-        self.silent_seconds, self._cpu_seconds, self._unread = 0.0, 0.0, b""
-        self._log = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
-        self._line, theirs = map(stack.enter_context, socket.socketpair())
-        self._line.setblocking(False)
-        # In a session of its own, a host hears of Ctrl-C once, from here, and not also directly.
-        self.process = psutil.Popen(
-            command,
-            stdin=theirs,
-            stdout=self._log if self.number else out,
-            stderr=self._log if self.number else None,
-            env={**os.environ, **job, SUPERVISED: "1"},
-            start_new_session=True,
-        )
-        stack.callback(self._end)
+        self.number = number
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        stdout, stderr = (self._log, self._log) if number else (out, None)
+        arguments = [f"--host-id={number}", *arguments]
+        super().__init__("train", arguments, stdout=stdout, stderr=stderr, cores=cores)
 
-    def poll(self) -> int | None:
-        code: int | None = self.process.poll()  # first, so that all it said before is read below
-        self.silent_seconds += _POLL_SECONDS
-        with suppress(OSError):
-            while heard := self._line.recv(2**16):
-                *lines, self._unread = (self._unread + heard).split(b"\n")
-                for line in lines:
-                    self.told |= json.loads(line)
-                self.silent_seconds = 0
-        # A long call that holds Python's lock stops the pulse, but not the processor's clock.
-        with suppress(psutil.Error):
-            before, self._cpu_seconds = self._cpu_seconds, sum(self.process.cpu_times())
-            self.silent_seconds *= before == self._cpu_seconds
-        return code
-
-    def ask_to_stop(self, number: int) -> None:
-        with suppress(OSError):
-            self._line.send(bytes([number]))
+    def close(self) -> None:
+        super().close()
+        self._log.close()
 
     @property
     def stopped_by(self) -> int | None:
-        code = self.process.returncode
-        return next((number for number in SIGNALS if code in (-number, 128 + number)), None)
+        code = self.exit_code
+        return next((number for number in STOP_SIGNALS if code in (-number, 128 + number)), None)
 
     @property
     def failure(self) -> Failure | None:
-        code, name = self.process.returncode, f"host {self.number}"
-        if code is None and self.silent_seconds > _FROZEN_SECONDS:
+        code, report, name = self.exit_code, self.report, f"host {self.number}"
+        if self.silent_seconds > _FROZEN_SECONDS:
             message = f"{name} gave no sign of life for {_FROZEN_SECONDS} seconds"
             return Failure("frozen", self.number, message, seconds=self.silent_seconds)
         if not code or self.stopped_by:
             return None
-        if "error" in (told := self.told):
-            host = self.number if told.get("blamed") is None else told["blamed"]
-            return Failure(told["cause"], host, told["error"], told.get("step"))
-        how = f"was killed by {_signal_name(-code)}" if code < 0 else f"exited with code {code}"
+        if "error" in report:
+            host = self.number if report.get("blamed") is None else report["blamed"]
+            return Failure(report["cause"], host, report["error"], report.get("step"))
+        message = f"{name} {self.describe_exit()}"
         self._log.seek(max(self._log.seek(0, os.SEEK_END) - 2000, 0))
-        if words := self._log.read().decode(errors="replace").strip():
-            how += f", after writing:\n{words}"
+        if output := self._log.read().decode(errors="replace").strip():
+            message += f", after writing:\n{output}"
         # JAX aborts a host whose coordinator has gone, so that may be an effect and no cause.
         killed = code < 0 and code != -signal.SIGABRT
-        return Failure("killed" if killed else "crashed", self.number, f"{name} {how}")
-
-    def _end(self) -> None:
-        with suppress(psutil.Error):
-            self.process.kill()
-        self.process.wait()
+        return Failure("killed" if killed else "crashed", self.number, message)
 
 
 def attempt(
-    command: Sequence[str],
+    arguments: Sequence[str],
     cores: Sequence[Sequence[int]],
     out: int | None,
     stop: Callable[[], int | None],
-) -> tuple[dict[str, Any], Failure | int | None]:
+) -> tuple[Message, Failure | int | None]:
     """Run a host for each list of `cores`, pinned to them if there are any, and have the hosts
     save and exit once `stop` gives a signal. No host outlives this call.
 
-    Returns what host 0 has told, and the failure or the signal that ended the job, if one did.
+    Returns host 0's report, and the failure or the signal that ended the job, if one did.
     """
-    job = {"SLICEWISE_COORDINATOR": f"127.0.0.1:{_free_port()}", "SLICEWISE_HOSTS": str(len(cores))}
+    arguments = [f"--coordinator=127.0.0.1:{_free_port()}", f"--hosts={len(cores)}", *arguments]
     with ExitStack() as stack:
-        hosts = []
-        for number, own in enumerate(cores):
-            hosts.append(Host(stack, command, job | {"SLICEWISE_HOST_ID": str(number)}, out))
-            if own:
-                hosts[-1].process.cpu_affinity(own)
-        return hosts[0].told, _watch(hosts, stop)
+        hosts = [
+            stack.enter_context(closing(Host(number, arguments, own, out)))
+            for number, own in enumerate(cores)
+        ]
+        ending = _watch(hosts, stop)
+        return hosts[0].report, ending
 
 
 def _watch(hosts: list[Host], stop: Callable[[], int | None]) -> Failure | int | None:
     asked, unexplained_seconds = None, 0.0
     while True:
-        time.sleep(_POLL_SECONDS)
+        time.sleep(POLL_SECONDS)
         ended = None not in [host.poll() for host in hosts]
         if not asked and (asked := stop()):
             for host in hosts:
                 host.ask_to_stop(asked)
         # A host that a signal ended with no result did not save, and the others can't without it.
         for host in hosts:
-            if host.stopped_by and (ended or "result" not in host.told):
+            if host.stopped_by and (ended or "result" not in host.report):
                 return host.stopped_by
         if failures := [failure for host in hosts if (failure := host.failure)]:
-            unexplained_seconds += _POLL_SECONDS
+            unexplained_seconds += POLL_SECONDS
             first = min(failures, key=lambda failure: _RANKS.get(failure.cause, 0))
             if ended or first.cause not in _EFFECTS or unexplained_seconds > _EXPLAIN_SECONDS:
                 return first
         elif ended:
             return None
-
-
-def _signal_name(number: int) -> str:
-    return {each.value: each.name for each in signal.Signals}.get(number, f"signal {number}")
 
 
 def _free_port() -> int:

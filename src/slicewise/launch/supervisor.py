@@ -3,16 +3,15 @@
 import os
 import signal
 import subprocess
-import sys
 import time
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from slicewise.health.signals import StopRequest
 from slicewise.launch.attempt import Failure, attempt
 from slicewise.launch.elastic import Slices, layouts
+from slicewise.processes import StopRequest
 from slicewise.report.terminal import Terminal, counted
 from slicewise.runs.folder import RunFolder
 from slicewise.spec import limits
@@ -20,7 +19,6 @@ from slicewise.spec.config import Config
 from slicewise.spec.errors import Corrupted, Diverged, InputError, Interrupted, RunError
 from slicewise.spec.hardware import usable_cores
 
-_TRAIN = (sys.executable, "-m", "slicewise", "train")
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.5, 30
 _UNTOLD = ("killed", "frozen", "crashed")  # which the host can't record itself
 _FAULTS = ("killed", "frozen", Corrupted.cause)  # which point to one host's hardware
@@ -64,14 +62,13 @@ class _Supervisor:
         self._failures: list[Failure] = []  # since the newest checkpoint, with hosts as slices
 
     def run(self, settings: Sequence[str]) -> dict[str, Any]:
-        train = [*_TRAIN, "--devices", str(self._job.devices)]
         out = subprocess.DEVNULL if self._terminal.muted else 2 if self._terminal.stderr else None
         while True:
             self._choose_slices()
             layout = [f"--layout={key}" for key in self._layouts[len(self._using)]]
-            command = [*train, *layout, "--", *settings]
+            arguments = [f"--devices={self._job.devices}", *layout, "--", *settings]
             cores = [self._cores[one] for one in self._using]
-            told, ending = attempt(command, cores, out, self._reason_to_stop)
+            told, ending = attempt(arguments, cores, out, self._reason_to_stop)
             self._terminal.show_cursor()  # which host 0 may have died without doing
             self._record(told, ending)
             result = told.get("result")

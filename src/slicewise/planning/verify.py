@@ -2,11 +2,11 @@
 
 import json
 import subprocess
-import sys
 import tempfile
 from pathlib import Path
 from typing import Any
 
+from slicewise.processes import command_line
 from slicewise.spec.errors import InputError, RunError
 
 
@@ -14,7 +14,7 @@ def compile_layout(config: str, cluster: str, slices: int) -> dict[str, Any]:
     """In a process of its own: the compiler's settings must be in place before JAX is imported."""
     with tempfile.TemporaryDirectory() as folder:
         (file := Path(folder, "plan.yaml")).write_text(config, "utf-8")
-        command = [sys.executable, "-m", "slicewise", "compile", str(file), "--on", cluster]
+        command = command_line("compile", str(file), "--on", cluster)
         done = subprocess.run(
             [*command, "--slices", str(slices), "--json"], capture_output=True, text=True
         )

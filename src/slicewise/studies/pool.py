@@ -1,21 +1,21 @@
 """Worker processes that take a sweep's trials in turn. One that dies takes only its trial along."""
 
-import os
-import select
 import signal
 import subprocess
+import time
 from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from typing import Any
 
 from slicewise.analysis.sweep import read_result
-from slicewise.health.signals import StopRequest
+from slicewise.processes import POLL_SECONDS, Child, StopRequest
 from slicewise.report.terminal import Terminal, amount
 from slicewise.runs.metrics import recent_rows
 from slicewise.runs.trials import Outcome, Trial
 from slicewise.studies.devices import Share
 from slicewise.studies.trials import flops_by
 
+WORKER_COMMAND = "sweep-worker"
 # The compiled step is the same whatever these are.
 _AT_RUN_TIME: Any = {
     **dict.fromkeys(("run", "eval", "checkpoint"), True),
@@ -24,54 +24,48 @@ _AT_RUN_TIME: Any = {
 
 
 class Worker:
-    def __init__(self, command: Sequence[str], share: Share) -> None:
-        self.command, self.share = command, share
+    """A process serves many trials, since importing JAX takes longer than a small one."""
+
+    def __init__(self, arguments: Sequence[str], share: Share) -> None:
         self.trial: Trial | None = None
-        self.process: subprocess.Popen[bytes] | None = None
+        self._arguments, self._share = arguments, share
+        self._child: Child | None = None
 
     def start(self, trial: Trial) -> None:
-        """A process serves many trials, since importing JAX takes longer than a small one."""
-        if self.process is None:
-            # In a session of its own, it gets Ctrl-C once, from the sweep, and not also directly.
-            self.process = subprocess.Popen(
-                self.command,
-                bufsize=0,
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                env=os.environ | self.share.environment,
-                start_new_session=True,
+        if self._child is None or self._child.poll() is not None:
+            self.close()
+            self._child = Child(
+                WORKER_COMMAND,
+                self._arguments,
+                stdout=subprocess.DEVNULL,
+                environment=self._share.environment,
+                cores=self._share.cores,
             )
-            if self.share.cores and hasattr(os, "sched_setaffinity"):
-                os.sched_setaffinity(self.process.pid, self.share.cores)
         self.trial = trial
         trial.end(Outcome())
-        with suppress(BrokenPipeError):  # `finish` then finds the process gone
-            self.process.stdin.write(f"{trial.folder.path.name}\n".encode())  # type: ignore[union-attr]
+        self._child.report.clear()
+        self._child.send(trial=trial.folder.path.name)
 
-    def fileno(self) -> int:
-        """Readable once the trial has ended, or the process has."""
-        return self.process.stdout.fileno()  # type: ignore[union-attr]
+    def has_finished(self) -> bool:
+        """Whether the trial has ended, or the process has."""
+        assert self._child
+        return self._child.poll() is not None or "ended" in self._child.report
 
-    def interrupt(self) -> None:
-        if self.process:
-            self.process.terminate()
+    def ask_to_stop(self) -> None:
+        assert self._child
+        self._child.ask_to_stop(signal.SIGTERM)
 
     def finish(self) -> Trial:
-        trial, process, self.trial = self.trial, self.process, None
-        assert trial and process
-        if not os.read(self.fileno(), 1):
-            code = process.wait()
-            self.close()
-            if trial.outcome().status == "waiting":
-                how = f"was killed by {signal.Signals(-code).name}" if code < 0 else "failed"
-                trial.end(Outcome("crashed", f"its process {how}; see its log.txt"))
+        trial, child, self.trial = self.trial, self._child, None
+        assert trial and child
+        if "ended" not in child.report and trial.outcome().status == "waiting":
+            died = f"its process {child.describe_exit()}; see its log.txt"
+            trial.end(Outcome("crashed", child.report.get("error", died)))
         return trial
 
     def close(self) -> None:
-        if self.process:
-            with self.process:
-                self.process.kill()
-        self.process = None
+        if self._child:
+            self._child.close()
 
 
 def run_trials(trials: list[Trial], workers: list[Worker], terminal: Terminal) -> int | None:
@@ -95,7 +89,7 @@ def run_trials(trials: list[Trial], workers: list[Worker], terminal: Terminal) -
                     waiting.remove(ready[0])
                     worker.start(ready[0])
             held_back = waiting and len(running()) < len(workers)
-            finished = select.select(running(), [], [], 0.05 if held_back else 1)[0]
+            finished = _wait_for_any([*running()], POLL_SECONDS if held_back else 1)
             begun = [(trial, step) for trial in running().values() if (step := _last_step(trial))]
             compiled |= {programs[trial.label] for trial, _ in begun}
             if begun and not finished:
@@ -104,10 +98,21 @@ def run_trials(trials: list[Trial], workers: list[Worker], terminal: Terminal) -
                 done, ended = done + flops_by(trial), ended + 1
                 terminal.say(f"[{ended}/{len(trials)}] {trial.label}: {_ending(trial)}")
         for worker in running():
-            worker.interrupt()
-        for worker in running():
-            os.read(worker.fileno(), 1)
+            worker.ask_to_stop()
+        saving = [*running()]
+        while saving:
+            time.sleep(POLL_SECONDS)
+            saving = [worker for worker in saving if not worker.has_finished()]
     return stop.signal
+
+
+def _wait_for_any(workers: list[Worker], seconds: float) -> list[Worker]:
+    """Those that have finished, which are none if `seconds` pass first."""
+    for _ in range(round(seconds / POLL_SECONDS)):
+        time.sleep(POLL_SECONDS)
+        if finished := [worker for worker in workers if worker.has_finished()]:
+            return finished
+    return []
 
 
 def _ending(trial: Trial) -> str:

@@ -83,7 +83,7 @@ def scale(
             files[name].write(dump_config(configs[hosts]))
         for hosts, name in left.items():
             if slurm:
-                train = f'{srun("slicewise")} train "$folder/{name}.yaml" "run.dir=$folder/{name}"'
+                train = f'{srun("train")} "$folder/{name}.yaml" "run.dir=$folder/{name}"'
                 jobs.append(scripts[name].write([f"nodes={hosts}"], train))
             else:
                 pinned = f", with {counted(cores, 'core')} each" if cores else ""

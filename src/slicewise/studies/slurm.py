@@ -2,9 +2,9 @@
 
 import os
 import shlex
-import sys
 from collections.abc import Sequence
 
+from slicewise.processes import command_line
 from slicewise.report.formats import JOB_SCRIPT
 from slicewise.report.outputs import study_output
 from slicewise.runs.folder import RunFolder
@@ -38,5 +38,6 @@ class JobScript:
         return shlex.join(["sbatch", path])
 
 
-def srun(module: str) -> str:
-    return shlex.join(["srun", "--kill-on-bad-exit=1", sys.executable, "-m", module])
+def srun(command: str) -> str:
+    """The start of a line that runs a `slicewise` command as the job's tasks."""
+    return shlex.join(["srun", "--kill-on-bad-exit=1", *command_line(command)])

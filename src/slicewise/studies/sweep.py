@@ -2,7 +2,6 @@
 
 import re
 import shlex
-import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,12 +18,10 @@ from slicewise.spec.config_file import given_keys
 from slicewise.spec.errors import InputError
 from slicewise.studies.devices import find_machine, share_out
 from slicewise.studies.grid import Grid, read_grid
-from slicewise.studies.pool import Worker, run_trials
+from slicewise.studies.pool import WORKER_COMMAND, Worker, run_trials
 from slicewise.studies.preview import sweep_facts, trials_table
 from slicewise.studies.slurm import JobScript, srun
 from slicewise.studies.trials import make_trials, study_folder
-
-_WORKER = "slicewise.studies.worker"
 
 
 def sweep(
@@ -70,8 +67,7 @@ def sweep(
 
     with folder.locked():
         write_trials(folder, trials)
-        worker = [sys.executable, "-m", _WORKER, str(folder.path), *options]
-        workers = [Worker(worker, share) for share in shares]
+        workers = [Worker([str(folder.path), *options], share) for share in shares]
         signal = run_trials(left, workers, terminal) if left and workers else None
         found = read_sweep(trials)
         document = as_document(found, folder)
@@ -98,5 +94,5 @@ def _write_array(
     names = ["trials=(", *(f"  {trial.folder.path.name}" for trial in trials), ")"]
     which = '"$folder" --trial "${trials[$SLURM_ARRAY_TASK_ID]}"'
     return script.write(
-        [array], *names, " ".join([srun(_WORKER), which, *map(shlex.quote, options)])
+        [array], *names, " ".join([srun(WORKER_COMMAND), which, *map(shlex.quote, options)])
     )

@@ -8,9 +8,9 @@ from typing import Any
 from slicewise.health.agenda import Agenda, every
 from slicewise.health.corruption import compare_replicas, replayed
 from slicewise.health.guard import Guard, Spike
-from slicewise.health.signals import StopRequest
 from slicewise.health.stragglers import Stragglers
 from slicewise.model.layer import Weights
+from slicewise.processes import StopRequest
 from slicewise.spec.schedule import learning_rate
 from slicewise.training.log import step_log
 from slicewise.training.profiler import Profiler

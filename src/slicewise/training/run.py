@@ -10,10 +10,10 @@ from slicewise.analysis.goodput import measure_goodput
 from slicewise.data.packing import Span
 from slicewise.data.tokenizer import Bytes
 from slicewise.families.request import Request
-from slicewise.health.signals import StopRequest
 from slicewise.inference.trained import Model
 from slicewise.model.layer import Weights
 from slicewise.parallel.hosts import HostOptions, gather, lost_touch
+from slicewise.processes import Parent, StopRequest
 from slicewise.report import training as report
 from slicewise.report.analysis import analyze
 from slicewise.report.terminal import Terminal, counted
@@ -37,14 +37,16 @@ def train(
     trial: StopRequest | None = None,
     *,
     host: HostOptions | None = None,
+    parent: Parent | None = None,
 ) -> dict[str, Any]:
     """`began` is the time before JAX was imported.
 
     A sweep's `trial` has its own reasons to stop, and gets neither a page nor a sample, which can
     take longer than its steps.
     """
-    stop, weights = trial or StopRequest(), None
-    with _explained(), set_up(request, devices, terminal, began, host) as trainer:
+    parent = parent or Parent()
+    stop, weights = trial or StopRequest(parent), None
+    with _explained(), set_up(request, devices, terminal, began, host, parent) as trainer:
         folder, result = trainer.folder, trainer.result()
         if result["status"] == "interrupted":
             try:

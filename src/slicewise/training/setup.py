@@ -28,6 +28,7 @@ from slicewise.families.source import Source, Trained
 from slicewise.health.timeline import Timeline
 from slicewise.parallel.devices import start_devices
 from slicewise.parallel.hosts import HostOptions, require_agreement, together
+from slicewise.processes import Parent
 from slicewise.report import training as report
 from slicewise.report.terminal import Terminal, counted
 from slicewise.runs import resume
@@ -53,6 +54,7 @@ def set_up(
     terminal: Terminal,
     began: float,
     host: HostOptions | None,
+    parent: Parent,
 ) -> Iterator[Trainer]:
     """Cheap checks come first. A run with steps in it is changed only once all have passed."""
     phases = {"began": began, "imports": time.time()}
@@ -112,7 +114,7 @@ def set_up(
                 if not request.resumes:
                     _describe(folder, request, info, tokenizer)
         checkpoints = _open_checkpoints(folder, program.config, terminal)
-        timeline = Timeline(folder, checkpoints.latest, program.config.faults.hang_seconds)
+        timeline = Timeline(folder, checkpoints.latest, program.config.faults.hang_seconds, parent)
         inputs = (_base_to_read(request), tokenizer, train_set, eval_set)
         trainer = Trainer(program, compiling, *inputs, folder, checkpoints, timeline, terminal)
         phases["folder"] = time.time()
