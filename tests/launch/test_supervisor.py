@@ -11,7 +11,7 @@ import pytest
 from support import TINY, rows_of
 
 from slicewise import InputError, RunError, processes
-from slicewise.launch import attempt, elastic, supervisor
+from slicewise.launch import elastic, supervisor
 from slicewise.launch.supervisor import Job, supervise
 from slicewise.report.terminal import Terminal
 from slicewise.runs.folder import RunFolder
@@ -76,7 +76,7 @@ def starts():
 
 
 def test_kills_and_freezes_are_recorded_and_retried_with_growing_pauses(play, monkeypatch, capsys):
-    monkeypatch.setattr(attempt, "_FROZEN_SECONDS", 2)
+    monkeypatch.setattr(supervisor, "_FROZEN_SECONDS", 2)
     lost = "fail('lost', 75)"  # what a host sees of another's death, here before the death itself
     result = play({0: lost, 1: "time.sleep(0.3); die()"}, {0: "die(signal.SIGSTOP)"})
     assert result["status"] == "finished"

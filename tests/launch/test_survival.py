@@ -11,7 +11,7 @@ import pytest
 from support import ROOT, TINY, column, finish, rows_of, start_command, train, wait_until
 
 from slicewise import analyze
-from slicewise.launch.attempt import _free_port
+from slicewise.launch.supervisor import _free_port
 
 pytestmark = pytest.mark.slow
 KEYS = [*TINY, "data.train=synthetic", "optim.schedule=constant", "optim.warmup_steps=1"]
