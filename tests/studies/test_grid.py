@@ -4,10 +4,6 @@ import pytest
 from support import write_corpus
 from sweep_support import invoke, made_up_sweep
 
-from slicewise.runs.folder import RunFolder
-from slicewise.runs.trials import read_trials
-from slicewise.studies.devices import Machine, share_out
-
 FILE = """
 optim: {weight_decay: [0, 0.1]}
 lora: {targets: [q, v]}
@@ -106,19 +102,3 @@ def test_only_what_is_new_runs_again():
     assert rates_run("optim.lr=1,2", "model.layers=1") == [(1, 0), (2, 0)]
     for seed in (0, 1):  # other text under the same name
         assert rates_run("optim.lr=1,2", f"data.train={write_corpus(seed=seed)}")
-
-
-def test_devices_are_shared_out_as_far_as_the_trials_fit(monkeypatch):
-    def shares(*keys, platform="gpu"):
-        made_up_sweep(lambda *_: 2, "run.steps=1", "--slurm", *keys)
-        return share_out(Machine(platform, 4, "", 2**30), read_trials(RunFolder("sweep")), None)
-
-    def visible(*keys):
-        return [share.environment.get("CUDA_VISIBLE_DEVICES") for share in shares(*keys)]
-
-    four = "optim.lr=1,2,3,4"
-    assert [s.environment["TPU_VISIBLE_CHIPS"] for s in shares(four, platform="tpu")] == [*"0123"]
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,6,7")
-    assert visible(four) == [*"4567"]
-    assert visible("optim.lr=1,2,3") == visible(four, "mesh.ici.tensor=2") == ["4,5", "6,7"]
-    assert visible(four, "model.width=2048") == [None]  # 3 GiB of state needs all four

@@ -1,5 +1,6 @@
-"""A sweep, from its settings to its result."""
+"""A sweep, from its settings through a preview of its trials to its result."""
 
+import math
 import re
 import shlex
 from collections.abc import Sequence
@@ -8,20 +9,31 @@ from typing import Any
 from slicewise.analysis.sweep import read_sweep
 from slicewise.analysis.unknown import Unknown
 from slicewise.analysis.yardstick import yardstick_for
+from slicewise.report.figures import Table, duration
 from slicewise.report.formats import PAGE
 from slicewise.report.outputs import study_output
 from slicewise.report.sweep import as_document
-from slicewise.report.terminal import Terminal
+from slicewise.report.terminal import Terminal, amount, counted
+from slicewise.runs.folder import RunFolder
+from slicewise.runs.history import read_history
 from slicewise.runs.trials import FINISHED, Trial, check_sweep, write_trials
 from slicewise.spec import limits
 from slicewise.spec.config_file import given_keys
 from slicewise.spec.errors import InputError
-from slicewise.studies.devices import find_machine, share_out
+from slicewise.spec.hardware import find_device_kind, usable_cores
 from slicewise.studies.grid import Grid, read_grid
-from slicewise.studies.pool import WORKER_COMMAND, Worker, run_trials
-from slicewise.studies.preview import sweep_facts, trials_table
+from slicewise.studies.pool import (
+    WORKER_COMMAND,
+    Machine,
+    Worker,
+    find_machine,
+    run_trials,
+    share_out,
+)
 from slicewise.studies.slurm import JobScript, srun
-from slicewise.studies.trials import make_trials, study_folder
+from slicewise.studies.trials import flops_by, make_trials, study_folder
+
+_ASSUMED_MFU, _ASSUMED_CORE_FLOPS = 0.4, 25e9
 
 
 def sweep(
@@ -59,9 +71,9 @@ def sweep(
     if machine and machine.platform == "cpu":
         options += ["--devices", str(shares[0].devices)]
 
-    terminal.table(*trials_table(trials, left))
+    terminal.table(*_trials_table(trials, left))
     terminal.say()
-    terminal.facts(sweep_facts(folder, trials, left, machine, len(shares)))
+    terminal.facts(_sweep_facts(folder, trials, left, machine, len(shares)))
     if dry_run:
         return as_document(read_sweep(trials), folder).result, None
 
@@ -96,3 +108,54 @@ def _write_array(
     return script.write(
         [array], *names, " ".join([srun(WORKER_COMMAND), which, *map(shlex.quote, options)])
     )
+
+
+def _trials_table(trials: list[Trial], left: list[Trial]) -> Table:
+    to_run = {one.folder for one in left}
+    rows = [
+        [
+            *one.values.values(),
+            f"{one.config.steps:,}",
+            "to run" if one.folder in to_run else "done",
+        ]
+        for one in trials
+    ]
+    return Table([*trials[0].values, "Steps", ""], rows)
+
+
+def _sweep_facts(
+    folder: RunFolder, trials: list[Trial], left: list[Trial], machine: Machine | None, shares: int
+) -> dict[str, str]:
+    tokens = amount(sum(trial.config.tokens_by(trial.config.steps) for trial in left))
+    flops = sum(map(flops_by, left))
+    most = "at most " if any(trial.config.eval.target_loss for trial in left) else ""
+    work = f"{counted(len(left), 'trial')}, {most}{tokens} tokens and {flops:.2g} FLOPs"
+    facts = {"Sweep": folder.name, "To run": work if left else "nothing"}
+    if machine and left:
+        each = counted(machine.devices // shares, f"{machine.kind} device")
+        facts["Devices"] = f"{each} for a trial, {shares} at a time"
+        speed, basis = _speed(trials, machine, shares)
+        busy = len(left) / shares / math.ceil(len(left) / shares)  # the last round is not full
+        if speed:
+            facts["Time"] = (
+                f"about {duration(flops / speed / busy / 60)} at {basis}, plus compiling"
+            )
+    ours = {trial.folder.path for trial in trials}
+    if others := sum(file.parent not in ours for file in folder.path.glob("*/run.json")):
+        facts["Left out"] = f"{counted(others, 'earlier trial')} here, with other settings or data"
+    return facts
+
+
+def _speed(trials: list[Trial], machine: Machine, shares: int) -> tuple[float, str]:
+    """The whole machine's model FLOP/s, or 0 if there is no telling, and what that rests on."""
+    histories = [(trial, read_history(trial.folder)) for trial in trials]
+    if begun := [(trial, history) for trial, history in histories if len(history.steps)]:
+        done = sum(flops_by(trial, int(history.steps[-1])) for trial, history in begun)
+        seconds = sum(history.clock[-1] for _, history in begun)
+        return shares * done / seconds, "the speed of the trials so far"
+    if machine.platform == "cpu":
+        basis = f"{_ASSUMED_CORE_FLOPS / 1e9:.0f} GFLOP/s a core"
+        return _ASSUMED_CORE_FLOPS * len(usable_cores()), basis
+    chip = find_device_kind(machine.kind)
+    peak = chip.peak_flops["bfloat16"] / chip.devices_per_chip if chip else 0
+    return _ASSUMED_MFU * machine.devices * peak, f"{_ASSUMED_MFU:.0%} MFU"
