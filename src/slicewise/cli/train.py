@@ -23,7 +23,7 @@ from slicewise.cli.shared import (
 from slicewise.processes import Parent
 
 if TYPE_CHECKING:
-    from slicewise.parallel.hosts import HostOptions
+    from slicewise.parallel.devices import HostOptions
 
 
 def train(
@@ -52,7 +52,7 @@ def train(
     parent = Parent(supervised)
     with command(as_json, parent) as output:
         request = None if maxtext else read_request(settings)
-        from slicewise.parallel.hosts import HostOptions, find_job
+        from slicewise.parallel.devices import HostOptions, find_job
         from slicewise.report.training import show_next_steps
         from slicewise.training import run
 

@@ -12,7 +12,8 @@ from slicewise.data.tokenizer import Bytes
 from slicewise.families.request import Request
 from slicewise.inference.trained import Model
 from slicewise.model.layer import Weights
-from slicewise.parallel.hosts import HostOptions, gather, lost_touch
+from slicewise.parallel.devices import HostOptions
+from slicewise.parallel.hosts import gather, lost_touch
 from slicewise.processes import Parent, StopRequest
 from slicewise.report import training as report
 from slicewise.report.analysis import analyze

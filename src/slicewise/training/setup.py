@@ -26,8 +26,8 @@ from slicewise.families.intent import check_intent
 from slicewise.families.request import Request
 from slicewise.families.source import Source, Trained
 from slicewise.health.timeline import Timeline
-from slicewise.parallel.devices import start_devices
-from slicewise.parallel.hosts import HostOptions, require_agreement, together
+from slicewise.parallel.devices import HostOptions, start_devices
+from slicewise.parallel.hosts import require_agreement, together
 from slicewise.processes import Parent
 from slicewise.report import training as report
 from slicewise.report.terminal import Terminal, counted

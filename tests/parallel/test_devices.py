@@ -1,4 +1,4 @@
-"""Where a job listens. Every address that a process here is given is on loopback."""
+"""Which job is joined, and where it listens. A process here is given only loopback addresses."""
 
 import logging
 import os
@@ -12,10 +12,18 @@ import pytest
 from support import wait_until
 
 from slicewise import InputError
-from slicewise.parallel import addresses
-from slicewise.parallel.addresses import bind_address
-from slicewise.parallel.hosts import HostOptions, join_job
+from slicewise.parallel import devices
+from slicewise.parallel.devices import HostOptions, bind_address, find_job, join_job
+from slicewise.parallel.hosts import gather
 
+EXPLICIT = {"SLICEWISE_COORDINATOR": "a:1", "SLICEWISE_HOSTS": "4", "SLICEWISE_HOST_ID": "3"}
+MPI = {"OMPI_COMM_WORLD_SIZE": "4", "OMPI_COMM_WORLD_RANK": "3"}
+JOINED = {
+    "coordinator_address": "a:1",
+    "num_processes": 4,
+    "process_id": 3,
+    "cluster_detection_method": "deactivate",
+}
 ABSENT = "192.0.2.1:8476"  # reserved for examples. It is only tried as a local address
 JOIN = (
     "from slicewise.parallel.devices import start_devices; from slicewise.parallel import hosts; "
@@ -28,6 +36,49 @@ def no_scheduler(monkeypatch):
     for name in list(os.environ):
         if name.startswith(("KUBERNETES_", "SLURM_", "OMPI_", "JAX_COORDINATOR_")):
             monkeypatch.delenv(name)
+
+
+@pytest.mark.parametrize(
+    ("environment", "job"),
+    [
+        ({}, None),
+        ({"KUBERNETES_SERVICE_HOST": "a", "SLURM_JOB_ID": "1", "SLURM_NTASKS": "8"}, None),
+        ({"OMPI_COMM_WORLD_SIZE": "1", "SLURM_STEP_NUM_TASKS": "1"}, None),
+        (EXPLICIT, JOINED),
+        (EXPLICIT | {"SLURM_STEP_NUM_TASKS": "8"}, JOINED),
+        ({"SLURM_STEP_NUM_TASKS": "8"}, {"cluster_detection_method": "slurm"}),
+        (MPI | {"SLURM_STEP_NUM_TASKS": "2"}, {"cluster_detection_method": "ompi"}),
+        (MPI | {"SLICEWISE_COORDINATOR": "a:1"}, JOINED),
+    ],
+)
+def test_only_a_job_that_the_environment_names_is_joined(environment, job):
+    assert find_job({"JAX_PLATFORMS": "cpu"} | environment) == job
+
+
+def test_each_option_wins_over_its_variable():
+    assert find_job({}, HostOptions("a:1", 4, 3)) == JOINED
+    assert find_job(EXPLICIT, HostOptions(host_id=0)) == JOINED | {"process_id": 0}
+
+
+def test_a_tpu_host_leaves_the_search_to_jax_unless_it_simulates(monkeypatch):
+    monkeypatch.setattr(devices, "glob", lambda pattern: ["/dev/vfio/0"])
+    monkeypatch.setattr(devices, "find_spec", lambda name: object())
+    assert find_job({}) == {}
+    assert find_job({"JAX_PLATFORMS": "cpu"}) is None
+
+
+@pytest.mark.parametrize(
+    "change", [{"SLICEWISE_COORDINATOR": "a"}, {"SLICEWISE_HOST_ID": "4"}, {"SLICEWISE_HOSTS": ""}]
+)
+def test_an_incomplete_job_is_refused(change):
+    with pytest.raises(InputError, match="HOST:PORT"):
+        find_job(EXPLICIT | change)
+
+
+def test_a_plain_run_looks_for_no_cluster(monkeypatch):
+    monkeypatch.setattr(jax.distributed, "initialize", lambda **_: pytest.fail("it looked"))
+    join_job()
+    assert gather("only") == ["only"]
 
 
 def explicit(host, port):
@@ -85,7 +136,7 @@ def test_an_address_that_is_not_host_0s_is_refused_unless_it_is_told_its_own(mon
 def test_a_name_that_other_machines_cannot_reach_is_refused_unless_the_job_is_explicit(monkeypatch):
     joined = []
     monkeypatch.setattr(jax.distributed, "initialize", lambda **job: joined.append(job))
-    monkeypatch.setattr(addresses, "stay_on_loopback", lambda address: None)
+    monkeypatch.setattr(devices, "_stay_on_loopback", lambda address: None)
     monkeypatch.setattr(jax.config, "update", lambda name, value: None)
     for name, value in (under_slurm(0, 5) | {"SLURM_STEP_NUM_NODES": "2"}).items():
         monkeypatch.setenv(name, value)
