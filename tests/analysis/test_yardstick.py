@@ -14,7 +14,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 import slicewise
 from slicewise.runs.folder import RunFolder
 from slicewise.runs.trials import read_trials
-from slicewise.studies.worker import StopIfLosing
+from slicewise.studies.worker import EarlyStopping
 
 TOKENIZERS = ["data.train=a.jsonl", "data.eval=b.jsonl", "data.tokenizer=bytes,bpe.json"]
 MIXTURES = "data.train={a.jsonl:9,b.jsonl:1},{a.jsonl:1,b.jsonl:1}"
@@ -132,7 +132,7 @@ def test_a_trial_is_stopped_early_only_by_one_of_its_length():
     trials = {one.label: one for one in read_trials(RunFolder("sweep"))}
 
     def stopped(label):
-        return StopIfLosing(trials[label], [*trials.values()]).due(90)
+        return EarlyStopping(trials[label], [*trials.values()]).due(90)
 
     assert stopped("run.steps=100 optim.lr=0.1")
     assert not stopped("run.steps=100 optim.lr=1")

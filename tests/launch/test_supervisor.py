@@ -12,7 +12,7 @@ from support import TINY, rows_of
 
 from slicewise import InputError, RunError, processes
 from slicewise.launch import elastic, supervisor
-from slicewise.launch.supervisor import Job, supervise
+from slicewise.launch.supervisor import LaunchOptions, supervise
 from slicewise.report.terminal import Terminal
 from slicewise.runs.folder import RunFolder
 from slicewise.spec.config_file import load_config
@@ -65,7 +65,7 @@ def play(monkeypatch):
 
     def run(*plays, hosts=2, **options):
         Path("plays").write_text(json.dumps(plays))
-        return supervise([], load_config(None, TINY), Job(hosts, **options), Terminal())
+        return supervise([], load_config(None, TINY), LaunchOptions(hosts, **options), Terminal())
 
     return run
 
@@ -113,14 +113,14 @@ def test_a_host_that_is_preempted_stops_the_job_for_good(play):
 
 
 def test_a_slice_that_fails_twice_running_is_left_out_and_later_tried_again(play, monkeypatch):
-    monkeypatch.setattr(elastic, "_BENCH_SECONDS", 1e9)
+    monkeypatch.setattr(elastic, "_QUARANTINE_SECONDS", 1e9)
     assert play({1: "die()"}, {0: "die()"}, {0: "die()"}, min_hosts=1)["hosts"] == 1
     assert [len(hosts) for hosts in starts()] == [2, 2, 2, 1]
     assert "--layout=optim.accumulate=2" in starts()[-1][0]["keys"]
 
-    slices = elastic.Slices(2, [1, 2], None)
-    slices.bench(0)
-    slices.bench(1)  # the last one is never given up
+    slices = elastic.SlicePool(2, [1, 2], None)
+    slices.quarantine(0)
+    slices.quarantine(1)  # the last one is never given up
     assert slices.usable() == [1]
     later = time.monotonic() + 2e9
     monkeypatch.setattr(time, "monotonic", lambda: later)

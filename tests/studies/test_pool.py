@@ -7,7 +7,7 @@ from sweep_support import invoke, made_up_sweep
 from slicewise import processes
 from slicewise.runs.folder import RunFolder
 from slicewise.runs.trials import read_trials
-from slicewise.studies.pool import Machine, share_out
+from slicewise.studies.pool import LocalDevices, split_devices
 
 WORKER = """
 import os, sys
@@ -40,16 +40,18 @@ def test_a_worker_serves_many_trials_and_takes_only_one_along_when_it_dies(monke
     assert silent == "its process exited with code 76; see its log.txt"
 
 
-def test_devices_are_shared_out_as_far_as_the_trials_fit(monkeypatch):
-    def shares(*keys, platform="gpu"):
+def test_devices_are_split_as_far_as_the_trials_fit(monkeypatch):
+    def groups(*keys, platform="gpu"):
         made_up_sweep(lambda *_: 2, "run.steps=1", "--slurm", *keys)
-        return share_out(Machine(platform, 4, "", 2**30), read_trials(RunFolder("sweep")), None)
+        return split_devices(
+            LocalDevices(platform, 4, "", 2**30), read_trials(RunFolder("sweep")), None
+        )
 
     def visible(*keys):
-        return [share.environment.get("CUDA_VISIBLE_DEVICES") for share in shares(*keys)]
+        return [group.environment.get("CUDA_VISIBLE_DEVICES") for group in groups(*keys)]
 
     four = "optim.lr=1,2,3,4"
-    assert [s.environment["TPU_VISIBLE_CHIPS"] for s in shares(four, platform="tpu")] == [*"0123"]
+    assert [s.environment["TPU_VISIBLE_CHIPS"] for s in groups(four, platform="tpu")] == [*"0123"]
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,6,7")
     assert visible(four) == [*"4567"]
     assert visible("optim.lr=1,2,3") == visible(four, "mesh.ici.tensor=2") == ["4,5", "6,7"]

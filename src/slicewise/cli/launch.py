@@ -12,12 +12,14 @@ def launch(
     hosts: Annotated[int, typer.Option(help="The number of processes, one slice each.")],
     settings: Settings = None,
     devices: Annotated[int, typer.Option(help="The devices to simulate in each.")] = 1,
-    cores: Annotated[int | None, typer.Option(help="Pin each to so many cores of its own.")] = None,
+    cores: Annotated[
+        int | None, typer.Option(metavar="N", help="Pin each to N cores of its own.")
+    ] = None,
     restarts: Annotated[
-        int, typer.Option(help="Give up after so many restarts with no new checkpoint.")
+        int, typer.Option(metavar="N", help="Give up after N restarts with no new checkpoint.")
     ] = 10,
     min_hosts: Annotated[
-        int | None, typer.Option(help="Go on with as few as this while slices are lost.")
+        int | None, typer.Option(metavar="N", help="Go on with as few as N while slices are lost.")
     ] = None,
     health_check: Annotated[
         str | None,
@@ -36,13 +38,13 @@ def launch(
       slicewise launch --hosts 2 --devices 2 run.dir=runs/two run.steps=50
     """
     with command(as_json) as output:
-        from slicewise.launch.supervisor import Job, supervise
+        from slicewise.launch.supervisor import LaunchOptions, supervise
         from slicewise.report.training import show_next_steps
 
-        job = Job(hosts, devices, cores, restarts, min_hosts, health_check)
+        options = LaunchOptions(hosts, devices, cores, restarts, min_hosts, health_check)
         if maxtext:  # once, so that the batch stays the same when slices are lost
             settings, _ = translated(settings, output, devices=max(hosts * devices, 1))
-        config = read_request(settings).laid_out(job.check).running
-        result = supervise(settings or [], config, job, output)
+        config = read_request(settings).laid_out(options.check).running
+        result = supervise(settings or [], config, options, output)
         show_next_steps(result, config, output)
         output.result(result)

@@ -49,7 +49,7 @@ ModelPath = Annotated[
     str, typer.Argument(metavar="MODEL", help="A run folder, a Hugging Face folder or a hub id.")
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object on standard output.")]
-Devices = Annotated[int | None, typer.Option(help="Simulate this many devices on the CPU.")]
+Devices = Annotated[int | None, typer.Option(metavar="N", help="Simulate N devices on the CPU.")]
 Dtype = Annotated[str, typer.Option(help="float32, bfloat16, or auto for the faster.")]
 Html = Annotated[str | None, typer.Option(metavar="FILE", help="Write a page with charts.")]
 Prices = Annotated[
@@ -144,7 +144,7 @@ def command(as_json: bool, parent: Parent | None = None) -> Iterator[Output]:
         yield output
     except (InputError, RunError) as error:
         everywhere = isinstance(error, InputError | Diverged | Corrupted)  # all hosts raise these
-        parent.send(cause=error.cause, error=str(error), blamed=getattr(error, "host", None))
+        parent.send(cause=error.cause, error=str(error), faulty_host=getattr(error, "host", None))
         if not (parent.supervised or (everywhere and output.muted)):
             print(f"Error: {printable(str(error))}", file=sys.stderr)
         if not everywhere:

@@ -27,7 +27,7 @@ def sweep(
         bool, typer.Option("--dry-run", help="Check the trials and show them, but run none.")
     ] = False,
     devices: Annotated[
-        int | None, typer.Option(min=1, metavar="N", help="Simulate this many, for all trials.")
+        int | None, typer.Option(min=1, metavar="N", help="Simulate N, for all trials.")
     ] = None,
     as_json: Json = False,
 ) -> None:

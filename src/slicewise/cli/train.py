@@ -34,7 +34,7 @@ def train(
     ] = None,
     hosts: Annotated[int | None, typer.Option(help="The number of hosts in the job.")] = None,
     host_id: Annotated[int | None, typer.Option(help="This host's number, from 0.")] = None,
-    layout: Annotated[Repeated, typer.Option(hidden=True)] = None,  # keys that `launch` lends
+    layout: Annotated[Repeated, typer.Option(hidden=True)] = None,  # keys for this start only
     supervised: Supervised = False,
     maxtext: MaxText = False,
     as_json: Json = False,

@@ -1,4 +1,4 @@
-"""Which of a job's slices are in use, and the keys that keep the global batch on so many."""
+"""Which of a job's slices are in use, and the keys that keep the global batch on fewer."""
 
 import os
 import subprocess
@@ -11,7 +11,7 @@ from slicewise.spec.mesh import mesh_shape
 
 _CHECK_SECONDS = 5  # between health checks of a lost slice
 _CHECK_LIMIT_SECONDS = 30
-_BENCH_SECONDS = 60  # for a slice that keeps failing; twice as long each time
+_QUARANTINE_SECONDS = 60  # for a slice that keeps failing; twice as long each time
 
 
 def layouts(config: Config, hosts: int, fewest: int, devices: int) -> dict[int, list[str]]:
@@ -42,22 +42,22 @@ def layouts(config: Config, hosts: int, fewest: int, devices: int) -> dict[int, 
     return found
 
 
-class Slices:
-    """A slice is lost while its health check fails, and for a while once it is benched."""
+class SlicePool:
+    """A slice is lost while its health check fails, and for a while once it is quarantined."""
 
     def __init__(self, count: int, sizes: list[int], health_check: str | None) -> None:
         self._count, self._sizes, self._health_check = count, sizes, health_check
         self._lost: dict[int, float] = {}  # with the time at which to look again
-        self._benched = [0] * count
+        self._quarantines = [0] * count
 
-    def suspect(self, slices: list[int]) -> None:
+    def recheck(self, slices: list[int]) -> None:
         """Have these checked before they are next used."""
         self._lost = dict.fromkeys(slices, 0.0) | self._lost
 
-    def bench(self, one: int) -> None:
+    def quarantine(self, one: int) -> None:
         if self._count - len(self._lost.keys() | {one}) >= min(self._sizes):
-            self._lost[one] = time.monotonic() + _BENCH_SECONDS * 2 ** self._benched[one]
-            self._benched[one] += 1
+            self._lost[one] = time.monotonic() + _QUARANTINE_SECONDS * 2 ** self._quarantines[one]
+            self._quarantines[one] += 1
 
     def usable(self) -> list[int]:
         """The most that a layout fits, or none."""

@@ -11,7 +11,7 @@ from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from slicewise.launch.elastic import Slices, layouts
+from slicewise.launch.elastic import SlicePool, layouts
 from slicewise.processes import POLL_SECONDS, STOP_SIGNALS, Child, Message, StopRequest
 from slicewise.report.terminal import Terminal, counted
 from slicewise.runs.folder import RunFolder
@@ -29,18 +29,18 @@ from slicewise.spec.errors import (
 from slicewise.spec.hardware import usable_cores
 
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.5, 30
-_UNTOLD = ("killed", "frozen", "crashed")  # which the host can't record itself
-_FAULTS = ("killed", "frozen", Corrupted.cause)  # which point to one host's hardware
-_OWN = (RunError.cause, Diverged.cause)  # which the program raises
+_UNREPORTED = ("killed", "frozen", "crashed")  # which the host can't record itself
+_HARDWARE_FAULTS = ("killed", "frozen", Corrupted.cause)  # which point to one host's hardware
+_PROGRAM_ERRORS = (RunError.cause, Diverged.cause)  # which the program raises
 _FROZEN_SECONDS = 5
 _EXPLAIN_SECONDS = 10  # for the cause to show, once a host has lost touch with another
 # These are also what another host's failure looks like, so any other cause ranks before them.
-_EFFECTS = (Hung.cause, "crashed", HostLost.cause)
-_RANKS = {"killed": -1, "frozen": -1} | {cause: rank for rank, cause in enumerate(_EFFECTS, 1)}
+_SYMPTOMS = (Hung.cause, "crashed", HostLost.cause)
+_RANKS = {"killed": -1, "frozen": -1} | {cause: rank for rank, cause in enumerate(_SYMPTOMS, 1)}
 
 
 @dataclass(frozen=True)
-class Job:
+class LaunchOptions:
     hosts: int
     devices: int = 1
     cores: int | None = None  # that each host has to itself
@@ -65,19 +65,28 @@ class Failure(NamedTuple):
 
 
 def supervise(
-    settings: Sequence[str], config: Config, job: Job, terminal: Terminal
+    settings: Sequence[str], config: Config, options: LaunchOptions, terminal: Terminal
 ) -> dict[str, Any]:
     """What `train` returns or raises for these settings, which `config` is the result of."""
     with StopRequest() as stop:
-        return _Supervisor(config, job, terminal, stop).run(settings)
+        return _Supervisor(config, options, terminal, stop).run(settings)
 
 
 class _Supervisor:
-    def __init__(self, config: Config, job: Job, terminal: Terminal, stop: StopRequest) -> None:
-        self._job, self._terminal, self._stop, self._cores = job, terminal, stop, _cores(job)
-        self._layouts = layouts(config, job.hosts, job.min_hosts or job.hosts, job.devices)
-        self._slices = Slices(job.hosts, [*self._layouts], job.health_check)
-        self._using = [*range(job.hosts)]
+    def __init__(
+        self, config: Config, options: LaunchOptions, terminal: Terminal, stop: StopRequest
+    ) -> None:
+        self._options, self._terminal, self._stop, self._cores = (
+            options,
+            terminal,
+            stop,
+            _cores(options),
+        )
+        self._layouts = layouts(
+            config, options.hosts, options.min_hosts or options.hosts, options.devices
+        )
+        self._slices = SlicePool(options.hosts, [*self._layouts], options.health_check)
+        self._in_use = [*range(options.hosts)]
         self._folder: RunFolder | None = None  # host 0 says which, once it is a run's
         self._unrecorded: list[dict[str, Any]] = []
         self._saved = 0
@@ -87,13 +96,13 @@ class _Supervisor:
         out = subprocess.DEVNULL if self._terminal.muted else 2 if self._terminal.stderr else None
         while True:
             self._choose_slices()
-            layout = [f"--layout={key}" for key in self._layouts[len(self._using)]]
-            arguments = [f"--devices={self._job.devices}", *layout, "--", *settings]
-            cores = [self._cores[one] for one in self._using]
-            told, ending = attempt(arguments, cores, out, self._reason_to_stop)
+            layout = [f"--layout={key}" for key in self._layouts[len(self._in_use)]]
+            arguments = [f"--devices={self._options.devices}", *layout, "--", *settings]
+            cores = [self._cores[one] for one in self._in_use]
+            report, ending = _run_hosts(arguments, cores, out, self._reason_to_stop)
             self._terminal.show_cursor()  # which host 0 may have died without doing
-            self._record(told, ending)
-            result = told.get("result")
+            self._record(report, ending)
+            result = report.get("result")
             if result and result["status"] != "interrupted":
                 return result
             if self._stop.signal:
@@ -104,26 +113,26 @@ class _Supervisor:
                 raise Interrupted(ending if isinstance(ending, int) else signal.SIGTERM, result)
 
     def _reason_to_stop(self) -> int | None:
-        grown = len(self._slices.usable()) > len(self._using)
+        grown = len(self._slices.usable()) > len(self._in_use)
         return self._stop.signal or (signal.SIGTERM if grown else None)
 
     def _choose_slices(self) -> None:
-        self._slices.suspect(self._using)
+        self._slices.recheck(self._in_use)
         if not self._slices.usable():
             self._terminal.say("Too few slices pass --health-check; waiting for more")
         while not (usable := self._slices.usable()):
             self._pause(1)
-        if usable != self._using:
-            self._terminal.say(f"Going on with {len(usable)} of {self._job.hosts} slices")
-        self._using = usable
+        if usable != self._in_use:
+            self._terminal.say(f"Going on with {len(usable)} of {self._options.hosts} slices")
+        self._in_use = usable
 
-    def _record(self, told: dict[str, Any], ending: Failure | int | None) -> None:
-        if isinstance(ending, Failure) and ending.cause in _UNTOLD:
+    def _record(self, report: dict[str, Any], ending: Failure | int | None) -> None:
+        if isinstance(ending, Failure) and ending.cause in _UNREPORTED:
             cause, host, error, _, seconds = ending
             event = {"host": host, "cause": cause, "error": error, "seconds": seconds}
             self._unrecorded.append(event | {"time": time.time()})
-        if "dir" in told:
-            self._folder = RunFolder(told["dir"])
+        if "dir" in report:
+            self._folder = RunFolder(report["dir"])
         with suppress(OSError, RunError):  # a full disk is for the hosts to report
             while self._folder and self._unrecorded:
                 self._folder.record("failure", **self._unrecorded.pop(0))
@@ -134,23 +143,25 @@ class _Supervisor:
         """Raise what another attempt would not cure, and otherwise prepare for one."""
         if failure.cause == InputError.cause:
             raise InputError(failure.message)
-        failure, before = failure._replace(host=self._using[failure.host]), self._failures
-        repeated = any(one.cause in _OWN and one.step == failure.step for one in before)
-        if failure.cause in _OWN and repeated:
+        failure, before = failure._replace(host=self._in_use[failure.host]), self._failures
+        repeated = any(one.cause in _PROGRAM_ERRORS and one.step == failure.step for one in before)
+        if failure.cause in _PROGRAM_ERRORS and repeated:
             raise RunError(f"{failure.message}. This happened twice, so it is not tried again")
-        if len(before) >= self._job.restarts:
+        if len(before) >= self._options.restarts:
             tried = f" after {counted(len(before), 'restart')} with no new checkpoint"
             raise RunError(
                 f"{failure.message}. Stopped{tried if before else ''}; the same command resumes"
             )
         self._failures = [*before, failure]
-        if [one.host for one in self._failures[-2:] if one.cause in _FAULTS] == [failure.host] * 2:
-            self._slices.bench(failure.host)
+        if [one.host for one in self._failures[-2:] if one.cause in _HARDWARE_FAULTS] == [
+            failure.host
+        ] * 2:
+            self._slices.quarantine(failure.host)
         pause = min(_FIRST_PAUSE_SECONDS * 2 ** min(len(before), 20), _LONGEST_PAUSE_SECONDS)
         start = f"step {self._saved:,}" if self._saved else "the start"
         self._terminal.say(
             f"\nFailure: {failure.message}. Restart {len(self._failures)} of "
-            f"{self._job.restarts} from {start}, in {pause:g} s",
+            f"{self._options.restarts} from {start}, in {pause:g} s",
             style="bold",
         )
         self._pause(pause)
@@ -163,29 +174,31 @@ class _Supervisor:
             time.sleep(0.05)
 
 
-def _check(job: Job) -> None:
-    limits.check(job.hosts, limits.PROCESSES, f"--hosts {job.hosts}")
-    limits.check(job.devices, limits.SIMULATED_DEVICES, f"--devices {job.devices}")
+def _check(options: LaunchOptions) -> None:
+    limits.check(options.hosts, limits.PROCESSES, f"--hosts {options.hosts}")
+    limits.check(options.devices, limits.SIMULATED_DEVICES, f"--devices {options.devices}")
     for name in ("hosts", "devices", "cores", "min_hosts", "restarts"):
-        value, least = getattr(job, name), int(name != "restarts")
+        value, least = getattr(options, name), int(name != "restarts")
         if value is not None and value < least:
             raise InputError(f"--{name.replace('_', '-')} {value} should be {least} or more")
-    if (job.min_hosts or 0) > job.hosts:
-        raise InputError(f"--min-hosts {job.min_hosts} should be at most --hosts {job.hosts}")
+    if (options.min_hosts or 0) > options.hosts:
+        raise InputError(
+            f"--min-hosts {options.min_hosts} should be at most --hosts {options.hosts}"
+        )
 
 
-def _cores(job: Job) -> list[list[int]]:
-    if not job.cores:
-        return [[]] * job.hosts
+def _cores(options: LaunchOptions) -> list[list[int]]:
+    if not options.cores:
+        return [[]] * options.hosts
     if not hasattr(os, "sched_getaffinity"):
         raise InputError("only Linux can pin a host to cores; leave out --cores")
     free = usable_cores()
-    if job.hosts * job.cores > len(free):
+    if options.hosts * options.cores > len(free):
         raise InputError(
-            f"{counted(job.hosts, 'host')} with {counted(job.cores, 'core')} each need more than "
-            f"the {len(free)} here; lower --hosts or --cores"
+            f"{counted(options.hosts, 'host')} with {counted(options.cores, 'core')} each need "
+            f"more than the {len(free)} here; lower --hosts or --cores"
         )
-    return [free[host * job.cores :][: job.cores] for host in range(job.hosts)]
+    return [free[host * options.cores :][: options.cores] for host in range(options.hosts)]
 
 
 class Host(Child):
@@ -219,7 +232,7 @@ class Host(Child):
         if not code or self.stopped_by:
             return None
         if "error" in report:
-            host = self.number if report.get("blamed") is None else report["blamed"]
+            host = self.number if report.get("faulty_host") is None else report["faulty_host"]
             return Failure(report["cause"], host, report["error"], report.get("step"))
         message = f"{name} {self.describe_exit()}"
         self._log.seek(max(self._log.seek(0, os.SEEK_END) - 2000, 0))
@@ -230,7 +243,7 @@ class Host(Child):
         return Failure("killed" if killed else "crashed", self.number, message)
 
 
-def attempt(
+def _run_hosts(
     arguments: Sequence[str],
     cores: Sequence[Sequence[int]],
     out: int | None,
@@ -266,7 +279,7 @@ def _watch(hosts: list[Host], stop: Callable[[], int | None]) -> Failure | int |
         if failures := [failure for host in hosts if (failure := host.failure)]:
             unexplained_seconds += POLL_SECONDS
             first = min(failures, key=lambda failure: _RANKS.get(failure.cause, 0))
-            if ended or first.cause not in _EFFECTS or unexplained_seconds > _EXPLAIN_SECONDS:
+            if ended or first.cause not in _SYMPTOMS or unexplained_seconds > _EXPLAIN_SECONDS:
                 return first
         elif ended:
             return None

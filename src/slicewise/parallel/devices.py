@@ -23,7 +23,7 @@ from slicewise.spec.errors import HostLost, InputError
 Device = Any  # `jax.Device` is not a type to a checker
 _CACHE_BYTES = 2**32
 _EXPLICIT = ("SLICEWISE_COORDINATOR", "SLICEWISE_HOSTS", "SLICEWISE_HOST_ID")
-_SEARCHED = ("coordinator_address", "num_processes", "process_id", "local_device_ids")
+_DETECTED = ("coordinator_address", "num_processes", "process_id", "local_device_ids")
 _JOIN_SECONDS = 300
 _BIND = "JAX_COORDINATOR_BIND_ADDRESS"
 _POD_NAME_SECONDS = 120  # Kubernetes publishes a pod's name some time after it has started
@@ -40,7 +40,7 @@ class HostOptions(NamedTuple):
 def start_devices(
     simulated: int | None = None, join: bool = False, options: HostOptions | None = None
 ) -> list[Device]:
-    """Every device of the default back end, or so many simulated ones on each host's CPU.
+    """Every device of the default back end, or `simulated` devices on each host's CPU.
 
     With `join`, the devices of the job's other hosts too, if this process is part of one.
     """
@@ -186,7 +186,7 @@ def _with_addresses(job: dict[str, Any], spans_machines: bool) -> dict[str, Any]
         found = ClusterEnv.auto_detect_unset_distributed_params(
             address, None, None, None, method, _JOIN_SECONDS
         )
-        job = dict(zip(_SEARCHED, found, strict=True), cluster_detection_method="deactivate")
+        job = dict(zip(_DETECTED, found, strict=True), cluster_detection_method="deactivate")
         if os.getenv("JAX_LOCAL_DEVICE_IDS"):
             del job["local_device_ids"]
     if not (address := job["coordinator_address"]):

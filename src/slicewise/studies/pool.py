@@ -19,7 +19,7 @@ from slicewise.spec.errors import InputError
 from slicewise.spec.hardware import usable_cores
 from slicewise.spec.mesh import divisors, mesh_shape
 from slicewise.spec.parameters import parameter_count
-from slicewise.studies.trials import blamed_on, flops_by
+from slicewise.studies.trials import error_context, trial_flops
 
 _STATE_BYTES = 16  # for a parameter: its weight, its gradient and Adam's two moments
 # In a process of its own, since the one that opens an accelerator keeps it.
@@ -35,14 +35,14 @@ _AT_RUN_TIME: Any = {
 }
 
 
-class Machine(NamedTuple):
+class LocalDevices(NamedTuple):
     platform: str
     devices: int
     kind: str = "cpu"
     memory: int | None = None  # of one device
 
 
-class Share(NamedTuple):
+class DeviceGroup(NamedTuple):
     """What one trial at a time runs on."""
 
     devices: int
@@ -50,22 +50,24 @@ class Share(NamedTuple):
     cores: list[int]  # all of them if empty
 
 
-def find_machine(simulated: int | None, parallel: int | None) -> Machine:
+def find_local_devices(simulated: int | None, parallel: int | None) -> LocalDevices:
     if not simulated and os.getenv("JAX_PLATFORMS") != "cpu":
         probe = subprocess.run([sys.executable, "-c", _PROBE], capture_output=True, text=True)
         if probe.returncode:
             raise InputError(f"JAX finds no device: {probe.stderr.strip().splitlines()[-1:]}")
-        machine = Machine(*json.loads(probe.stdout.splitlines()[-1]))
-        if machine.platform != "cpu":
-            return machine
-    return Machine("cpu", simulated or parallel or 1)
+        local = LocalDevices(*json.loads(probe.stdout.splitlines()[-1]))
+        if local.platform != "cpu":
+            return local
+    return LocalDevices("cpu", simulated or parallel or 1)
 
 
-def share_out(machine: Machine, trials: list[Trial], parallel: int | None) -> list[Share]:
-    """By default, into as many shares as the trials can use and will fit in."""
-    total = machine.devices
+def split_devices(
+    local: LocalDevices, trials: list[Trial], parallel: int | None
+) -> list[DeviceGroup]:
+    """By default, into as many groups as the trials can use and will fit in."""
+    total = local.devices
     counts = divisors(total)[::-1]
-    if machine.platform == "tpu":  # where a process has one chip, or all
+    if local.platform == "tpu":  # where a process has one chip, or all
         counts = [total, 1]
     if parallel and parallel not in counts:
         raise InputError(
@@ -74,35 +76,33 @@ def share_out(machine: Machine, trials: list[Trial], parallel: int | None) -> li
         )
     state = _STATE_BYTES * max(parameter_count(trial.config.model) for trial in trials)
     for count in counts[:-1] if not parallel else ():
-        if count <= len(trials) and (
-            not machine.memory or state * count / total < machine.memory / 2
-        ):
+        if count <= len(trials) and (not local.memory or state * count / total < local.memory / 2):
             with suppress(InputError):
-                return _shares(machine, trials, count)
-    return _shares(machine, trials, parallel or 1)
+                return _device_groups(local, trials, count)
+    return _device_groups(local, trials, parallel or 1)
 
 
-def _shares(machine: Machine, trials: list[Trial], count: int) -> list[Share]:
-    size, cores = machine.devices // count, usable_cores()
+def _device_groups(local: LocalDevices, trials: list[Trial], count: int) -> list[DeviceGroup]:
+    size, cores = local.devices // count, usable_cores()
     for trial in trials:
-        with blamed_on(trial.label):
+        with error_context(trial.label):
             mesh_shape(trial.config, size, trial.config.mesh.slices or 1)
     if count == 1:
-        return [Share(size, {}, [])]
-    each = len(cores) // count if machine.platform == "cpu" else 0
+        return [DeviceGroup(size, {}, [])]
+    each = len(cores) // count if local.platform == "cpu" else 0
     return [
-        Share(size, _visible(machine, n * size, size), cores[n * each : (n + 1) * each])
+        DeviceGroup(size, _visible(local, n * size, size), cores[n * each : (n + 1) * each])
         for n in range(count)
     ]
 
 
-def _visible(machine: Machine, first: int, size: int) -> dict[str, str]:
-    if machine.platform == "cpu":
+def _visible(local: LocalDevices, first: int, size: int) -> dict[str, str]:
+    if local.platform == "cpu":
         return {}
-    variable = "TPU_VISIBLE_CHIPS" if machine.platform == "tpu" else "CUDA_VISIBLE_DEVICES"
-    ours = os.getenv(variable) or ",".join(map(str, range(machine.devices)))
+    variable = "TPU_VISIBLE_CHIPS" if local.platform == "tpu" else "CUDA_VISIBLE_DEVICES"
+    ours = os.getenv(variable) or ",".join(map(str, range(local.devices)))
     visible = {variable: ",".join(ours.split(",")[first : first + size])}
-    if machine.platform == "tpu":
+    if local.platform == "tpu":
         visible |= dict.fromkeys(("TPU_CHIPS_PER_PROCESS_BOUNDS", "TPU_PROCESS_BOUNDS"), "1,1,1")
         visible["ALLOW_MULTIPLE_LIBTPU_LOAD"] = "true"
     return visible
@@ -111,9 +111,9 @@ def _visible(machine: Machine, first: int, size: int) -> dict[str, str]:
 class Worker:
     """A process serves many trials, since importing JAX takes longer than a small one."""
 
-    def __init__(self, arguments: Sequence[str], share: Share) -> None:
+    def __init__(self, arguments: Sequence[str], group: DeviceGroup) -> None:
         self.trial: Trial | None = None
-        self._arguments, self._share = arguments, share
+        self._arguments, self._group = arguments, group
         self._child: Child | None = None
 
     def start(self, trial: Trial) -> None:
@@ -123,8 +123,8 @@ class Worker:
                 WORKER_COMMAND,
                 self._arguments,
                 stdout=subprocess.DEVNULL,
-                environment=self._share.environment,
-                cores=self._share.cores,
+                environment=self._group.environment,
+                cores=self._group.cores,
             )
         self.trial = trial
         trial.end(Outcome())
@@ -165,7 +165,7 @@ def run_trials(trials: list[Trial], workers: list[Worker], terminal: Terminal) -
         stop = stack.enter_context(StopRequest())
         for worker in workers:
             stack.callback(worker.close)
-        advance = stack.enter_context(terminal.progress("Sweeping", sum(map(flops_by, trials))))
+        advance = stack.enter_context(terminal.progress("Sweeping", sum(map(trial_flops, trials))))
         while (waiting or running()) and not stop.signal:
             for worker in (one for one in workers if not one.trial):
                 # A trial whose step another is compiling waits, and then finds it in the cache.
@@ -178,9 +178,9 @@ def run_trials(trials: list[Trial], workers: list[Worker], terminal: Terminal) -
             begun = [(trial, step) for trial in running().values() if (step := _last_step(trial))]
             compiled |= {programs[trial.label] for trial, _ in begun}
             if begun and not finished:
-                advance(done + sum(flops_by(*one) for one in begun), f"{ended} of {len(trials)}")
+                advance(done + sum(trial_flops(*one) for one in begun), f"{ended} of {len(trials)}")
             for trial in map(Worker.finish, finished):
-                done, ended = done + flops_by(trial), ended + 1
+                done, ended = done + trial_flops(trial), ended + 1
                 terminal.say(f"[{ended}/{len(trials)}] {trial.label}: {_ending(trial)}")
         for worker in running():
             worker.ask_to_stop()

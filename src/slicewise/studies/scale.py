@@ -6,7 +6,7 @@ from typing import Any
 
 from slicewise.analysis.study import Study, study
 from slicewise.families.request import new_request
-from slicewise.launch.supervisor import Job, supervise
+from slicewise.launch.supervisor import LaunchOptions, supervise
 from slicewise.planning.measured import add_predictions
 from slicewise.report.analysis import as_document
 from slicewise.report.formats import JOB_CONFIG, PAGE
@@ -23,8 +23,8 @@ from slicewise.spec.hardware import usable_cores
 from slicewise.spec.mesh import mesh_shape
 from slicewise.studies.slurm import JobScript, srun
 from slicewise.studies.trials import (
-    blamed_on,
     digest,
+    error_context,
     read_inputs,
     study_folder,
 )
@@ -52,7 +52,7 @@ def scale(
     base, top = request.config, study_folder(keys.get("run.dir", "runs/scale"))
     page, configs, grown = study_output(top, "report.html", PAGE), {}, {}
     for hosts in counts:
-        with blamed_on(counted(hosts, "host")):
+        with error_context(counted(hosts, "host")):
             grown[hosts] = {} if strong else _grown_batch(base, counts[0], hosts)
             config = request.with_keys(grown[hosts]).config
             if not slurm:  # where the devices and the slices are the cluster's
@@ -88,8 +88,8 @@ def scale(
             else:
                 pinned = f", with {counted(cores, 'core')} each" if cores else ""
                 terminal.say(f"{counted(hosts, 'host')}{pinned}", style="bold")
-                job = Job(hosts, devices, cores or None)
-                supervise([f"{runs[hosts].path}.yaml"], configs[hosts], job, terminal)
+                options = LaunchOptions(hosts, devices, cores or None)
+                supervise([f"{runs[hosts].path}.yaml"], configs[hosts], options, terminal)
                 terminal.say()
 
     complete = [run.name for run in runs.values() if _is_complete(run)]

@@ -16,10 +16,10 @@ folder=$(cd "$(dirname "${script:-$0}")" && pwd)"""
 
 
 class JobScript:
-    """Its lines find the study's folder, which has the file `landmark`, in `$folder`."""
+    """Its lines find the study's folder, which has the file `marker`, in `$folder`."""
 
-    def __init__(self, folder: RunFolder, name: str, landmark: str) -> None:
-        self._folder, self._name, self._landmark = folder, name, landmark
+    def __init__(self, folder: RunFolder, name: str, marker: str) -> None:
+        self._folder, self._name, self._marker = folder, name, marker
         self._file = study_output(folder, f"{name}.sbatch", JOB_SCRIPT)
 
     def write(self, options: Sequence[str], *lines: str) -> str:
@@ -29,7 +29,7 @@ class JobScript:
             "#!/bin/bash",
             *(f"#SBATCH --{option}" for option in (*options, *usual)),
             _FIND_FOLDER,
-            f'[ -f "$folder/{self._landmark}" ] || folder={shlex.quote(str(self._folder.path))}',
+            f'[ -f "$folder/{self._marker}" ] || folder={shlex.quote(str(self._folder.path))}',
             f"cd {shlex.quote(os.getcwd())} || exit",
             *lines,
         ]

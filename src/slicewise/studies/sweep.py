@@ -24,14 +24,14 @@ from slicewise.spec.hardware import find_device_kind, usable_cores
 from slicewise.studies.grid import Grid, read_grid
 from slicewise.studies.pool import (
     WORKER_COMMAND,
-    Machine,
+    LocalDevices,
     Worker,
-    find_machine,
+    find_local_devices,
     run_trials,
-    share_out,
+    split_devices,
 )
 from slicewise.studies.slurm import JobScript, srun
-from slicewise.studies.trials import flops_by, make_trials, study_folder
+from slicewise.studies.trials import make_trials, study_folder, trial_flops
 
 _ASSUMED_MFU, _ASSUMED_CORE_FLOPS = 0.4, 25e9
 
@@ -66,20 +66,20 @@ def sweep(
         raise InputError(yardstick.reason)
     script = JobScript(folder, "sweep", "sweep.json") if left and slurm else None
     # Under Slurm, this machine's devices are not those that the trials will have.
-    machine = None if slurm else find_machine(devices, parallel)
-    shares = share_out(machine, trials, parallel) if machine else []
-    if machine and machine.platform == "cpu":
-        options += ["--devices", str(shares[0].devices)]
+    local = None if slurm else find_local_devices(devices, parallel)
+    groups = split_devices(local, trials, parallel) if local else []
+    if local and local.platform == "cpu":
+        options += ["--devices", str(groups[0].devices)]
 
     terminal.table(*_trials_table(trials, left))
     terminal.say()
-    terminal.facts(_sweep_facts(folder, trials, left, machine, len(shares)))
+    terminal.facts(_sweep_facts(folder, trials, left, local, len(groups)))
     if dry_run:
         return as_document(read_sweep(trials), folder).result, None
 
     with folder.locked():
         write_trials(folder, trials)
-        workers = [Worker([str(folder.path), *options], share) for share in shares]
+        workers = [Worker([str(folder.path), *options], group) for group in groups]
         signal = run_trials(left, workers, terminal) if left and workers else None
         found = read_sweep(trials)
         document = as_document(found, folder)
@@ -124,18 +124,22 @@ def _trials_table(trials: list[Trial], left: list[Trial]) -> Table:
 
 
 def _sweep_facts(
-    folder: RunFolder, trials: list[Trial], left: list[Trial], machine: Machine | None, shares: int
+    folder: RunFolder,
+    trials: list[Trial],
+    left: list[Trial],
+    local: LocalDevices | None,
+    groups: int,
 ) -> dict[str, str]:
     tokens = amount(sum(trial.config.tokens_by(trial.config.steps) for trial in left))
-    flops = sum(map(flops_by, left))
+    flops = sum(map(trial_flops, left))
     most = "at most " if any(trial.config.eval.target_loss for trial in left) else ""
     work = f"{counted(len(left), 'trial')}, {most}{tokens} tokens and {flops:.2g} FLOPs"
     facts = {"Sweep": folder.name, "To run": work if left else "nothing"}
-    if machine and left:
-        each = counted(machine.devices // shares, f"{machine.kind} device")
-        facts["Devices"] = f"{each} for a trial, {shares} at a time"
-        speed, basis = _speed(trials, machine, shares)
-        busy = len(left) / shares / math.ceil(len(left) / shares)  # the last round is not full
+    if local and left:
+        each = counted(local.devices // groups, f"{local.kind} device")
+        facts["Devices"] = f"{each} for a trial, {groups} at a time"
+        speed, basis = _speed(trials, local, groups)
+        busy = len(left) / groups / math.ceil(len(left) / groups)  # the last round is not full
         if speed:
             facts["Time"] = (
                 f"about {duration(flops / speed / busy / 60)} at {basis}, plus compiling"
@@ -146,16 +150,16 @@ def _sweep_facts(
     return facts
 
 
-def _speed(trials: list[Trial], machine: Machine, shares: int) -> tuple[float, str]:
+def _speed(trials: list[Trial], local: LocalDevices, groups: int) -> tuple[float, str]:
     """The whole machine's model FLOP/s, or 0 if there is no telling, and what that rests on."""
     histories = [(trial, read_history(trial.folder)) for trial in trials]
     if begun := [(trial, history) for trial, history in histories if len(history.steps)]:
-        done = sum(flops_by(trial, int(history.steps[-1])) for trial, history in begun)
+        done = sum(trial_flops(trial, int(history.steps[-1])) for trial, history in begun)
         seconds = sum(history.clock[-1] for _, history in begun)
-        return shares * done / seconds, "the speed of the trials so far"
-    if machine.platform == "cpu":
+        return groups * done / seconds, "the speed of the trials so far"
+    if local.platform == "cpu":
         basis = f"{_ASSUMED_CORE_FLOPS / 1e9:.0f} GFLOP/s a core"
         return _ASSUMED_CORE_FLOPS * len(usable_cores()), basis
-    chip = find_device_kind(machine.kind)
+    chip = find_device_kind(local.kind)
     peak = chip.peak_flops["bfloat16"] / chip.devices_per_chip if chip else 0
-    return _ASSUMED_MFU * machine.devices * peak, f"{_ASSUMED_MFU:.0%} MFU"
+    return _ASSUMED_MFU * local.devices * peak, f"{_ASSUMED_MFU:.0%} MFU"

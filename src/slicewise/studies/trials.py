@@ -25,7 +25,8 @@ from slicewise.studies.grid import Grid
 
 
 @contextmanager
-def blamed_on(label: str) -> Iterator[None]:
+def error_context(label: str) -> Iterator[None]:
+    """Say which of a study's runs bad input belongs to."""
     try:
         yield
     except InputError as error:
@@ -55,7 +56,7 @@ def make_trials(grid: Grid, sweep: RunFolder, progress: Progress) -> list[Trial]
     """Every config is checked before any data is tokenized, which is done once for all."""
     points = []
     for values, overrides in grid.points():
-        with blamed_on(" ".join(overrides)):
+        with error_context(" ".join(overrides)):
             points.append((values, overrides, new_request(grid.file, grid.fixed + overrides)))
     earlier = {path.name.rpartition("_")[2]: RunFolder(path) for path in sweep.path.glob("*_*")}
     older = {one for one in map(_data_version, earlier.values()) if one and one < DATA_VERSION}
@@ -88,7 +89,7 @@ def _trials(
         data, model = request.config.data, request.config.model
         shape = model.model_dump(include={"vocab_size", "load", "positions", "max_positions"})
         read = repr((data, shape, sorted(request.keys)))
-        with blamed_on(" ".join(overrides)):
+        with error_context(" ".join(overrides)):
             inputs = known[read] = known.get(read) or read_inputs(request, progress)
         request = request.with_keys(inputs.keys)
         key = digest(request.config, inputs.fingerprints, version)
@@ -137,7 +138,7 @@ def digest(config: Config, contents: list[str], version: int = DATA_VERSION) -> 
     return hashlib.sha256(repr((sorted(own.items()), contents)).encode()).hexdigest()[:8]
 
 
-def flops_by(trial: Trial, step: int | None = None) -> int:
+def trial_flops(trial: Trial, step: int | None = None) -> int:
     """The model FLOPs up to a step, or to the last."""
     config = trial.config
     each = flops_per_token(config.model, config.data.seq_len, True, config.lora)

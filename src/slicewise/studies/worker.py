@@ -20,17 +20,17 @@ from slicewise.training.run import train
 _MARGIN = 1.02  # for the noise in a loss that has stopped falling
 
 
-class StopIfLosing(StopRequest):
+class EarlyStopping(StopRequest):
     """At each tenth of a run from the third on, it loses if a trial on the same batches had a
     lower training loss in half the steps. One that only starts slowly is seldom so far back."""
 
-    def __init__(self, trial: Trial, rivals: list[Trial], parent: Parent | None = None) -> None:
+    def __init__(self, trial: Trial, others: list[Trial], parent: Parent | None = None) -> None:
         super().__init__(parent)
         self.trial, self.reason = trial, ""
         # A shorter run's rate has decayed sooner, which lowers its loss for a while.
         ours = trial.config.data, trial.config.steps
-        self._rivals = [one for one in rivals if (one.config.data, one.config.steps) == ours]
-        tenths = range(3, 10) if self._rivals else ()
+        self._others = [one for one in others if (one.config.data, one.config.steps) == ours]
+        tenths = range(3, 10) if self._others else ()
         self._checks = {trial.config.steps * tenth // 10 for tenth in tenths}
 
     def due(self, step: int) -> bool:
@@ -40,9 +40,9 @@ class StopIfLosing(StopRequest):
 
     def _behind(self, step: int) -> str:
         loss = _recent_loss(read_history(self.trial.folder), step - 2)  # later rows are to come
-        for rival in self._rivals:
-            if loss > _MARGIN * _recent_loss(read_history(rival.folder), step // 2):
-                return f"at step {step:,} it was behind where {rival.label} was at {step // 2:,}"
+        for other in self._others:
+            if loss > _MARGIN * _recent_loss(read_history(other.folder), step // 2):
+                return f"at step {step:,} it was behind where {other.label} was at {step // 2:,}"
         return ""
 
 
@@ -52,9 +52,9 @@ def _recent_loss(history: History, step: int) -> float:
 
 
 def run_trial(
-    trial: Trial, rivals: list[Trial], devices: int | None, parent: Parent | None = None
+    trial: Trial, others: list[Trial], devices: int | None, parent: Parent | None = None
 ) -> Outcome:
-    stop = StopIfLosing(trial, [one for one in rivals if one.folder is not trial.folder], parent)
+    stop = EarlyStopping(trial, [one for one in others if one.folder is not trial.folder], parent)
     try:
         request = resolve_run(trial.config.model_dump())
         result = train(request, devices, Terminal(), time.time(), stop, parent=parent)
@@ -81,7 +81,7 @@ def work(
 ) -> None:
     """Train the trial named `only`, or else each that the parent names, until it ends."""
     trials = {trial.folder.path.name: trial for trial in read_trials(RunFolder(folder))}
-    rivals = [*trials.values()] if stop_early else []
+    others = [*trials.values()] if stop_early else []
     while True:
         name = only or parent.receive()["trial"]
         if name not in trials:
@@ -90,7 +90,7 @@ def work(
         trial = trial._replace(config=trial.config.replace("compute", executable=executable))
         if not only:
             _redirect_output(trial)
-        outcome = run_trial(trial, rivals, devices, parent)
+        outcome = run_trial(trial, others, devices, parent)
         if jax.process_index() == 0:
             trial.end(outcome)
         if only:
