@@ -84,7 +84,7 @@ def _options(
 
 
 def main() -> None:
-    computes = sys.argv[1:2] in (["train"], ["eval"], ["generate"], ["sweep-worker"])
+    computes = len(sys.argv) > 1 and sys.argv[1] in ("train", "eval", "generate", "sweep-worker")
     if computes and not {"-h", "--help"} & set(sys.argv):
         restart_with_huge_pages()
     try:

@@ -143,11 +143,11 @@ def command(as_json: bool, parent: Parent | None = None) -> Iterator[Output]:
     try:
         yield output
     except (InputError, RunError) as error:
-        everywhere = isinstance(error, InputError | Diverged | Corrupted)  # all hosts raise these
+        on_all_hosts = isinstance(error, InputError | Diverged | Corrupted)
         parent.send(cause=error.cause, error=str(error), faulty_host=getattr(error, "host", None))
-        if not (parent.supervised or (everywhere and output.muted)):
+        if not (parent.supervised or (on_all_hosts and output.muted)):
             print(f"Error: {printable(str(error))}", file=sys.stderr)
-        if not everywhere:
+        if not on_all_hosts:
             _leave_job(error.code)
         raise typer.Exit(error.code) from None
     except Interrupted as stop:

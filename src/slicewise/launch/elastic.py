@@ -1,5 +1,6 @@
 """Which of a job's slices are in use, and the keys that keep the global batch on fewer."""
 
+import math
 import os
 import subprocess
 import time
@@ -22,12 +23,13 @@ def layouts(config: Config, hosts: int, fewest: int, devices: int) -> dict[int, 
     if config.diloco.sync_every or config.mesh.slices not in (None, hosts):
         key = "diloco.sync_every" if config.diloco.sync_every else "mesh.slices"
         raise InputError(f"{key} fixes the number of slices; unset it, or leave out --min-hosts")
-    found, dcn, usual = {}, config.mesh.dcn, config.optim.accumulate
+    found = {}
+    dcn, usual = config.mesh.dcn, config.optim.accumulate
     data = dcn.data if -1 in (dcn.fsdp, dcn.pipeline) else -1
     mesh = config.replace("mesh", dcn=dcn.model_copy(update={"data": data}))
     for count in range(fewest, hosts + 1):
         # More microbatches, so that a chip holds no more rows at once than it did.
-        least = -(-usual * hosts // count)
+        least = math.ceil(usual * hosts / count)
         for parts in (*range(least, 2 * least), usual):
             with suppress(InputError):
                 mesh_shape(mesh.replace("optim", accumulate=parts), count * devices, count)
@@ -55,6 +57,7 @@ class SlicePool:
         self._lost = dict.fromkeys(slices, 0.0) | self._lost
 
     def quarantine(self, one: int) -> None:
+        """Leave it out for a while, unless the job can't run without it."""
         if self._count - len(self._lost.keys() | {one}) >= min(self._sizes):
             self._lost[one] = time.monotonic() + _QUARANTINE_SECONDS * 2 ** self._quarantines[one]
             self._quarantines[one] += 1

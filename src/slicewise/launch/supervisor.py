@@ -29,14 +29,16 @@ from slicewise.spec.errors import (
 from slicewise.spec.hardware import usable_cores
 
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.5, 30
-_UNREPORTED = ("killed", "frozen", "crashed")  # which the host can't record itself
-_HARDWARE_FAULTS = ("killed", "frozen", Corrupted.cause)  # which point to one host's hardware
-_PROGRAM_ERRORS = (RunError.cause, Diverged.cause)  # which the program raises
 _FROZEN_SECONDS = 5
 _EXPLAIN_SECONDS = 10  # for the cause to show, once a host has lost touch with another
-# These are also what another host's failure looks like, so any other cause ranks before them.
-_SYMPTOMS = (Hung.cause, "crashed", HostLost.cause)
-_RANKS = {"killed": -1, "frozen": -1} | {cause: rank for rank, cause in enumerate(_SYMPTOMS, 1)}
+
+# Kinds of a failure's cause.
+_UNREPORTED = ("killed", "frozen", "crashed")  # the host can't record these itself
+_HARDWARE_FAULTS = ("killed", "frozen", Corrupted.cause)  # these point to one host
+_PROGRAM_ERRORS = (RunError.cause, Diverged.cause)
+_SYMPTOMS = (Hung.cause, "crashed", HostLost.cause)  # another host's failure looks like these too
+# When several hosts fail, the lowest is taken for the cause. Any other has 0.
+_RANKS = {"killed": -1, "frozen": -1, Hung.cause: 1, "crashed": 2, HostLost.cause: 3}
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,15 @@ class LaunchOptions:
     health_check: str | None = None
 
     def __post_init__(self) -> None:
-        _check(self)
+        limits.check(self.hosts, limits.PROCESSES, f"--hosts {self.hosts}")
+        limits.check(self.devices, limits.SIMULATED_DEVICES, f"--devices {self.devices}")
+        lowest = {"hosts": 1, "devices": 1, "cores": 1, "min_hosts": 1, "restarts": 0}
+        for name, least in lowest.items():
+            value = getattr(self, name)
+            if value is not None and value < least:
+                raise InputError(f"--{name.replace('_', '-')} {value} should be {least} or more")
+        if (self.min_hosts or 0) > self.hosts:
+            raise InputError(f"--min-hosts {self.min_hosts} should be at most --hosts {self.hosts}")
 
     def check(self, config: Config) -> None:
         """Refuse a layout that does not fit all of the hosts."""
@@ -76,15 +86,10 @@ class _Supervisor:
     def __init__(
         self, config: Config, options: LaunchOptions, terminal: Terminal, stop: StopRequest
     ) -> None:
-        self._options, self._terminal, self._stop, self._cores = (
-            options,
-            terminal,
-            stop,
-            _cores(options),
-        )
-        self._layouts = layouts(
-            config, options.hosts, options.min_hosts or options.hosts, options.devices
-        )
+        self._options, self._terminal, self._stop = options, terminal, stop
+        self._cores = _cores_by_host(options.hosts, options.cores)
+        fewest = options.min_hosts or options.hosts
+        self._layouts = layouts(config, options.hosts, fewest, options.devices)
         self._slices = SlicePool(options.hosts, [*self._layouts], options.health_check)
         self._in_use = [*range(options.hosts)]
         self._folder: RunFolder | None = None  # host 0 says which, once it is a run's
@@ -93,7 +98,11 @@ class _Supervisor:
         self._failures: list[Failure] = []  # since the newest checkpoint, with hosts as slices
 
     def run(self, settings: Sequence[str]) -> dict[str, Any]:
-        out = subprocess.DEVNULL if self._terminal.muted else 2 if self._terminal.stderr else None
+        out = None
+        if self._terminal.muted:
+            out = subprocess.DEVNULL
+        elif self._terminal.stderr:
+            out = 2
         while True:
             self._choose_slices()
             layout = [f"--layout={key}" for key in self._layouts[len(self._in_use)]]
@@ -126,7 +135,7 @@ class _Supervisor:
             self._terminal.say(f"Going on with {len(usable)} of {self._options.hosts} slices")
         self._in_use = usable
 
-    def _record(self, report: dict[str, Any], ending: Failure | int | None) -> None:
+    def _record(self, report: Message, ending: Failure | int | None) -> None:
         if isinstance(ending, Failure) and ending.cause in _UNREPORTED:
             cause, host, error, _, seconds = ending
             event = {"host": host, "cause": cause, "error": error, "seconds": seconds}
@@ -148,14 +157,13 @@ class _Supervisor:
         if failure.cause in _PROGRAM_ERRORS and repeated:
             raise RunError(f"{failure.message}. This happened twice, so it is not tried again")
         if len(before) >= self._options.restarts:
-            tried = f" after {counted(len(before), 'restart')} with no new checkpoint"
-            raise RunError(
-                f"{failure.message}. Stopped{tried if before else ''}; the same command resumes"
-            )
+            stopped = "Stopped"
+            if before:
+                stopped += f" after {counted(len(before), 'restart')} with no new checkpoint"
+            raise RunError(f"{failure.message}. {stopped}; the same command resumes")
         self._failures = [*before, failure]
-        if [one.host for one in self._failures[-2:] if one.cause in _HARDWARE_FAULTS] == [
-            failure.host
-        ] * 2:
+        same_host = before and before[-1].host == failure.host
+        if same_host and before[-1].cause in _HARDWARE_FAULTS and failure.cause in _HARDWARE_FAULTS:
             self._slices.quarantine(failure.host)
         pause = min(_FIRST_PAUSE_SECONDS * 2 ** min(len(before), 20), _LONGEST_PAUSE_SECONDS)
         start = f"step {self._saved:,}" if self._saved else "the start"
@@ -171,34 +179,21 @@ class _Supervisor:
         while time.monotonic() < until:
             if self._stop.signal:
                 raise Interrupted(self._stop.signal, None)
-            time.sleep(0.05)
+            time.sleep(POLL_SECONDS)
 
 
-def _check(options: LaunchOptions) -> None:
-    limits.check(options.hosts, limits.PROCESSES, f"--hosts {options.hosts}")
-    limits.check(options.devices, limits.SIMULATED_DEVICES, f"--devices {options.devices}")
-    for name in ("hosts", "devices", "cores", "min_hosts", "restarts"):
-        value, least = getattr(options, name), int(name != "restarts")
-        if value is not None and value < least:
-            raise InputError(f"--{name.replace('_', '-')} {value} should be {least} or more")
-    if (options.min_hosts or 0) > options.hosts:
-        raise InputError(
-            f"--min-hosts {options.min_hosts} should be at most --hosts {options.hosts}"
-        )
-
-
-def _cores(options: LaunchOptions) -> list[list[int]]:
-    if not options.cores:
-        return [[]] * options.hosts
+def _cores_by_host(hosts: int, each: int | None) -> list[list[int]]:
+    if not each:
+        return [[] for _ in range(hosts)]
     if not hasattr(os, "sched_getaffinity"):
         raise InputError("only Linux can pin a host to cores; leave out --cores")
     free = usable_cores()
-    if options.hosts * options.cores > len(free):
+    if hosts * each > len(free):
         raise InputError(
-            f"{counted(options.hosts, 'host')} with {counted(options.cores, 'core')} each need "
-            f"more than the {len(free)} here; lower --hosts or --cores"
+            f"{counted(hosts, 'host')} with {counted(each, 'core')} each need more than "
+            f"the {len(free)} here; lower --hosts or --cores"
         )
-    return [free[host * options.cores :][: options.cores] for host in range(options.hosts)]
+    return [free[host * each : (host + 1) * each] for host in range(hosts)]
 
 
 class Host(Child):
@@ -268,7 +263,8 @@ def _watch(hosts: list[Host], stop: Callable[[], int | None]) -> Failure | int |
     asked, unexplained_seconds = None, 0.0
     while True:
         time.sleep(POLL_SECONDS)
-        ended = None not in [host.poll() for host in hosts]
+        codes = [host.poll() for host in hosts]
+        ended = None not in codes
         if not asked and (asked := stop()):
             for host in hosts:
                 host.ask_to_stop(asked)
@@ -276,7 +272,8 @@ def _watch(hosts: list[Host], stop: Callable[[], int | None]) -> Failure | int |
         for host in hosts:
             if host.stopped_by and (ended or "result" not in host.report):
                 return host.stopped_by
-        if failures := [failure for host in hosts if (failure := host.failure)]:
+        failures = [*filter(None, (host.failure for host in hosts))]
+        if failures:
             unexplained_seconds += POLL_SECONDS
             first = min(failures, key=lambda failure: _RANKS.get(failure.cause, 0))
             if ended or first.cause not in _SYMPTOMS or unexplained_seconds > _EXPLAIN_SECONDS:

@@ -111,8 +111,10 @@ def find_job(
                 "an explicit job needs --coordinator HOST:PORT, --hosts N and --host-id from 0 to "
                 f"N-1, or the same in {', '.join(_EXPLICIT)}"
             )
+        if int(hosts) == 1:
+            return None
         given |= {"num_processes": int(hosts), "process_id": int(host)}
-        return given | {"cluster_detection_method": "deactivate"} if int(hosts) > 1 else None
+        return given | {"cluster_detection_method": "deactivate"}
     if int(environment.get("OMPI_COMM_WORLD_SIZE", 1)) > 1:
         if not address:
             return {"cluster_detection_method": "ompi"}
@@ -217,7 +219,9 @@ def bind_address(address: str, spans_machines: bool) -> str:
     """
     chosen = address if _is_loopback(address) else os.getenv(_BIND) or address
     name, port = _name(chosen), chosen.rpartition(":")[2]
-    deadline = time.monotonic() + _POD_NAME_SECONDS * ("KUBERNETES_SERVICE_HOST" in os.environ)
+    deadline = time.monotonic()
+    if "KUBERNETES_SERVICE_HOST" in os.environ:
+        deadline += _POD_NAME_SECONDS
     while not (own := _own_addresses(name)) and time.monotonic() < deadline:
         time.sleep(1)
     remedy = f"give --coordinator host 0's own address, or set {_BIND}=ADDRESS:{port} there"
@@ -255,4 +259,6 @@ def _own_addresses(name: str) -> list[str]:
 
 def _scheduler_spans_machines() -> bool:
     ranks, here = (os.getenv(f"OMPI_COMM_WORLD_{name}") for name in ("SIZE", "LOCAL_SIZE"))
-    return ranks != here if ranks and here else os.getenv("SLURM_STEP_NUM_NODES", "1") != "1"
+    if ranks and here:
+        return ranks != here
+    return os.getenv("SLURM_STEP_NUM_NODES", "1") != "1"

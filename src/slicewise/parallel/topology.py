@@ -1,5 +1,6 @@
 """Chips that are not there: devices that the real compiler accepts as its target."""
 
+import math
 import os
 from importlib.metadata import version
 from importlib.util import find_spec
@@ -43,7 +44,7 @@ def prepare_compiler(target: Slice) -> None:
         )
     if chip.name in _GPUS:
         if target.chips > chip.largest_slice:
-            hosts = -(-target.chips // chip.largest_slice)
+            hosts = math.ceil(target.chips / chip.largest_slice)
             raise InputError(
                 f"a host has {chip.largest_slice} of these GPUs; "
                 f"use --on {chip.short_name}-{chip.largest_slice} --slices {hosts}"

@@ -54,7 +54,8 @@ def find_local_devices(simulated: int | None, parallel: int | None) -> LocalDevi
     if not simulated and os.getenv("JAX_PLATFORMS") != "cpu":
         probe = subprocess.run([sys.executable, "-c", _PROBE], capture_output=True, text=True)
         if probe.returncode:
-            raise InputError(f"JAX finds no device: {probe.stderr.strip().splitlines()[-1:]}")
+            last_line = probe.stderr.strip().rpartition("\n")[2]
+            raise InputError(f"JAX finds no device: {last_line}")
         local = LocalDevices(*json.loads(probe.stdout.splitlines()[-1]))
         if local.platform != "cpu":
             return local
@@ -74,12 +75,15 @@ def split_devices(
             f"--parallel {parallel} does not divide the {total} devices; "
             f"use one of {', '.join(map(str, reversed(counts)))}"
         )
+    if parallel:
+        return _device_groups(local, trials, parallel)
     state = _STATE_BYTES * max(parameter_count(trial.config.model) for trial in trials)
-    for count in counts[:-1] if not parallel else ():
-        if count <= len(trials) and (not local.memory or state * count / total < local.memory / 2):
-            with suppress(InputError):
+    for count in counts[:-1]:
+        fits = not local.memory or state * count / total < local.memory / 2
+        if fits and count <= len(trials):
+            with suppress(InputError):  # a trial's mesh needs more devices
                 return _device_groups(local, trials, count)
-    return _device_groups(local, trials, parallel or 1)
+    return _device_groups(local, trials, 1)
 
 
 def _device_groups(local: LocalDevices, trials: list[Trial], count: int) -> list[DeviceGroup]:
@@ -155,7 +159,9 @@ class Worker:
 
 def run_trials(trials: list[Trial], workers: list[Worker], terminal: Terminal) -> int | None:
     """Returns the signal that cut them short, if one did. Running trials have saved by then."""
-    waiting, compiled, done, ended = list(trials), set[str](), 0, 0
+    waiting = list(trials)
+    compiled: set[str] = set()
+    ended, ended_flops = 0, 0
     programs = {one.label: one.config.model_dump_json(exclude=_AT_RUN_TIME) for one in trials}
 
     def running() -> dict[Worker, Trial]:
@@ -175,16 +181,21 @@ def run_trials(trials: list[Trial], workers: list[Worker], terminal: Terminal) -
                     worker.start(ready[0])
             held_back = waiting and len(running()) < len(workers)
             finished = _wait_for_any([*running()], POLL_SECONDS if held_back else 1)
-            begun = [(trial, step) for trial in running().values() if (step := _last_step(trial))]
-            compiled |= {programs[trial.label] for trial, _ in begun}
-            if begun and not finished:
-                advance(done + sum(trial_flops(*one) for one in begun), f"{ended} of {len(trials)}")
-            for trial in map(Worker.finish, finished):
-                done, ended = done + trial_flops(trial), ended + 1
-                terminal.say(f"[{ended}/{len(trials)}] {trial.label}: {_ending(trial)}")
-        for worker in running():
-            worker.ask_to_stop()
+            flops = ended_flops
+            for trial in running().values():
+                if step := _last_step(trial):
+                    compiled.add(programs[trial.label])
+                    flops += trial_flops(trial, step)
+            if flops > ended_flops and not finished:
+                advance(flops, f"{ended} of {len(trials)}")
+            for worker in finished:
+                trial = worker.finish()
+                ended += 1
+                ended_flops += trial_flops(trial)
+                terminal.say(f"[{ended}/{len(trials)}] {trial.label}: {_describe_ending(trial)}")
         saving = [*running()]
+        for worker in saving:
+            worker.ask_to_stop()
         while saving:
             time.sleep(POLL_SECONDS)
             saving = [worker for worker in saving if not worker.has_finished()]
@@ -200,7 +211,7 @@ def _wait_for_any(workers: list[Worker], seconds: float) -> list[Worker]:
     return []
 
 
-def _ending(trial: Trial) -> str:
+def _describe_ending(trial: Trial) -> str:
     result = read_result(trial)
     if result.tokens_to_target:
         return f"reached the target in {amount(result.tokens_to_target)} tokens"

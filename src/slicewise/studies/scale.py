@@ -49,8 +49,10 @@ def scale(
     if not keys.keys() & {"run.steps", "run.tokens", "eval.target_loss"}:
         keys["run.steps"] = _STEPS
     request = new_request(keys)
-    base, top = request.config, study_folder(keys.get("run.dir", "runs/scale"))
-    page, configs, grown = study_output(top, "report.html", PAGE), {}, {}
+    base = request.config
+    top = study_folder(keys.get("run.dir", "runs/scale"))
+    page = study_output(top, "report.html", PAGE)
+    grown = {}
     for hosts in counts:
         with error_context(counted(hosts, "host")):
             grown[hosts] = {} if strong else _grown_batch(base, counts[0], hosts)
@@ -58,7 +60,8 @@ def scale(
             if not slurm:  # where the devices and the slices are the cluster's
                 mesh_shape(config, hosts * devices, config.mesh.slices or hosts)
     # Every run gives its hosts equally many cores, or the smaller ones would have the advantage.
-    cores, problems = 0 if slurm else len(usable_cores()) // counts[-1], []
+    cores = 0 if slurm else len(usable_cores()) // counts[-1]
+    problems = []
     if not (cores or slurm):
         problems.append(
             f"{counts[-1]} hosts outnumber the {counted(len(usable_cores()), 'core')} here, so "
@@ -68,7 +71,7 @@ def scale(
     inputs = read_inputs(request, terminal.progress)
     # Times compare only within one study, so a change of any setting starts another.
     key = digest(base, [*inputs.fingerprints, repr((counts[0], devices, slurm, cores))])
-    folder, jobs = RunFolder(top.path / f"{'strong' if strong else 'weak'}_{key}"), []
+    folder = RunFolder(top.path / f"{'strong' if strong else 'weak'}_{key}")
     runs = {hosts: RunFolder(folder.path / f"hosts-{hosts}") for hosts in counts}
     left = {hosts: f"hosts-{hosts}" for hosts, run in runs.items() if not _is_complete(run)}
     files = {name: study_output(folder, f"{name}.yaml", JOB_CONFIG) for name in left.values()}
@@ -76,6 +79,7 @@ def scale(
     # A study that has begun keeps its data's version, so that all runs are scored on one text.
     begun = [run.trained_config().data.version for run in runs.values() if run.has_steps]
     settled = inputs.keys | {"data.version": min(begun, default=base.data.version)}
+    configs, jobs = {}, []
     with folder.locked():
         for hosts, name in left.items():
             own = settled | grown[hosts] | {"run.dir": str(runs[hosts].path)}

@@ -21,8 +21,8 @@ _MARGIN = 1.02  # for the noise in a loss that has stopped falling
 
 
 class EarlyStopping(StopRequest):
-    """At each tenth of a run from the third on, it loses if a trial on the same batches had a
-    lower training loss in half the steps. One that only starts slowly is seldom so far back."""
+    """Checks at each tenth of a run from the third on, and stops it if a trial on the same batches
+    had a lower training loss in half the steps. One that starts slowly is seldom so far back."""
 
     def __init__(self, trial: Trial, others: list[Trial], parent: Parent | None = None) -> None:
         super().__init__(parent)
