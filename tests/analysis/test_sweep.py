@@ -14,7 +14,7 @@ from slicewise import InputError
 from slicewise.analysis.sweep import critical_tokens
 from slicewise.runs.folder import RunFolder
 from slicewise.runs.trials import read_trials
-from slicewise.studies.worker import StopIfLosing
+from slicewise.studies.worker import EarlyStopping
 
 
 def by_rate(losses):
@@ -230,7 +230,7 @@ def test_a_trial_is_stopped_early_only_by_one_of_its_length():
     trials = {one.label: one for one in read_trials(RunFolder("sweep"))}
 
     def stopped(label):
-        return StopIfLosing(trials[label], [*trials.values()]).due(90)
+        return EarlyStopping(trials[label], [*trials.values()]).due(90)
 
     assert stopped("run.steps=100 optim.lr=0.1")
     assert not stopped("run.steps=100 optim.lr=1")

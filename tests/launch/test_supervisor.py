@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 from support import TINY, rows_of
 
-from slicewise import InputError, RunError
-from slicewise.launch import attempt, elastic, supervisor
-from slicewise.launch.supervisor import Job, supervise
+from slicewise import InputError, RunError, processes
+from slicewise.launch import elastic, supervisor
+from slicewise.launch.supervisor import LaunchOptions, supervise
 from slicewise.report.terminal import Terminal
 from slicewise.runs.folder import RunFolder
 from slicewise.spec.config_file import load_config
@@ -21,15 +21,16 @@ from slicewise.spec.errors import Interrupted
 HOST = """
 import json, os, signal, sys, time
 from pathlib import Path
-from slicewise.health.pulse import pulse
+from slicewise.processes import Parent
 
-pulse.start()
-host, hosts = (int(os.environ["SLICEWISE_" + name]) for name in ("HOST_ID", "HOSTS"))
-start = Path("starts", os.environ["SLICEWISE_COORDINATOR"])
+parent = Parent(supervised=True)
+options = dict(word.split("=", 1) for word in sys.argv if "=" in word)
+host, hosts = int(options["--host-id"]), int(options["--hosts"])
+start = Path("starts", options["--coordinator"])
 start.mkdir(parents=True, exist_ok=True)
-pulse.tell(dir="run")
+parent.send(dir="run")
 cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
-(start / str(host)).write_text(json.dumps({"keys": sys.argv[4:], "cores": cores}))
+(start / str(host)).write_text(json.dumps({"keys": sys.argv, "cores": cores}))
 while len([*start.iterdir()]) < hosts:
     time.sleep(0.01)
 
@@ -37,7 +38,7 @@ def die(number=signal.SIGKILL):
     os.kill(os.getpid(), number)
 
 def fail(cause, code, step=None):
-    pulse.tell(cause=cause, error=f"a made-up {cause}", step=step)
+    parent.send(cause=cause, error=f"a made-up {cause}", step=step)
     os._exit(code)
 
 def save():
@@ -45,7 +46,7 @@ def save():
 
 plays = json.loads(Path("plays").read_text())[len(os.listdir("starts")) - 1 :]
 if not plays:
-    pulse.tell(result={"status": "finished", "hosts": hosts})
+    parent.send(result={"status": "finished", "hosts": hosts})
     os._exit(0)
 exec(plays[0].get(str(host), ""))
 time.sleep(600)
@@ -57,14 +58,14 @@ def play(monkeypatch):
     """Each start has the code that some of its hosts run. The start after the last finishes."""
     Path("run").mkdir()
     Path("saved").write_text("0")
-    monkeypatch.setattr(supervisor, "_TRAIN", (sys.executable, "-c", HOST))
+    monkeypatch.setattr(processes, "_SLICEWISE", (sys.executable, "-c", HOST))
     monkeypatch.setattr(supervisor, "_FIRST_PAUSE_SECONDS", 0.01)
     saved = property(lambda _: int(Path("saved").read_text()))
     monkeypatch.setattr(RunFolder, "latest_step", saved)
 
     def run(*plays, hosts=2, **options):
         Path("plays").write_text(json.dumps(plays))
-        return supervise([], load_config(None, TINY), Job(hosts, **options), Terminal())
+        return supervise([], load_config(None, TINY), LaunchOptions(hosts, **options), Terminal())
 
     return run
 
@@ -75,7 +76,7 @@ def starts():
 
 
 def test_kills_and_freezes_are_recorded_and_retried_with_growing_pauses(play, monkeypatch, capsys):
-    monkeypatch.setattr(attempt, "_FROZEN_SECONDS", 2)
+    monkeypatch.setattr(supervisor, "_FROZEN_SECONDS", 2)
     lost = "fail('lost', 75)"  # what a host sees of another's death, here before the death itself
     result = play({0: lost, 1: "time.sleep(0.3); die()"}, {0: "die(signal.SIGSTOP)"})
     assert result["status"] == "finished"
@@ -112,14 +113,14 @@ def test_a_host_that_is_preempted_stops_the_job_for_good(play):
 
 
 def test_a_slice_that_fails_twice_running_is_left_out_and_later_tried_again(play, monkeypatch):
-    monkeypatch.setattr(elastic, "_BENCH_SECONDS", 1e9)
+    monkeypatch.setattr(elastic, "_QUARANTINE_SECONDS", 1e9)
     assert play({1: "die()"}, {0: "die()"}, {0: "die()"}, min_hosts=1)["hosts"] == 1
     assert [len(hosts) for hosts in starts()] == [2, 2, 2, 1]
     assert "--layout=optim.accumulate=2" in starts()[-1][0]["keys"]
 
-    slices = elastic.Slices(2, [1, 2], None)
-    slices.bench(0)
-    slices.bench(1)  # the last one is never given up
+    slices = elastic.SlicePool(2, [1, 2], None)
+    slices.quarantine(0)
+    slices.quarantine(1)  # the last one is never given up
     assert slices.usable() == [1]
     later = time.monotonic() + 2e9
     monkeypatch.setattr(time, "monotonic", lambda: later)

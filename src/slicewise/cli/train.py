@@ -4,7 +4,7 @@ import os
 import sys
 import time
 from dataclasses import replace
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -16,10 +16,14 @@ from slicewise.cli.shared import (
     Output,
     Repeated,
     Settings,
+    Supervised,
     command,
     read_request,
 )
-from slicewise.health.pulse import pulse
+from slicewise.processes import Parent
+
+if TYPE_CHECKING:
+    from slicewise.parallel.devices import HostOptions
 
 
 def train(
@@ -30,7 +34,8 @@ def train(
     ] = None,
     hosts: Annotated[int | None, typer.Option(help="The number of hosts in the job.")] = None,
     host_id: Annotated[int | None, typer.Option(help="This host's number, from 0.")] = None,
-    layout: Annotated[Repeated, typer.Option(hidden=True)] = None,  # keys that `launch` lends
+    layout: Annotated[Repeated, typer.Option(hidden=True)] = None,  # keys for this start only
+    supervised: Supervised = False,
     maxtext: MaxText = False,
     as_json: Json = False,
 ) -> None:
@@ -44,33 +49,36 @@ def train(
       slicewise train data.train=corpus.jsonl run.dir=runs/first run.steps=2000
     """
     began = time.time()
-    pulse.start()
-    job = {"COORDINATOR": coordinator, "HOSTS": hosts, "HOST_ID": host_id}
-    os.environ.update({f"SLICEWISE_{key}": str(v) for key, v in job.items() if v is not None})
-    with command(as_json) as output:
+    parent = Parent(supervised)
+    with command(as_json, parent) as output:
         request = None if maxtext else read_request(settings)
-        from slicewise.parallel.hosts import find_job
+        from slicewise.parallel.devices import HostOptions, find_job
         from slicewise.planning.calibration import run_page
         from slicewise.training import run
         from slicewise.training.report import show_next_steps
 
-        if find_job(os.environ) is not None:
+        host = HostOptions(coordinator, hosts, host_id)
+        if find_job(os.environ, host) is not None:
             _reserve_standard_output(devices is not None or os.getenv("JAX_PLATFORMS") == "cpu")
-        request = request or read_request(_from_maxtext(settings, devices, output))
+        request = request or read_request(_from_maxtext(settings, devices, host, output))
         request = replace(request, layout=dict(key.split("=") for key in layout or ()))
-        result = run.train(request, devices, output, began, make_page=run_page)
-        if not pulse.supervised:
+        result = run.train(
+            request, devices, output, began, make_page=run_page, host=host, parent=parent
+        )
+        if not supervised:
             show_next_steps(result, request.config, output)
         output.result(result)
 
 
-def _from_maxtext(words: list[str] | None, simulated: int | None, output: Output) -> list[str]:
+def _from_maxtext(
+    words: list[str] | None, simulated: int | None, host: "HostOptions", output: Output
+) -> list[str]:
     """Its batch is per device, so the job's devices are found first."""
     import jax
 
     from slicewise.parallel.devices import start_devices
 
-    devices = start_devices(simulated, join=True)
+    devices = start_devices(simulated, join=True, options=host)
     if jax.process_index():
         output.mute()
     return translated(words, output, devices=len(devices))[0]

@@ -1,5 +1,6 @@
-"""Which of a job's slices are in use, and the keys that keep the global batch on so many."""
+"""Which of a job's slices are in use, and the keys that keep the global batch on fewer."""
 
+import math
 import os
 import subprocess
 import time
@@ -11,7 +12,7 @@ from slicewise.spec.mesh import mesh_shape
 
 _CHECK_SECONDS = 5  # between health checks of a lost slice
 _CHECK_LIMIT_SECONDS = 30
-_BENCH_SECONDS = 60  # for a slice that keeps failing; twice as long each time
+_QUARANTINE_SECONDS = 60  # for a slice that keeps failing; twice as long each time
 
 
 def layouts(config: Config, hosts: int, fewest: int, devices: int) -> dict[int, list[str]]:
@@ -22,12 +23,13 @@ def layouts(config: Config, hosts: int, fewest: int, devices: int) -> dict[int, 
     if config.diloco.sync_every or config.mesh.slices not in (None, hosts):
         key = "diloco.sync_every" if config.diloco.sync_every else "mesh.slices"
         raise InputError(f"{key} fixes the number of slices; unset it, or leave out --min-hosts")
-    found, dcn, usual = {}, config.mesh.dcn, config.optim.accumulate
+    found = {}
+    dcn, usual = config.mesh.dcn, config.optim.accumulate
     data = dcn.data if -1 in (dcn.fsdp, dcn.pipeline) else -1
     mesh = config.replace("mesh", dcn=dcn.model_copy(update={"data": data}))
     for count in range(fewest, hosts + 1):
         # More microbatches, so that a chip holds no more rows at once than it did.
-        least = -(-usual * hosts // count)
+        least = math.ceil(usual * hosts / count)
         for parts in (*range(least, 2 * least), usual):
             with suppress(InputError):
                 mesh_shape(mesh.replace("optim", accumulate=parts), count * devices, count)
@@ -42,22 +44,23 @@ def layouts(config: Config, hosts: int, fewest: int, devices: int) -> dict[int, 
     return found
 
 
-class Slices:
-    """A slice is lost while its health check fails, and for a while once it is benched."""
+class SlicePool:
+    """A slice is lost while its health check fails, and for a while once it is quarantined."""
 
     def __init__(self, count: int, sizes: list[int], health_check: str | None) -> None:
         self._count, self._sizes, self._health_check = count, sizes, health_check
         self._lost: dict[int, float] = {}  # with the time at which to look again
-        self._benched = [0] * count
+        self._quarantines = [0] * count
 
-    def suspect(self, slices: list[int]) -> None:
+    def recheck(self, slices: list[int]) -> None:
         """Have these checked before they are next used."""
         self._lost = dict.fromkeys(slices, 0.0) | self._lost
 
-    def bench(self, one: int) -> None:
+    def quarantine(self, one: int) -> None:
+        """Leave it out for a while, unless the job can't run without it."""
         if self._count - len(self._lost.keys() | {one}) >= min(self._sizes):
-            self._lost[one] = time.monotonic() + _BENCH_SECONDS * 2 ** self._benched[one]
-            self._benched[one] += 1
+            self._lost[one] = time.monotonic() + _QUARANTINE_SECONDS * 2 ** self._quarantines[one]
+            self._quarantines[one] += 1
 
     def usable(self) -> list[int]:
         """The most that a layout fits, or none."""

@@ -2,33 +2,47 @@
 
 import os
 import signal
+import socket
 import subprocess
-import sys
+import tempfile
 import time
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-from slicewise.health.signals import StopRequest
-from slicewise.launch.attempt import Failure, attempt
-from slicewise.launch.elastic import Slices, layouts
+from slicewise.launch.elastic import SlicePool, layouts
+from slicewise.processes import POLL_SECONDS, STOP_SIGNALS, Child, Message, StopRequest
 from slicewise.report.terminal import Terminal, plural
 from slicewise.runs.folder import RunFolder
 from slicewise.spec import limits
 from slicewise.spec.config import Config
-from slicewise.spec.errors import Corrupted, Diverged, InputError, Interrupted, RunError
+from slicewise.spec.errors import (
+    Corrupted,
+    Diverged,
+    HostLost,
+    Hung,
+    InputError,
+    Interrupted,
+    RunError,
+)
 from slicewise.spec.hardware import usable_cores
 
-_TRAIN = (sys.executable, "-m", "slicewise", "train")
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.5, 30
-_UNTOLD = ("killed", "frozen", "crashed")  # which the host can't record itself
-_FAULTS = ("killed", "frozen", Corrupted.cause)  # which point to one host's hardware
-_OWN = (RunError.cause, Diverged.cause)  # which the program raises
+_FROZEN_SECONDS = 5
+_EXPLAIN_SECONDS = 10  # for the cause to show, once a host has lost touch with another
+
+# Kinds of a failure's cause.
+_UNREPORTED = ("killed", "frozen", "crashed")  # the host can't record these itself
+_HARDWARE_FAULTS = ("killed", "frozen", Corrupted.cause)  # these point to one host
+_PROGRAM_ERRORS = (RunError.cause, Diverged.cause)
+_SYMPTOMS = (Hung.cause, "crashed", HostLost.cause)  # another host's failure looks like these too
+# When several hosts fail, the lowest is taken for the cause. Any other has 0.
+_RANKS = {"killed": -1, "frozen": -1, Hung.cause: 1, "crashed": 2, HostLost.cause: 3}
 
 
 @dataclass(frozen=True)
-class Job:
+class LaunchOptions:
     hosts: int
     devices: int = 1
     cores: int | None = None  # that each host has to itself
@@ -37,44 +51,67 @@ class Job:
     health_check: str | None = None
 
     def __post_init__(self) -> None:
-        _check(self)
+        limits.check(self.hosts, limits.PROCESSES, f"--hosts {self.hosts}")
+        limits.check(self.devices, limits.SIMULATED_DEVICES, f"--devices {self.devices}")
+        lowest = {"hosts": 1, "devices": 1, "cores": 1, "min_hosts": 1, "restarts": 0}
+        for name, least in lowest.items():
+            value = getattr(self, name)
+            if value is not None and value < least:
+                raise InputError(f"--{name.replace('_', '-')} {value} should be {least} or more")
+        if (self.min_hosts or 0) > self.hosts:
+            raise InputError(f"--min-hosts {self.min_hosts} should be at most --hosts {self.hosts}")
 
     def check(self, config: Config) -> None:
         """Refuse a layout that does not fit all of the hosts."""
         layouts(config, self.hosts, self.hosts, self.devices)
 
 
+class Failure(NamedTuple):
+    cause: str  # killed, frozen, or one that the host names itself
+    host: int
+    message: str
+    step: int | None = None
+    seconds: float = 0  # for which it went unnoticed
+
+
 def supervise(
-    settings: Sequence[str], config: Config, job: Job, terminal: Terminal
+    settings: Sequence[str], config: Config, options: LaunchOptions, terminal: Terminal
 ) -> dict[str, Any]:
     """What `train` returns or raises for these settings, which `config` is the result of."""
     with StopRequest() as stop:
-        return _Supervisor(config, job, terminal, stop).run(settings)
+        return _Supervisor(config, options, terminal, stop).run(settings)
 
 
 class _Supervisor:
-    def __init__(self, config: Config, job: Job, terminal: Terminal, stop: StopRequest) -> None:
-        self._job, self._terminal, self._stop, self._cores = job, terminal, stop, _cores(job)
-        self._layouts = layouts(config, job.hosts, job.min_hosts or job.hosts, job.devices)
-        self._slices = Slices(job.hosts, [*self._layouts], job.health_check)
-        self._using = [*range(job.hosts)]
+    def __init__(
+        self, config: Config, options: LaunchOptions, terminal: Terminal, stop: StopRequest
+    ) -> None:
+        self._options, self._terminal, self._stop = options, terminal, stop
+        self._cores = _cores_by_host(options.hosts, options.cores)
+        fewest = options.min_hosts or options.hosts
+        self._layouts = layouts(config, options.hosts, fewest, options.devices)
+        self._slices = SlicePool(options.hosts, [*self._layouts], options.health_check)
+        self._in_use = [*range(options.hosts)]
         self._folder: RunFolder | None = None  # host 0 says which, once it is a run's
         self._unrecorded: list[dict[str, Any]] = []
         self._saved = 0
         self._failures: list[Failure] = []  # since the newest checkpoint, with hosts as slices
 
     def run(self, settings: Sequence[str]) -> dict[str, Any]:
-        train = [*_TRAIN, "--devices", str(self._job.devices)]
-        out = subprocess.DEVNULL if self._terminal.muted else 2 if self._terminal.stderr else None
+        out = None
+        if self._terminal.muted:
+            out = subprocess.DEVNULL
+        elif self._terminal.stderr:
+            out = 2
         while True:
             self._choose_slices()
-            layout = [f"--layout={key}" for key in self._layouts[len(self._using)]]
-            command = [*train, *layout, "--", *settings]
-            cores = [self._cores[one] for one in self._using]
-            told, ending = attempt(command, cores, out, self._reason_to_stop)
+            layout = [f"--layout={key}" for key in self._layouts[len(self._in_use)]]
+            arguments = [f"--devices={self._options.devices}", *layout, "--", *settings]
+            cores = [self._cores[one] for one in self._in_use]
+            report, ending = _run_hosts(arguments, cores, out, self._reason_to_stop)
             self._terminal.show_cursor()  # which host 0 may have died without doing
-            self._record(told, ending)
-            result = told.get("result")
+            self._record(report, ending)
+            result = report.get("result")
             if result and result["status"] != "interrupted":
                 return result
             if self._stop.signal:
@@ -85,26 +122,26 @@ class _Supervisor:
                 raise Interrupted(ending if isinstance(ending, int) else signal.SIGTERM, result)
 
     def _reason_to_stop(self) -> int | None:
-        grown = len(self._slices.usable()) > len(self._using)
+        grown = len(self._slices.usable()) > len(self._in_use)
         return self._stop.signal or (signal.SIGTERM if grown else None)
 
     def _choose_slices(self) -> None:
-        self._slices.suspect(self._using)
+        self._slices.recheck(self._in_use)
         if not self._slices.usable():
             self._terminal.say("Too few slices pass --health-check; waiting for more")
         while not (usable := self._slices.usable()):
             self._pause(1)
-        if usable != self._using:
-            self._terminal.say(f"Going on with {len(usable)} of {self._job.hosts} slices")
-        self._using = usable
+        if usable != self._in_use:
+            self._terminal.say(f"Going on with {len(usable)} of {self._options.hosts} slices")
+        self._in_use = usable
 
-    def _record(self, told: dict[str, Any], ending: Failure | int | None) -> None:
-        if isinstance(ending, Failure) and ending.cause in _UNTOLD:
+    def _record(self, report: Message, ending: Failure | int | None) -> None:
+        if isinstance(ending, Failure) and ending.cause in _UNREPORTED:
             cause, host, error, _, seconds = ending
             event = {"host": host, "cause": cause, "error": error, "seconds": seconds}
             self._unrecorded.append(event | {"time": time.time()})
-        if "dir" in told:
-            self._folder = RunFolder(told["dir"])
+        if "dir" in report:
+            self._folder = RunFolder(report["dir"])
         with suppress(OSError, RunError):  # a full disk is for the hosts to report
             while self._folder and self._unrecorded:
                 self._folder.record("failure", **self._unrecorded.pop(0))
@@ -115,23 +152,24 @@ class _Supervisor:
         """Raise what another attempt would not cure, and otherwise prepare for one."""
         if failure.cause == InputError.cause:
             raise InputError(failure.message)
-        failure, before = failure._replace(host=self._using[failure.host]), self._failures
-        repeated = any(one.cause in _OWN and one.step == failure.step for one in before)
-        if failure.cause in _OWN and repeated:
+        failure, before = failure._replace(host=self._in_use[failure.host]), self._failures
+        repeated = any(one.cause in _PROGRAM_ERRORS and one.step == failure.step for one in before)
+        if failure.cause in _PROGRAM_ERRORS and repeated:
             raise RunError(f"{failure.message}. This happened twice, so it is not tried again")
-        if len(before) >= self._job.restarts:
-            tried = f" after {plural(len(before), 'restart')} with no new checkpoint"
-            raise RunError(
-                f"{failure.message}. Stopped{tried if before else ''}; the same command resumes"
-            )
+        if len(before) >= self._options.restarts:
+            stopped = "Stopped"
+            if before:
+                stopped += f" after {plural(len(before), 'restart')} with no new checkpoint"
+            raise RunError(f"{failure.message}. {stopped}; the same command resumes")
         self._failures = [*before, failure]
-        if [one.host for one in self._failures[-2:] if one.cause in _FAULTS] == [failure.host] * 2:
-            self._slices.bench(failure.host)
+        same_host = before and before[-1].host == failure.host
+        if same_host and before[-1].cause in _HARDWARE_FAULTS and failure.cause in _HARDWARE_FAULTS:
+            self._slices.quarantine(failure.host)
         pause = min(_FIRST_PAUSE_SECONDS * 2 ** min(len(before), 20), _LONGEST_PAUSE_SECONDS)
         start = f"step {self._saved:,}" if self._saved else "the start"
         self._terminal.say(
             f"\nFailure: {failure.message}. Restart {len(self._failures)} of "
-            f"{self._job.restarts} from {start}, in {pause:g} s",
+            f"{self._options.restarts} from {start}, in {pause:g} s",
             style="bold",
         )
         self._pause(pause)
@@ -141,29 +179,110 @@ class _Supervisor:
         while time.monotonic() < until:
             if self._stop.signal:
                 raise Interrupted(self._stop.signal, None)
-            time.sleep(0.05)
+            time.sleep(POLL_SECONDS)
 
 
-def _check(job: Job) -> None:
-    limits.check(job.hosts, limits.PROCESSES, f"--hosts {job.hosts}")
-    limits.check(job.devices, limits.SIMULATED_DEVICES, f"--devices {job.devices}")
-    for name in ("hosts", "devices", "cores", "min_hosts", "restarts"):
-        value, least = getattr(job, name), int(name != "restarts")
-        if value is not None and value < least:
-            raise InputError(f"--{name.replace('_', '-')} {value} should be {least} or more")
-    if (job.min_hosts or 0) > job.hosts:
-        raise InputError(f"--min-hosts {job.min_hosts} should be at most --hosts {job.hosts}")
-
-
-def _cores(job: Job) -> list[list[int]]:
-    if not job.cores:
-        return [[]] * job.hosts
+def _cores_by_host(hosts: int, each: int | None) -> list[list[int]]:
+    if not each:
+        return [[] for _ in range(hosts)]
     if not hasattr(os, "sched_getaffinity"):
         raise InputError("only Linux can pin a host to cores; leave out --cores")
     free = usable_cores()
-    if job.hosts * job.cores > len(free):
+    if hosts * each > len(free):
         raise InputError(
-            f"{plural(job.hosts, 'host')} with {plural(job.cores, 'core')} each need more than "
+            f"{plural(hosts, 'host')} with {plural(each, 'core')} each need more than "
             f"the {len(free)} here; lower --hosts or --cores"
         )
-    return [free[host * job.cores :][: job.cores] for host in range(job.hosts)]
+    return [free[host * each : (host + 1) * each] for host in range(hosts)]
+
+
+class Host(Child):
+    """One `slicewise train` of a job."""
+
+    def __init__(
+        self, number: int, arguments: Sequence[str], cores: Sequence[int], out: int | None
+    ) -> None:
+        """Only host 0 writes to `out` and to standard error."""
+        self.number = number
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        stdout, stderr = (self._log, self._log) if number else (out, None)
+        arguments = [f"--host-id={number}", *arguments]
+        super().__init__("train", arguments, stdout=stdout, stderr=stderr, cores=cores)
+
+    def close(self) -> None:
+        super().close()
+        self._log.close()
+
+    @property
+    def stopped_by(self) -> int | None:
+        code = self.exit_code
+        return next((number for number in STOP_SIGNALS if code in (-number, 128 + number)), None)
+
+    @property
+    def failure(self) -> Failure | None:
+        code, report, name = self.exit_code, self.report, f"host {self.number}"
+        if self.silent_seconds > _FROZEN_SECONDS:
+            message = f"{name} gave no sign of life for {_FROZEN_SECONDS} seconds"
+            return Failure("frozen", self.number, message, seconds=self.silent_seconds)
+        if not code or self.stopped_by:
+            return None
+        if "error" in report:
+            host = self.number if report.get("faulty_host") is None else report["faulty_host"]
+            return Failure(report["cause"], host, report["error"], report.get("step"))
+        message = f"{name} {self.describe_exit()}"
+        self._log.seek(max(self._log.seek(0, os.SEEK_END) - 2000, 0))
+        if output := self._log.read().decode(errors="replace").strip():
+            message += f", after writing:\n{output}"
+        # JAX aborts a host whose coordinator has gone, so that may be an effect and no cause.
+        killed = code < 0 and code != -signal.SIGABRT
+        return Failure("killed" if killed else "crashed", self.number, message)
+
+
+def _run_hosts(
+    arguments: Sequence[str],
+    cores: Sequence[Sequence[int]],
+    out: int | None,
+    stop: Callable[[], int | None],
+) -> tuple[Message, Failure | int | None]:
+    """Run a host for each list of `cores`, pinned to them if there are any, and have the hosts
+    save and exit once `stop` gives a signal. No host outlives this call.
+
+    Returns host 0's report, and the failure or the signal that ended the job, if one did.
+    """
+    arguments = [f"--coordinator=127.0.0.1:{_free_port()}", f"--hosts={len(cores)}", *arguments]
+    with ExitStack() as stack:
+        hosts = [
+            stack.enter_context(closing(Host(number, arguments, own, out)))
+            for number, own in enumerate(cores)
+        ]
+        ending = _watch(hosts, stop)
+        return hosts[0].report, ending
+
+
+def _watch(hosts: list[Host], stop: Callable[[], int | None]) -> Failure | int | None:
+    asked, unexplained_seconds = None, 0.0
+    while True:
+        time.sleep(POLL_SECONDS)
+        codes = [host.poll() for host in hosts]
+        ended = None not in codes
+        if not asked and (asked := stop()):
+            for host in hosts:
+                host.ask_to_stop(asked)
+        # A host that a signal ended with no result did not save, and the others can't without it.
+        for host in hosts:
+            if host.stopped_by and (ended or "result" not in host.report):
+                return host.stopped_by
+        failures = [*filter(None, (host.failure for host in hosts))]
+        if failures:
+            unexplained_seconds += POLL_SECONDS
+            first = min(failures, key=lambda failure: _RANKS.get(failure.cause, 0))
+            if ended or first.cause not in _SYMPTOMS or unexplained_seconds > _EXPLAIN_SECONDS:
+                return first
+        elif ended:
+            return None
+
+
+def _free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])

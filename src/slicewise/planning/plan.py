@@ -4,7 +4,6 @@ import json
 import math
 import os
 import subprocess
-import sys
 import tempfile
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -24,6 +23,7 @@ from slicewise.planning.clusters import Catalogue, Cluster
 from slicewise.planning.forecast import CHIP_HOURS_TO_FAILURE, Assumptions, Row, forecast
 from slicewise.planning.job import Workload
 from slicewise.planning.search import Keys, Search, with_keys
+from slicewise.processes import command_line
 from slicewise.spec import limits
 from slicewise.spec.cluster import tori
 from slicewise.spec.config import Config
@@ -250,7 +250,7 @@ def compile_layout(config: str, cluster: str, slices: int) -> dict[str, Any]:
     """In a process of its own: the compiler's settings must be in place before JAX is imported."""
     with tempfile.TemporaryDirectory() as folder:
         (file := Path(folder, "plan.yaml")).write_text(config, "utf-8")
-        command = [sys.executable, "-m", "slicewise", "compile", str(file), "--on", cluster]
+        command = command_line("compile", str(file), "--on", cluster)
         done = subprocess.run(
             [*command, "--slices", str(slices), "--json"], capture_output=True, text=True
         )

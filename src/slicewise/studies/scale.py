@@ -7,7 +7,7 @@ from typing import Any
 from slicewise.analysis.comparison import Analysis, compare_systems
 from slicewise.analysis.report import analysis_report
 from slicewise.families.request import new_request
-from slicewise.launch.supervisor import Job, supervise
+from slicewise.launch.supervisor import LaunchOptions, supervise
 from slicewise.planning.calibration import add_predictions
 from slicewise.report.outputs import JOB_CONFIG, PAGE, study_output
 from slicewise.report.terminal import Terminal, plural
@@ -22,8 +22,8 @@ from slicewise.spec.hardware import usable_cores
 from slicewise.spec.mesh import mesh_shape
 from slicewise.studies.slurm import JobScript, srun
 from slicewise.studies.trials import (
-    blamed_on,
     digest,
+    error_context,
     read_inputs,
     study_folder,
 )
@@ -48,16 +48,19 @@ def scale(
     if not keys.keys() & {"run.steps", "run.tokens", "eval.target_loss"}:
         keys["run.steps"] = _STEPS
     request = new_request(keys)
-    base, top = request.config, study_folder(keys.get("run.dir", "runs/scale"))
-    page, configs, grown = study_output(top, "report.html", PAGE), {}, {}
+    base = request.config
+    top = study_folder(keys.get("run.dir", "runs/scale"))
+    page = study_output(top, "report.html", PAGE)
+    grown = {}
     for hosts in counts:
-        with blamed_on(plural(hosts, "host")):
+        with error_context(plural(hosts, "host")):
             grown[hosts] = {} if strong else _grown_batch(base, counts[0], hosts)
             config = request.with_keys(grown[hosts]).config
             if not slurm:  # where the devices and the slices are the cluster's
                 mesh_shape(config, hosts * devices, config.mesh.slices or hosts)
     # Every run gives its hosts equally many cores, or the smaller ones would have the advantage.
-    cores, problems = 0 if slurm else len(usable_cores()) // counts[-1], []
+    cores = 0 if slurm else len(usable_cores()) // counts[-1]
+    problems = []
     if not (cores or slurm):
         problems.append(
             f"{counts[-1]} hosts outnumber the {plural(len(usable_cores()), 'core')} here, so "
@@ -67,7 +70,7 @@ def scale(
     inputs = read_inputs(request, terminal.progress)
     # Times compare only within one study, so a change of any setting starts another.
     key = digest(base, [*inputs.fingerprints, repr((counts[0], devices, slurm, cores))])
-    folder, jobs = RunFolder(top.path / f"{'strong' if strong else 'weak'}_{key}"), []
+    folder = RunFolder(top.path / f"{'strong' if strong else 'weak'}_{key}")
     runs = {hosts: RunFolder(folder.path / f"hosts-{hosts}") for hosts in counts}
     left = {hosts: f"hosts-{hosts}" for hosts, run in runs.items() if not _is_complete(run)}
     files = {name: study_output(folder, f"{name}.yaml", JOB_CONFIG) for name in left.values()}
@@ -75,6 +78,7 @@ def scale(
     # A study that has begun keeps its data's version, so that all runs are scored on one text.
     begun = [run.trained_config().data.version for run in runs.values() if run.has_steps]
     settled = inputs.keys | {"data.version": min(begun, default=base.data.version)}
+    configs, jobs = {}, []
     with folder.locked():
         for hosts, name in left.items():
             own = settled | grown[hosts] | {"run.dir": str(runs[hosts].path)}
@@ -82,13 +86,13 @@ def scale(
             files[name].write(dump_config(configs[hosts]))
         for hosts, name in left.items():
             if slurm:
-                train = f'{srun("slicewise")} train "$folder/{name}.yaml" "run.dir=$folder/{name}"'
+                train = f'{srun("train")} "$folder/{name}.yaml" "run.dir=$folder/{name}"'
                 jobs.append(scripts[name].write([f"nodes={hosts}"], train))
             else:
                 pinned = f", with {plural(cores, 'core')} each" if cores else ""
                 terminal.say(f"{plural(hosts, 'host')}{pinned}", style="bold")
-                job = Job(hosts, devices, cores or None)
-                supervise([f"{runs[hosts].path}.yaml"], configs[hosts], job, terminal)
+                options = LaunchOptions(hosts, devices, cores or None)
+                supervise([f"{runs[hosts].path}.yaml"], configs[hosts], options, terminal)
                 terminal.say()
 
     complete = [run.name for run in runs.values() if _is_complete(run)]

@@ -1,8 +1,8 @@
-"""A sweep, from its settings to its result."""
+"""A sweep, from its settings through a preview of its trials to its result."""
 
+import math
 import re
 import shlex
-import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,19 +10,28 @@ from slicewise.analysis.sweep import ranking_metric, read_sweep
 from slicewise.analysis.sweep_report import sweep_report
 from slicewise.analysis.values import Unknown
 from slicewise.report.outputs import PAGE, study_output
-from slicewise.report.terminal import Terminal
+from slicewise.report.tables import Table, duration
+from slicewise.report.terminal import Terminal, amount, plural
+from slicewise.runs.folder import RunFolder
+from slicewise.runs.history import read_history
 from slicewise.runs.trials import FINISHED, Trial, check_sweep, write_trials
 from slicewise.spec import limits
 from slicewise.spec.config_file import given_keys
 from slicewise.spec.errors import InputError
-from slicewise.studies.devices import find_machine, share_out
+from slicewise.spec.hardware import find_device_kind, usable_cores
 from slicewise.studies.grid import Grid, read_grid
-from slicewise.studies.pool import Worker, run_trials
-from slicewise.studies.preview import sweep_facts, trials_table
+from slicewise.studies.pool import (
+    WORKER_COMMAND,
+    LocalDevices,
+    Worker,
+    find_local_devices,
+    run_trials,
+    split_devices,
+)
 from slicewise.studies.slurm import JobScript, srun
-from slicewise.studies.trials import make_trials, study_folder
+from slicewise.studies.trials import make_trials, study_folder, trial_flops
 
-_WORKER = "slicewise.studies.worker"
+_ASSUMED_MFU, _ASSUMED_CORE_FLOPS = 0.4, 25e9
 
 
 def sweep(
@@ -55,21 +64,20 @@ def sweep(
         raise InputError(yardstick.reason)
     script = JobScript(folder, "sweep", "sweep.json") if left and slurm else None
     # Under Slurm, this machine's devices are not those that the trials will have.
-    machine = None if slurm else find_machine(devices, parallel)
-    shares = share_out(machine, trials, parallel) if machine else []
-    if machine and machine.platform == "cpu":
-        options += ["--devices", str(shares[0].devices)]
+    local = None if slurm else find_local_devices(devices, parallel)
+    groups = split_devices(local, trials, parallel) if local else []
+    if local and local.platform == "cpu":
+        options += ["--devices", str(groups[0].devices)]
 
-    terminal.table(*trials_table(trials, left))
+    terminal.table(*_trials_table(trials, left))
     terminal.say()
-    terminal.facts(sweep_facts(folder, trials, left, machine, len(shares)))
+    terminal.facts(_sweep_facts(folder, trials, left, local, len(groups)))
     if dry_run:
         return sweep_report(read_sweep(trials), folder).result, None
 
     with folder.locked():
         write_trials(folder, trials)
-        worker = [sys.executable, "-m", _WORKER, str(folder.path), *options]
-        workers = [Worker(worker, share) for share in shares]
+        workers = [Worker([str(folder.path), *options], group) for group in groups]
         signal = run_trials(left, workers, terminal) if left and workers else None
         found = read_sweep(trials)
         document = sweep_report(found, folder)
@@ -96,5 +104,60 @@ def _write_array(
     names = ["trials=(", *(f"  {trial.folder.path.name}" for trial in trials), ")"]
     which = '"$folder" --trial "${trials[$SLURM_ARRAY_TASK_ID]}"'
     return script.write(
-        [array], *names, " ".join([srun(_WORKER), which, *map(shlex.quote, options)])
+        [array], *names, " ".join([srun(WORKER_COMMAND), which, *map(shlex.quote, options)])
     )
+
+
+def _trials_table(trials: list[Trial], left: list[Trial]) -> Table:
+    to_run = {one.folder for one in left}
+    rows = [
+        [
+            *one.values.values(),
+            f"{one.config.steps:,}",
+            "to run" if one.folder in to_run else "done",
+        ]
+        for one in trials
+    ]
+    return Table([*trials[0].values, "Steps", ""], rows)
+
+
+def _sweep_facts(
+    folder: RunFolder,
+    trials: list[Trial],
+    left: list[Trial],
+    local: LocalDevices | None,
+    groups: int,
+) -> dict[str, str]:
+    tokens = amount(sum(trial.config.tokens_by(trial.config.steps) for trial in left))
+    flops = sum(map(trial_flops, left))
+    most = "at most " if any(trial.config.eval.target_loss for trial in left) else ""
+    work = f"{plural(len(left), 'trial')}, {most}{tokens} tokens and {flops:.2g} FLOPs"
+    facts = {"Sweep": folder.name, "To run": work if left else "nothing"}
+    if local and left:
+        each = plural(local.devices // groups, f"{local.kind} device")
+        facts["Devices"] = f"{each} for a trial, {groups} at a time"
+        speed, basis = _speed(trials, local, groups)
+        busy = len(left) / groups / math.ceil(len(left) / groups)  # the last round is not full
+        if speed:
+            facts["Time"] = (
+                f"about {duration(flops / speed / busy / 60)} at {basis}, plus compiling"
+            )
+    ours = {trial.folder.path for trial in trials}
+    if others := sum(file.parent not in ours for file in folder.path.glob("*/run.json")):
+        facts["Left out"] = f"{plural(others, 'earlier trial')} here, with other settings or data"
+    return facts
+
+
+def _speed(trials: list[Trial], local: LocalDevices, groups: int) -> tuple[float, str]:
+    """The whole machine's model FLOP/s, or 0 if there is no telling, and what that rests on."""
+    histories = [(trial, read_history(trial.folder)) for trial in trials]
+    if begun := [(trial, history) for trial, history in histories if len(history.steps)]:
+        done = sum(trial_flops(trial, int(history.steps[-1])) for trial, history in begun)
+        seconds = sum(history.clock[-1] for _, history in begun)
+        return groups * done / seconds, "the speed of the trials so far"
+    if local.platform == "cpu":
+        basis = f"{_ASSUMED_CORE_FLOPS / 1e9:.0f} GFLOP/s a core"
+        return _ASSUMED_CORE_FLOPS * len(usable_cores()), basis
+    chip = find_device_kind(local.kind)
+    peak = chip.peak_flops["bfloat16"] / chip.devices_per_chip if chip else 0
+    return _ASSUMED_MFU * local.devices * peak, f"{_ASSUMED_MFU:.0%} MFU"

@@ -6,9 +6,9 @@ from typing import Any
 
 import jax
 
-from slicewise.health.signals import StopRequest
 from slicewise.model.layer import Weights
 from slicewise.parallel.backend import return_free_memory
+from slicewise.processes import StopRequest
 from slicewise.spec.config import Config
 from slicewise.spec.errors import Diverged
 from slicewise.spec.schedule import learning_rate

@@ -10,9 +10,10 @@ import jax
 from slicewise.data.packing import Span
 from slicewise.data.tokenizer import Bytes
 from slicewise.families.request import Request
-from slicewise.health.signals import StopRequest
 from slicewise.model.layer import Weights
+from slicewise.parallel.devices import HostOptions
 from slicewise.parallel.hosts import gather, lost_touch
+from slicewise.processes import Parent, StopRequest
 from slicewise.report.terminal import Terminal, plural
 from slicewise.runs.goodput import measure_goodput
 from slicewise.runs.history import read_history
@@ -32,15 +33,19 @@ def train(
     terminal: Terminal,
     began: float,
     trial: StopRequest | None = None,
+    *,
     make_page: Callable[[str], str] | None = None,
+    host: HostOptions | None = None,
+    parent: Parent | None = None,
 ) -> dict[str, Any]:
     """`began` is the time before JAX was imported. `make_page` gives a run folder's report.html.
 
     A sweep's `trial` has its own reasons to stop, and gets neither a page nor a sample, which can
     take longer than its steps.
     """
-    stop, weights = trial or StopRequest(), None
-    with _explained(), set_up(request, devices, terminal, began) as run:
+    parent = parent or Parent()
+    stop, weights = trial or StopRequest(parent), None
+    with _explained(), set_up(request, devices, terminal, began, host, parent) as run:
         folder, result = run.folder, run.result()
         if result["status"] == "interrupted":
             try:
@@ -88,7 +93,8 @@ def _after_divergence(run: Run, error: Diverged) -> Diverged:
     moved = f" ({plural(len(aside), 'later one')} set aside as checkpoints/STEP.diverged)"
     return Diverged(
         f"the run diverged: {error}, and {kept}{moved * bool(aside)}; lower optim.lr or raise "
-        f"optim.warmup_steps{f', with run.dir={folder.name}' * bool(good)}"
+        f"optim.warmup_steps{f', with run.dir={folder.name}' * bool(good)}",
+        error.symptom,
     )
 
 

@@ -29,8 +29,9 @@ from slicewise.families.source import Source, Trained
 from slicewise.health.timeline import Timeline
 from slicewise.inference.trained import Model
 from slicewise.model.layer import Weights
-from slicewise.parallel.devices import start_devices
+from slicewise.parallel.devices import HostOptions, start_devices
 from slicewise.parallel.hosts import gather, require_agreement, together
+from slicewise.processes import Parent
 from slicewise.report.terminal import Terminal, plural
 from slicewise.runs import plugins, resume
 from slicewise.runs.folder import RunFolder
@@ -108,11 +109,16 @@ class Run:
 
 @contextmanager
 def set_up(
-    request: Request, devices: int | None, terminal: Terminal, began: float
+    request: Request,
+    devices: int | None,
+    terminal: Terminal,
+    began: float,
+    host: HostOptions | None,
+    parent: Parent,
 ) -> Iterator[Run]:
     """Cheap checks come first. A run with steps in it is changed only once all have passed."""
     phases = {"began": began, "imports": time.time()}
-    found = start_devices(devices, join=True)
+    found = start_devices(devices, join=True, options=host)
     phases["devices"] = time.time()
     leads = jax.process_index() == 0
     if not leads:
@@ -173,7 +179,7 @@ def set_up(
                 if not request.resumes:
                     _describe(folder, request, info, tokenizer)
         checkpoints = _open_checkpoints(folder, program.config, terminal)
-        timeline = Timeline(folder, checkpoints.latest, program.config.faults.hang_seconds)
+        timeline = Timeline(folder, checkpoints.latest, program.config.faults.hang_seconds, parent)
         inputs = (_base_to_read(request), tokenizer, train_set, eval_set)
         run = Run(program, compiling, *inputs, folder, checkpoints, timeline, terminal)
         phases["folder"] = time.time()

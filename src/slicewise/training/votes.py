@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
-from slicewise.health.signals import StopRequest
+from slicewise.processes import StopRequest
 from slicewise.training.setup import Run
 
 _VOTE_SECONDS = 0.5
