@@ -19,6 +19,8 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from typing import IO, Any, Self
 
+from slicewise.spec.plugins import plugin_options
+
 Message = dict[str, Any]
 Stream = IO[bytes] | int | None  # as `subprocess` takes it
 
@@ -30,7 +32,7 @@ _SLICEWISE = (sys.executable, "-m", "slicewise")
 
 def command_line(command: str, *arguments: str) -> list[str]:
     """The argv of every process that runs Slicewise for this one, here or in a job script."""
-    return [*_SLICEWISE, command, *arguments]
+    return [*_SLICEWISE, command, *plugin_options(), *arguments]
 
 
 class _Channel:

@@ -218,7 +218,8 @@ def result_charts(sweep: Sweep) -> Iterator[Chart]:
     if sweep.best:
         metric = _metric(sweep)
         yield _loss_chart(sweep, metric.name.capitalize(), partial(_evaluations, metric))
-        trained_on = {str(one.trial.config.data.train) for one in sweep.results}
+        configs = [one.trial.config for one in sweep.results]
+        trained_on = {repr((config.data.train, config.objective)) for config in configs}
         if metric.is_loss and len(trained_on) == 1:  # or the training losses don't compare
             yield _loss_chart(sweep, "Training loss", _training_losses)
         yield from (_against(sweep, name) for name in sweep.axes)

@@ -12,7 +12,7 @@ from slicewise.maxtext.checkpoint import address_of
 from slicewise.maxtext.line import Keys, Line, named_models, read_line
 from slicewise.maxtext.model import model_keys
 from slicewise.spec.cluster import parse_slice
-from slicewise.spec.config_file import KEYS, flatten, given_keys, make_config
+from slicewise.spec.config_file import flatten, given_keys, is_key, make_config
 from slicewise.spec.errors import InputError
 
 # Each of our axes is the product of these of MaxText's.
@@ -75,7 +75,7 @@ def translate(
     slices: int | None = None,
 ) -> Translation:
     """For so many devices in all, or for these slices. Words that set our own keys come last."""
-    ours = [word for word in words if word.partition("=")[0] in KEYS]
+    ours = [word for word in words if is_key(word.partition("=")[0])]
     line, notes = read_line([word for word in words if word not in ours], os.environ), []
     on = on or line.compile_topology
     slices = slices or max(line.compile_topology_num_slices, line.num_slices, 0)

@@ -36,7 +36,7 @@ _OFFLINE = {
 
 
 def prepare_compiler(target: Slice) -> None:
-    """Call this before JAX is imported."""
+    """Call this before JAX has looked for devices."""
     chip = target.accelerator
     if chip.name not in _TARGETS | _GPUS:
         raise InputError(
@@ -60,8 +60,12 @@ def prepare_compiler(target: Slice) -> None:
             "compile needs the TPU compiler, which runs on x86-64 Linux; "
             "run: pip install 'slicewise[tpu]'"
         )
+    os.environ.update(_OFFLINE)
+    import jax  # which a plugin may have done already, so its own settings are not left to those
+
+    jax.config.update("jax_platforms", "cpu")
     # A step that came from JAX's cache can't be saved again whole.
-    os.environ.update(_OFFLINE, JAX_ENABLE_COMPILATION_CACHE="false")
+    jax.config.update("jax_enable_compilation_cache", False)
 
 
 def absent_devices(target: Slice, slices: int) -> list[Any]:

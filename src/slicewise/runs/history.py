@@ -18,7 +18,7 @@ Event = dict[str, Any]
 _LARGEST = 1e18  # no count or time is beyond this, unless its line is damaged
 _LARGEST_METRIC = 1e100  # far past float32, and the mean of any number of them is still finite
 # Any other number in a row is a metric of the run's own: of its objective, or of a block.
-_FIXED_KEYS = {
+FIXED_KEYS = {
     *("step", "tokens", "step_seconds", "loss", "lr", "mfu", "emfu", "skipped"),
     *("grad_norm", "grad_variance", "grad_signal"),
     *("eval_loss", "eval_bits_per_byte", "eval_sources"),
@@ -104,7 +104,7 @@ def read_history(folder: RunFolder) -> History:
             continue
         if row.get("eval_loss") is not None:
             eval_rows[int(float(row["step"]))] = row
-        for name in row.keys() - _FIXED_KEYS:
+        for name in row.keys() - FIXED_KEYS:
             value = row[name]
             if type(value) in (int, float) and abs(value) < _LARGEST_METRIC:
                 logged[name].fromlist([count, value])

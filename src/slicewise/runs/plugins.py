@@ -3,7 +3,7 @@
 import hashlib
 import logging
 import shlex
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Any
 
 from slicewise.runs.folder import RunFolder
@@ -15,7 +15,7 @@ from slicewise.spec.objectives import REGISTRIES, plugins_in
 
 
 def code_digest(config: Config) -> str:
-    """Of all plugins that the config uses. It is what `run.accept_code` names."""
+    """Of all plugins that the config uses."""
     digests = sorted((name, code.digest) for name, code in plugins_in(config).items())
     return hashlib.sha256(repr(digests).encode()).hexdigest()[:8]
 
@@ -59,18 +59,27 @@ def edited(folder: RunFolder, config: Config) -> list[str]:
     return found
 
 
-def check_edits(folder: RunFolder, config: Config) -> list[str]:
+def check_edits(runs: Iterable[tuple[RunFolder, Config]]) -> list[str]:
     """Refuse edited code, unless `run.accept_code` names it. Returns the edits that it allows."""
-    labels = edited(folder, config)
-    if labels and config.run.accept_code != (digest := code_digest(config)):
-        entry = folder.info().get("plugins", {}).get(labels[0], {})
+    digests, refused = {}, []
+    for folder, config in runs:
+        if folder.has_steps:
+            require(folder)
+        for label in edited(folder, config):
+            digests[label] = plugins_in(config)[label].digest
+            if digests[label] not in (config.run.accept_code or "").split("+"):
+                refused.append((folder, label))
+    if refused:
+        folder, label = refused[0]
+        entry = folder.info().get("plugins", {}).get(label, {})
         before = f" (it was {_copy(folder, entry)})" if entry.get("file") else ""
         raise InputError(
-            f"the code of the {' and the '.join(labels)} has changed since {folder.name} was "
-            f"trained{before}. Choose another run.dir to train with it from the start, or add "
-            f"run.accept_code={digest} to go on with it, as after a bug fix"
+            f"the code of the {label} has changed since {folder.name} was trained{before}. Choose "
+            "another run.dir to train with it from the start, or add "
+            f"run.accept_code={'+'.join(sorted({*digests.values()}))} to go on with it, as after "
+            "a bug fix"
         )
-    return [f"the edited code of the {label}" for label in labels]
+    return [f"the edited code of the {label}" for label in digests]
 
 
 def warn_of_edits(folder: RunFolder, model: ModelConfig) -> None:

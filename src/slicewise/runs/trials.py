@@ -25,6 +25,7 @@ class Trial(NamedTuple):
     overrides: list[str]
     config: Config
     tokenizer: str  # its fingerprint
+    code: str | None = None  # the digest of its plugins, as the sweep found them
 
     @property
     def label(self) -> str:
@@ -48,6 +49,7 @@ def write_trials(sweep: RunFolder, trials: list[Trial]) -> None:
             "values": trial.values,
             "overrides": trial.overrides,
             "tokenizer": trial.tokenizer,
+            "code": trial.code,
             "config": trial.config.replace("compute", executable=None).model_dump(mode="json"),
         }
         for trial in trials
@@ -95,4 +97,4 @@ def _trial(sweep: RunFolder, row: dict[str, Any]) -> Trial:
     own = {"run.dir": str(folder.path), "compute.executable": None}
     config = load_config({"data.version": 1} | flatten(row["config"]), own)
     tokenizer = row.get("tokenizer", config.data.tokenizer)
-    return Trial(folder, row["values"], row["overrides"], config, tokenizer)
+    return Trial(folder, row["values"], row["overrides"], config, tokenizer, row.get("code"))

@@ -118,12 +118,17 @@ def dump_config(config: Config) -> str:
     return yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
 
 
+def is_key(key: str) -> bool:
+    """A plugin's options are keys too, which are checked once it is known."""
+    return key in KEYS or bool(_OPTION.fullmatch(key))
+
+
 def flatten(tree: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
     """Nested sections as dotted keys, which may also be written directly."""
     flat: dict[str, Any] = {}
     for name, value in tree.items():
         key = prefix + str(name).strip().lower().replace("-", "_")
-        if key in KEYS or _OPTION.fullmatch(key):
+        if is_key(key):
             found = {key: os.fspath(value) if isinstance(value, os.PathLike) else value}
         elif key not in _SECTIONS and not _OPTIONS.fullmatch(key):
             raise _unknown(key, value)

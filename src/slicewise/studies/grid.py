@@ -125,7 +125,7 @@ def _range(key: str, ends: Mapping[str, Any]) -> list[str]:
             f"{key}: a range is {{from: a, to: b, count: 5}}, with ends above 0"
         ) from None
     limits.check(int(count), limits.TRIALS, f"{key}: a count of {ends['count']}")
-    whole = start.is_integer() and stop.is_integer() and not isinstance(_DEFAULTS[key], float)
+    whole = start.is_integer() and stop.is_integer() and not isinstance(_DEFAULTS.get(key), float)
     return [f"{x:.0f}" if whole else f"{x:.3g}" for x in np.geomspace(start, stop, int(count))]
 
 

@@ -20,6 +20,7 @@ from slicewise.spec.config_file import dump_config, given_keys
 from slicewise.spec.errors import InputError
 from slicewise.spec.hardware import usable_cores
 from slicewise.spec.mesh import mesh_shape
+from slicewise.spec.objectives import plugins_in
 from slicewise.studies.slurm import JobScript, srun
 from slicewise.studies.trials import (
     digest,
@@ -69,7 +70,8 @@ def scale(
         terminal.paragraph(problems[0])
     inputs = read_inputs(request, terminal.progress)
     # Times compare only within one study, so a change of any setting starts another.
-    key = digest(base, [*inputs.fingerprints, repr((counts[0], devices, slurm, cores))])
+    code = [one.digest for one in plugins_in(base).values()]
+    key = digest(base, [*inputs.fingerprints, *code, repr((counts[0], devices, slurm, cores))])
     folder = RunFolder(top.path / f"{'strong' if strong else 'weak'}_{key}")
     runs = {hosts: RunFolder(folder.path / f"hosts-{hosts}") for hosts in counts}
     left = {hosts: f"hosts-{hosts}" for hosts, run in runs.items() if not _is_complete(run)}

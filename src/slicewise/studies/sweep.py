@@ -12,6 +12,7 @@ from slicewise.analysis.values import Unknown
 from slicewise.report.outputs import PAGE, study_output
 from slicewise.report.tables import Table, duration
 from slicewise.report.terminal import Terminal, amount, plural
+from slicewise.runs import plugins
 from slicewise.runs.folder import RunFolder
 from slicewise.runs.history import read_history
 from slicewise.runs.trials import FINISHED, Trial, check_sweep, write_trials
@@ -53,15 +54,16 @@ def sweep(
     check_sweep(folder)
     page = study_output(folder, "report.html", PAGE)
     trials = make_trials(grid, folder, terminal.progress)
+    plugins.check_edits((trial.folder, trial.config) for trial in trials)
     settled, options = [*FINISHED, "diverged"], []
     if stop_early:
         settled.append("stopped")
         options.append("--stop-early")
     if executable := trials[0].config.compute.executable:
         options.append(f"--executable={executable}")
-    left = [trial for trial in trials if trial.outcome().status not in settled]
-    if left and isinstance(yardstick := ranking_metric(trials), Unknown):
-        raise InputError(yardstick.reason)
+    left = [trial for trial in trials if _is_left(trial, settled)]
+    if left and isinstance(metric := ranking_metric(trials), Unknown):
+        raise InputError(metric.reason)
     script = JobScript(folder, "sweep", "sweep.json") if left and slurm else None
     # Under Slurm, this machine's devices are not those that the trials will have.
     local = None if slurm else find_local_devices(devices, parallel)
@@ -89,6 +91,14 @@ def sweep(
             terminal.say("\nSubmit this, with one trial's resources, then give the sweep again:")
             terminal.say(f"  {_write_array(script, left, options, parallel)}")
     return document.result, signal
+
+
+def _is_left(trial: Trial, settled: list[str]) -> bool:
+    """One that did not finish gets another try with edited code, which may have mended it."""
+    status = trial.outcome().status
+    if status not in settled:
+        return True
+    return status not in FINISHED and bool(plugins.edited(trial.folder, trial.config))
 
 
 def _folder_name(grid: Grid) -> str:

@@ -16,6 +16,7 @@ from slicewise.families.request import Request, new_request
 from slicewise.families.source import Trained
 from slicewise.files.places import in_bucket
 from slicewise.runs.folder import RunFolder
+from slicewise.runs.plugins import code_digest
 from slicewise.runs.resume import settings
 from slicewise.runs.trials import Trial
 from slicewise.spec.config import DATA_VERSION, Config
@@ -106,7 +107,9 @@ def _trials(
         if base := request.base:  # as it is now, for a trial that starts hours later too
             fixed = base.folder.saved[base.step] if isinstance(base, Trained) else base.address
             config = config.replace("model", load=str(fixed))
-        trials[key] = Trial(run, values, overrides, config, inputs.fingerprints[0])
+        trials[key] = Trial(
+            run, values, overrides, config, inputs.fingerprints[0], code_digest(config)
+        )
     return list(trials.values())
 
 
@@ -134,7 +137,7 @@ def digest(config: Config, contents: list[str], version: int = DATA_VERSION) -> 
     and never stands in for another. Defaults are left out, since a later version has more keys.
     `version` is the default of `data.version`."""
     usual = settings(Config()) | {"data.version": version}
-    own = {key: value for key, value in settings(config).items() if value != usual[key]}
+    own = {key: value for key, value in settings(config).items() if value != usual.get(key)}
     return hashlib.sha256(repr((sorted(own.items()), contents)).encode()).hexdigest()[:8]
 
 

@@ -13,6 +13,7 @@ from slicewise.processes import Parent, StopRequest
 from slicewise.report.terminal import Terminal
 from slicewise.runs.folder import RunFolder
 from slicewise.runs.history import History, read_history
+from slicewise.runs.plugins import code_digest
 from slicewise.runs.trials import Outcome, Trial, read_trials
 from slicewise.spec.errors import Diverged, InputError, RunError
 from slicewise.training.run import train
@@ -27,9 +28,7 @@ class EarlyStopping(StopRequest):
     def __init__(self, trial: Trial, others: list[Trial], parent: Parent | None = None) -> None:
         super().__init__(parent)
         self.trial, self.reason = trial, ""
-        # A shorter run's rate has decayed sooner, which lowers its loss for a while.
-        ours = trial.config.data, trial.config.steps
-        self._others = [one for one in others if (one.config.data, one.config.steps) == ours]
+        self._others = [one for one in others if _loss_setting(one) == _loss_setting(trial)]
         tenths = range(3, 10) if self._others else ()
         self._checks = {trial.config.steps * tenth // 10 for tenth in tenths}
 
@@ -46,6 +45,12 @@ class EarlyStopping(StopRequest):
         return ""
 
 
+def _loss_setting(trial: Trial) -> object:
+    """Training losses compare only where these are equal. A shorter run's rate has decayed sooner,
+    which lowers its loss for a while."""
+    return trial.config.data, trial.config.objective, trial.config.steps
+
+
 def _recent_loss(history: History, step: int) -> float:
     losses = history.losses[(history.steps > 0.8 * step) & (history.steps <= step)]
     return float(losses.mean()) if step in history.steps else math.nan
@@ -57,6 +62,8 @@ def run_trial(
     stop = EarlyStopping(trial, [one for one in others if one.folder is not trial.folder], parent)
     try:
         request = resolve_run(trial.config.model_dump())
+        if trial.code not in (None, code_digest(request.config)):
+            raise InputError("its plugins have changed since the sweep began; give the sweep again")
         result = train(request, devices, Terminal(), time.time(), stop, parent=parent)
     except Diverged as error:
         return Outcome("diverged", error.symptom)

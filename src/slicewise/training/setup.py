@@ -144,7 +144,7 @@ def set_up(
         if leads:
             folder.check_usable()
             changes = resume.check_config(folder, request.config, program.slices)
-            changes += (edits := plugins.check_edits(folder, request.config))
+            changes += (edits := plugins.check_edits([(folder, request.config)]))
         needed, remedy = bytes_on_device(program), "use more devices, or a smaller model"
         program.check_fits(needed, "the weights and the optimizer need", remedy)
         if not request.resumes:

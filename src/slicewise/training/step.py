@@ -13,6 +13,7 @@ from jax import Array
 from slicewise.model.layer import Weights
 from slicewise.parallel.pipeline import stage_count, stage_order
 from slicewise.parallel.sharding import degrees, layout_of, precision, shard
+from slicewise.runs.history import FIXED_KEYS
 from slicewise.spec.blocks import Table, blocks_of
 from slicewise.spec.config import OptimConfig
 from slicewise.spec.errors import InputError
@@ -24,10 +25,7 @@ from slicewise.training.program import Program
 
 Metrics = dict[str, Array]
 COUNT = "loss_count"  # the metric that a mean of several steps' metrics is weighted by
-_TAKEN = {
-    *("step", "loss", "grad_norm", "lr", "tokens", "step_seconds", "mfu", "emfu", "skipped"),
-    *("grad_variance", "grad_signal", "noise_scale", COUNT),
-}
+_TAKEN = {*FIXED_KEYS, "noise_scale", COUNT}
 
 
 class TrainState(NamedTuple):
