@@ -20,7 +20,7 @@ import slicewise
 from slicewise.cli.app import app
 from slicewise.cli.shared import split_settings
 from slicewise.parallel import topology
-from slicewise.spec.config_file import KEYS, load_config
+from slicewise.spec.config_file import KEYS, is_key, load_config
 from slicewise.spec.yaml_file import RECIPES
 from slicewise.studies.grid import read_grid
 
@@ -32,7 +32,7 @@ COMMANDS = {
 }
 FENCED = re.compile(r"^ *```(\w*)\n(.*?)^ *```", re.DOTALL | re.MULTILINE)
 SHORT = ["run.steps=2", "data.seq_len=64", "data.eval=validation.txt", "compute.dtype=float32"]
-NARROW = ["model.layers=1", "model.width=32", "model.heads=4", "model.mlp_width=32"]
+NARROW = ["model.layers=2", "model.width=32", "model.heads=4", "model.mlp_width=32"]
 
 
 def blocks(*languages):
@@ -107,10 +107,10 @@ def test_the_configs_that_the_manual_shows_are_valid():
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_a_page_names_only_commands_options_and_keys_that_exist(page):
     sections = "|".join({key.partition(".")[0] for key in KEYS if "." in key})
-    files = r"(?!(?:json|jsonl|yaml|py|html|sbatch|safetensors|logits|generate)\b)"
+    files = r"(?!(?:json|jsonl|yaml|py|html|sbatch|safetensors|logits|generate|weights|config|frozen)\b)"
     for span in re.findall(r"`([^`]+)`", FENCED.sub("", PAGES[page])):
         for key in re.findall(rf"(?<!\S)(?:{sections})\.{files}[\w.]*\w", span):
-            assert any(f"{known}.".startswith(f"{key}.") for known in KEYS), span
+            assert is_key(key) or any(known.startswith(f"{key}.") for known in KEYS), span
         name, *words = span.removeprefix("slicewise ").split()
         if span.startswith("slicewise ") and not name.startswith("-"):
             assert name in COMMANDS, span
@@ -144,7 +144,8 @@ def write_what_the_examples_read():
     write_chats("chats.jsonl", [(f"Say {number}", str(number)) for number in range(40)])
     Path("corpus").mkdir()
     pq.write_table(pa.table({"text": [prose(100)]}), "corpus/0.parquet")
-    Path("benchmarks").symlink_to(ROOT / "benchmarks")
+    for folder in ("benchmarks", "examples"):
+        Path(folder).symlink_to(ROOT / folder)
     for chips in (512, 1024):
         name, home = f"cloud-tpu-trillium-{chips}-maxtext", "training_results_v4.1/Google"
         write_result(name, [60, 61, 62], chips, "TPU-trillium", home)

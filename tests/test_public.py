@@ -25,8 +25,11 @@ SIGNATURES = {
     Model.logits: "logits(token_ids)",
     Model.generate: "generate(prompt, *, max_tokens=200, temperature=0.8, top_k=0, top_p=1.0, "
     "seed=0, stop=(), stream=None)",
-    extend.register_block: "register_block(name, parameters, apply)",
-    extend.register_optimizer: "register_optimizer(name, make)",
+    extend.register_objective: "register_objective(name, loss, *, options=None, batches=None, "
+    "frozen=None, evaluate=None)",
+    extend.register_block: "register_block(name, parameters, apply, *, options=None, "
+    "attends=None, state=None, update=None, flops=None, memory=None, mesh_axes=None)",
+    extend.register_optimizer: "register_optimizer(name, make, *, options=None)",
     extend.register_family: "register_family(family)",
 }
 FIRST_FIELDS = {
@@ -39,8 +42,9 @@ PAGE = " ".join((ROOT / "docs/python.md").read_text().split())
 
 def test_the_public_names_are_the_promised_ones():
     assert slicewise.__all__ == ["InputError", "RunError", "analyze", "load", "plan", "train"]
-    registers = [f"register_{kind}" for kind in ("block", "family", "optimizer")]
-    assert extend.__all__ == ["Family", "Parameter", *registers]
+    registers = [f"register_{kind}" for kind in ("block", "family", "objective", "optimizer")]
+    classes = ["Batch", "Batches", "Family", "Mean", "Options", "Parameter", "State"]
+    assert extend.__all__ == [*classes, *registers]
     methods = [name for name, value in vars(Model).items() if callable(value) and name[0] != "_"]
     assert sorted(methods) == ["generate", "logits"]
     assert issubclass(slicewise.InputError, ValueError)
