@@ -1,23 +1,30 @@
+import errno
 import os
 import re
 import shutil
 import subprocess
 import sys
+import textwrap
 from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import orbax.checkpoint as ocp
 import pytest
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
 from support import TINY, column, finish, rows_of, saved_weights, train, write_corpus
 
 import slicewise
 from slicewise import InputError
+from slicewise.files import orbax_format
+from slicewise.files.clients import StorageError
 from slicewise.runs.folder import RunFolder
 from slicewise.spec.config import CheckpointConfig
-from slicewise.spec.errors import RunError
-from slicewise.storage.checkpoints import Checkpoints
+from slicewise.spec.errors import HostLost, RunError
+from slicewise.storage.checkpoints import Checkpoints, restore
 
 
 def opened(**keys):
@@ -118,18 +125,165 @@ def test_milestones_outlast_the_key_that_made_them():
     assert names() == ["2", "4", "7", "8"]
 
 
-def test_orbax_reads_our_checkpoints_and_we_read_its_own():
-    save(3)
-    with ocp.CheckpointManager(Path("run/checkpoints").absolute()) as manager:
-        wanted = ocp.args.Composite(weights=ocp.args.PyTreeRestore(), data=ocp.args.JsonRestore())
-        found = manager.restore(manager.latest_step(), args=wanted)
-        np.testing.assert_array_equal(found.weights["w"], np.arange(4096) + 3)
-        assert found.data == {"version": 1, "examples": 24}
-        weights, data = {"w": jnp.ones(4096)}, ocp.args.JsonSave({"version": 1, "examples": 32})
-        manager.save(4, args=ocp.args.Composite(weights=ocp.args.PyTreeSave(weights), data=data))
+def state_on(*shape, kind=None):
+    """Weights and an optimizer, with shards, replicas, scalars, zeros and empty nodes."""
+    mesh = jax.make_mesh(shape, ("a", "b"), devices=jax.devices()[: np.prod(shape)])
+    values = np.random.default_rng(0).normal(size=(8, 16)).astype(np.float32)
+    specs = {"layers.both": P("a", "b"), "rows": P("b"), "whole": P()}
+    weights = {name: jax.device_put(values, NamedSharding(mesh, s)) for name, s in specs.items()}
+    held = NamedSharding(mesh, P("a"), memory_kind=kind)
+    moments = [
+        {"rows": jax.device_put(one, held), "masked": optax.MaskedNode()}
+        for one in (values.astype(jnp.bfloat16), 0 * values)
+    ]
+    count = jax.device_put(np.int32(7), NamedSharding(mesh, P()))
+    return weights, (optax.ScaleByAdamState(count, *moments), optax.EmptyState(), {}, None)
+
+
+def described(tree, dtype=None):
+    return jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct(x.shape, dtype or x.dtype, sharding=x.sharding), tree
+    )
+
+
+def assert_same(found, expected):
+    jax.tree.map(np.testing.assert_array_equal, found, expected)
+    assert described(found) == described(expected)
+
+
+def save_state(weights, optimizer):
     checkpoints = opened()
-    found = checkpoints.restore(checkpoints.latest, weights=weights)
-    assert (found["data"]["examples"], float(found["weights"]["w"].sum())) == (32, 4096)
+    checkpoints.save(3, weights, optimizer, examples=24)
+    checkpoints.wait()
+    return Path("run/checkpoints/3").absolute()
+
+
+@pytest.mark.parametrize("kind", [None, "pinned_host"])
+@pytest.mark.parametrize("shape", [(1, 1), (8, 1), (2, 4)])
+def test_a_checkpoint_restores_on_any_mesh_and_in_any_memory(shape, kind, monkeypatch):
+    monkeypatch.setattr(orbax_format, "_FILE_BYTES", 40)  # a shard is then several chunks
+    step = save_state(*state_on(4, 2, kind=kind))
+    weights, optimizer = state_on(*shape, kind=kind)
+    found = restore(step, weights=described(weights), optimizer=described(optimizer))
+    assert_same((found["weights"], found["optimizer"]), (weights, optimizer))
+
+
+def test_some_of_the_weights_restore_in_another_type_and_a_mismatch_is_named():
+    weights, optimizer = state_on(4, 2)
+    step, rows = save_state(weights, optimizer), weights["rows"]
+    found = restore(step, weights=described({"rows": rows}, jnp.bfloat16))
+    assert_same(
+        found["weights"], jax.device_put({"rows": rows.astype(jnp.bfloat16)}, rows.sharding)
+    )
+    for like, message in [
+        ({"weights": {"absent": rows}}, "weights has no absent"),
+        ({"weights": {"rows": jnp.ones((4, 16))}}, r"rows is \[8, 16\], and should be \[4, 16\]"),
+        ({"optimizer": (optimizer[0]._replace(nu={}),)}, r"optimizer has 0\.nu\.rows, which"),
+    ]:
+        with pytest.raises(RunError, match=f"can't be read: {message}"):
+            restore(step, **like)
+
+
+def test_a_step_may_overwrite_the_arrays_while_they_are_written():
+    checkpoints, weights = opened(), {"w": jnp.ones(2**22)}
+    zeroed = jax.jit(lambda tree: {"w": 0 * tree["w"]}, donate_argnums=0).lower(weights).compile()
+    checkpoints.save(1, weights, (), examples=8)
+    weights = zeroed(weights)
+    assert checkpoints.restore(1, weights=weights)["weights"]["w"].min() == 1
+
+
+def test_orbax_reads_our_checkpoints_with_or_without_a_mesh():
+    step = save_state(*state_on(4, 2))
+    weights, optimizer = state_on(2, 4)
+    with ocp.CheckpointManager(step.parent) as manager:
+        wanted = ocp.args.Composite(
+            weights=ocp.args.PyTreeRestore(),
+            optimizer=ocp.args.StandardRestore(described(optimizer)),
+            data=ocp.args.JsonRestore(),
+        )
+        found = manager.restore(manager.latest_step(), args=wanted)
+    jax.tree.map(np.testing.assert_array_equal, found.weights, weights)
+    assert_same(found.optimizer, optimizer)
+    assert found.data == {"version": 1, "examples": 24}
+
+
+def test_we_read_the_arrays_that_orbax_writes():
+    weights, optimizer = state_on(2, 4)
+    step = save_state({}, ())
+    for name, tree in zip(("weights", "optimizer"), state_on(4, 2), strict=True):
+        ocp.PyTreeCheckpointer().save(step / name, tree, force=True)
+    found = restore(step, weights=weights, optimizer=optimizer)
+    assert_same((found["weights"], found["optimizer"]), (weights, optimizer))
+
+
+def test_a_save_that_works_or_fails_prints_nothing_and_leaves_the_interpreter_as_it_was():
+    script = """
+        import gc, logging, resource, sys, threading, warnings
+        import jax.numpy as jnp
+
+        def hooks():
+            filters = [logging.getLogger(name).filters[:] for name in (None, "absl", "asyncio")]
+            own = sys.unraisablehook, sys.excepthook, threading.excepthook
+            return own, warnings.filters[:], filters, logging.root.handlers[:]
+
+        weights = {name: jnp.ones(2**16) for name in "abcdefgh"}
+        before = hooks()
+        from slicewise.runs.folder import RunFolder
+        from slicewise.spec.config import CheckpointConfig
+        from slicewise.spec.errors import RunError
+        from slicewise.storage.checkpoints import Checkpoints
+
+        checkpoints = Checkpoints(RunFolder("run"), CheckpointConfig())
+        checkpoints.save(1, weights, weights, examples=8)
+        checkpoints.restore(1, weights=weights)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (2**16, 2**16))
+        try:
+            checkpoints.save(2, weights, weights, examples=16)
+            checkpoints.wait()
+        except RunError as error:
+            print(error)
+        gc.collect()
+        assert hooks() == before
+        assert "orbax" not in sys.modules
+    """
+    command = [sys.executable, "-c", textwrap.dedent(script)]
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert (result.returncode, result.stderr) == (0, "")
+    assert re.fullmatch(r".*2 was not written: .*File too large.* 1 is intact.*\n", result.stdout)
+    assert names() == ["1"]
+
+
+@pytest.mark.parametrize("name", ["No space left on device", "RESOURCE_EXHAUSTED: barrier"])
+@pytest.mark.parametrize("in_the_way", ["data", "weights"])  # of Python, or of TensorStore
+def test_the_name_of_a_folder_is_not_taken_for_the_cause_of_a_failure(name, in_the_way):
+    checkpoints = Checkpoints(RunFolder(name), CheckpointConfig())
+    Path(name, "checkpoints/1.tmp").mkdir(parents=True)
+    Path(name, "checkpoints/1.tmp", in_the_way).touch()
+    checkpoints.save(1, {"w": jnp.ones(4)}, (), examples=8)
+    with pytest.raises(StorageError, match="Not a directory") as failure:
+        checkpoints.wait()
+    assert "disk is full" not in str(failure.value)
+
+
+def test_a_full_disk_is_known_by_its_number(monkeypatch):
+    def fail(_):
+        raise OSError(errno.ENOSPC, "Kein Platz")
+
+    monkeypatch.setattr(os, "fsync", fail)
+    with pytest.raises(StorageError, match=r"the disk is full \(Kein Platz\). None was saved"):
+        save(1)
+
+
+def test_a_wait_for_the_other_hosts_that_fails_is_a_lost_host(monkeypatch):
+    def barrier(key, timeout_ms):
+        raise jax.errors.JaxRuntimeError("UNAVAILABLE: task 1 stopped")
+
+    monkeypatch.setattr(ocp.multihost, "get_barrier_sync_fn", lambda: barrier)
+    monkeypatch.setattr(jax, "process_count", lambda: 2)
+    monkeypatch.setattr("slicewise.storage.checkpoints.gather", lambda own: [own, own])
+    with pytest.raises(HostLost, match="task 1 stopped"):
+        save(1)
+    assert RunFolder("run").latest_step == 0
 
 
 def test_a_failed_write_leaves_the_only_checkpoint_as_it_was():

@@ -1,4 +1,4 @@
-"""An address in a bucket, with as much of `pathlib.Path` as Slicewise and Orbax use."""
+"""An address in a bucket, with as much of `pathlib.Path` as Slicewise uses."""
 
 import io
 from contextlib import suppress

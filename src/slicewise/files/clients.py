@@ -100,11 +100,12 @@ def kvstore(url: str) -> dict[str, Any]:
     retries = {"max_retries": int(patience() / _PAUSE) + 3, "max_delay": f"{_PAUSE}s"}
     if scheme == "gs:":
         if emulator := os.environ.get("STORAGE_EMULATOR_HOST"):
-            # Or Orbax would ask Google about the bucket, and TensorStore for a token.
+            # TensorStore takes these only from the environment, and would ask Google for a token.
             endpoint = emulator if "://" in emulator else f"http://{emulator}"
             os.environ["TENSORSTORE_GCS_HTTP_URL"] = endpoint
-            os.environ["TENSORSTORE_GCS_BACKEND"] = "gcs"
             os.environ["GOOGLE_AUTH_TOKEN_FOR_TESTING"] = "none"
+        elif os.environ.get("TENSORSTORE_GCS_BACKEND") == "gcs_grpc":  # Orbax's switch
+            return {"driver": "gcs_grpc", **store}  # a zonal bucket speaks only gRPC
         return {"driver": "gcs", "gcs_request_retries": retries, **store}
     return {"driver": "s3", "s3_request_retries": retries, **store, **_s3_settings()}
 

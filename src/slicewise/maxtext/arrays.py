@@ -1,6 +1,5 @@
 """The arrays of a MaxText checkpoint, under the names of our parameters. None is read yet."""
 
-import json
 import re
 from collections import defaultdict
 from collections.abc import Iterator
@@ -8,8 +7,8 @@ from typing import Any
 
 import tensorstore as ts
 
-from slicewise.files.clients import kvstore
-from slicewise.files.places import Place, in_bucket
+from slicewise.files.orbax_format import Reader
+from slicewise.files.places import Place
 from slicewise.spec.errors import InputError
 
 # By our parameter, and by its layer if it has one. Heads are still an axis of their own.
@@ -99,19 +98,9 @@ def _unfused(name: str, leaf: str, array: Any) -> list[tuple[str, Any]]:
 
 
 def _stored(items: Place) -> dict[str, Any]:
-    """Orbax keeps each array in Zarr, under its keys joined by dots."""
-    about = json.loads((items / "_METADATA").read_bytes())
-    base = kvstore(f"{items}/") if in_bucket(items) else {"driver": "file", "path": f"{items}/"}
-    if about.get("use_ocdbt", (items / "manifest.ocdbt").exists()):
-        base = {"driver": "ocdbt", "base": base}
-    files, opening = ts.KvStore.open(base).result(), {}
-    # Older checkpoints leave out chunks of zeros. In newer ones, a chunk that isn't there is lost.
-    spec = {
-        "driver": "zarr3" if about.get("use_zarr3") else "zarr",
-        "fill_missing_data_reads": not about.get("store_array_data_equal_to_fill_value"),
-    }
-    for leaf in about["tree_metadata"].values():
-        name = ".".join(str(key["key"]) for key in leaf["key_metadata"])
-        if (own := _NAME.fullmatch(name)) and not re.search(r"\.rngs\.", name):
-            opening[own[1]] = ts.open(spec, kvstore=files / f"{name}/", read=True, open=True)
+    reader, opening = Reader(items), {}
+    for name in reader.names:
+        own = _NAME.fullmatch(name)
+        if own and ".rngs." not in name:
+            opening[own[1]] = reader.open(name)
     return {name: future.result() for name, future in opening.items()}

@@ -1,35 +1,32 @@
-"""Checkpoints, through Orbax: weights, optimizer and data position as separate items."""
+"""Saving and restoring a run's arrays: weights, optimizer and data position as separate items."""
 
-import asyncio
+import errno
 import itertools
 import json
-import logging
+import math
 import re
-import sys
 import threading
-import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from functools import cache
 from pathlib import Path
 from typing import Any
 
 import jax
-import orbax.checkpoint as ocp
+import numpy as np
 
+from slicewise.files import orbax_format
 from slicewise.files.clients import StorageError
+from slicewise.files.orbax_format import HostArray, Keys, array_name
 from slicewise.files.places import AT_ONCE, Place, files_in, remove_folder, write_whole, writing
 from slicewise.parallel.hosts import gather
 from slicewise.runs.folder import RunFolder
 from slicewise.runs.retention import Marks, best_step, kept_steps
 from slicewise.runs.saved import Saved, checksums
 from slicewise.spec.config import CheckpointConfig
-from slicewise.spec.errors import InputError, RunError
-from slicewise.storage.orbax_buckets import teach_orbax
+from slicewise.spec.errors import HostLost, InputError, RunError
 
 VERSION = 1
-_ARRAYS = ("weights", "optimizer")
 _SLOWEST_HOST_MS = 3_600_000  # a dead host ends the wait at once, and a hang is the watchdog's
 _barriers = itertools.count()
 
@@ -42,6 +39,7 @@ class Checkpoints:
         """Finds the newest sound step, and sets aside the damaged ones after it."""
         self._folder, self._saved, self._config = folder, folder.saved, config
         self._writing: Future[None] | None = None
+        self._wait_for_hosts = _barrier()
         self.damaged: dict[int, str] = {}
         steps = self._saved.steps()
         while step := gather(next(steps, 0) if folder.leads else 0)[0]:
@@ -97,35 +95,25 @@ class Checkpoints:
         draft, before, every = self._saved.draft(step), self.latest, self._config.keep_every
         sealed = (marks or Marks(good=step))._replace(milestone=bool(every) and step % every == 0)
         self.good = sealed.good
-        handler, data = _handler(draft), {"version": VERSION, "examples": examples}
-        _report_failures_once()
+        data = {"version": VERSION, "examples": examples}
+        with self._saving(step, before):
+            items = {"weights": _copy_to_host(weights), "optimizer": _copy_to_host(optimizer)}
 
-        async def start(*trees: Any) -> list[Any]:
-            writes = []
-            for name, tree in zip(_ARRAYS, trees, strict=True):
-                (draft / name).mkdir(parents=True, exist_ok=True)
-                writes += await handler.async_save(draft / name, args=ocp.args.PyTreeSave(tree))
-            return writes
-
-        def finish() -> None:
+        def write() -> None:
             with self._saving(step, before):
-                for write in writes:
-                    write.result()
-                _list_own_files(draft)
-                _wait_for_hosts()
+                _write_own_files(draft, items)
+                self._wait_for_hosts()
                 if self._folder.leads:
-                    for name in _ARRAYS:
-                        handler.finalize(draft / name)
+                    for name, leaves in items.items():
+                        orbax_format.finish_item(draft / name, jax.process_count(), leaves)
                     self._seal(step, data, sealed)
             if self._folder.leads:
                 with writing(self._folder.checkpoints):
                     self._saved.prune(kept_steps(self._saved.marks(), self._config, self.good))
-            _wait_for_hosts()
+            self._wait_for_hosts()
 
-        with self._saving(step, before):  # on a thread, since a notebook's has an event loop
-            writes = _in_background(lambda: asyncio.run(start(weights, optimizer))).result()
         self.latest = step
-        self._writing = _in_background(finish)
+        self._writing = _in_background(write)
 
     def restore(self, step: int, **like: Any) -> dict[str, Any]:
         self.wait()
@@ -159,9 +147,9 @@ class Checkpoints:
     def _saving(self, step: int, before: int) -> Iterator[None]:
         try:
             yield
-        except Exception as error:  # Orbax and TensorStore raise many kinds, and plain Exception
+        except Exception as error:  # TensorStore raises several kinds
             self.latest, draft = before, self._saved.draft(step)
-            if isinstance(error, jax.errors.JaxRuntimeError):
+            if isinstance(error, HostLost | jax.errors.JaxRuntimeError):
                 raise  # another host's failure, or a device's
             if self._folder.leads and isinstance(draft, Path):
                 remove_folder(draft)  # which on a full disk leaves room to log this
@@ -186,9 +174,7 @@ def restore(folder: Place, **like: Any) -> dict[str, Any]:
     try:
         items = {"data": json.loads((folder / "data" / "metadata").read_bytes())}
         for name, tree in like.items():
-            wanted = ocp.checkpoint_utils.construct_restore_args(tree)
-            args = ocp.args.PyTreeRestore(tree, wanted, partial_restore=name == "weights")
-            items[name] = _handler(folder).restore(folder / name, args=args)
+            items[name] = _read_tree(folder / name, tree, partial=name == "weights")
         return items
     except (jax.errors.JaxRuntimeError, RunError):
         raise
@@ -196,39 +182,109 @@ def restore(folder: Place, **like: Any) -> dict[str, Any]:
         raise RunError(f"the checkpoint {folder} can't be read: {_cause(error)}") from error
 
 
-def _handler(folder: Place) -> Any:
-    if not isinstance(folder, Path):
-        teach_orbax()
-    # Orbax's usual handler also writes a small file for each host, which no restore here reads.
-    arrays = ocp.type_handlers.ArrayHandler(array_metadata_store=None)
-    return ocp.PyTreeCheckpointHandler(
-        use_compression=False,  # it takes a core for seconds, to save a few percent of float32
-        type_handler_registry=ocp.type_handlers.create_type_handler_registry((jax.Array, arrays)),
+def _read_tree(item: Place, like: Any, partial: bool) -> Any:
+    """With `partial`, the item may hold more arrays than `like`."""
+    reader = orbax_format.Reader(item)
+    leaves, structure = jax.tree.flatten_with_path(like)
+    wanted = {array_name(_keys(path)): leaf for path, leaf in leaves}
+    if missing := wanted.keys() - reader.names:
+        raise ValueError(f"{item.name} has no {min(missing)}")
+    if not partial and (extra := reader.names - wanted.keys()):
+        raise ValueError(f"{item.name} has {min(extra)}, which this run has no place for")
+
+    def read(name: str) -> jax.Array:
+        leaf, stored = wanted[name], reader.open(name).result()
+        if stored.shape != leaf.shape:
+            raise ValueError(f"{name} is {list(stored.shape)}, and should be {list(leaf.shape)}")
+        # A host reads only its own shards, and each once, however many devices hold it.
+        indices = leaf.sharding.addressable_devices_indices_map(leaf.shape).values()
+        distinct = {str(index): index for index in indices}
+        reads = {key: stored[index].astype(leaf.dtype).read() for key, index in distinct.items()}
+        return jax.make_array_from_callback(
+            leaf.shape, leaf.sharding, lambda index: reads[str(index)].result()
+        ).block_until_ready()
+
+    with ThreadPoolExecutor(AT_ONCE) as pool:
+        return structure.unflatten(list(pool.map(read, wanted)))
+
+
+def _copy_to_host(tree: Any) -> dict[Keys, Any]:
+    """This host's share of each array. An empty node stays as it is, since Orbax lists those."""
+    paths = jax.tree.leaves_with_path(tree, is_leaf=_is_empty)
+    leaves = {_keys(path): leaf for path, leaf in paths}
+    arrays = {keys: leaf for keys, leaf in leaves.items() if not _is_empty(leaf)}
+    with jax.set_mesh(None):  # a shard is on one device
+        shares = {keys: _start_copying(array) for keys, array in arrays.items()}
+    for keys, share in shares.items():
+        blocks = [(corner, np.asarray(block)) for corner, block in share.blocks]
+        leaves[keys] = share._replace(blocks=blocks)
+    return leaves
+
+
+def _is_empty(node: Any) -> bool:
+    return node is None or (isinstance(node, dict | list | tuple) and not node)
+
+
+def _start_copying(array: jax.Array) -> HostArray:
+    """Where several hosts hold the same shard, each replica writes a slice of it."""
+    shape = list(array.sharding.shard_shape(array.shape))
+    axis, writers = 0, 1
+    if shape and not array.is_fully_addressable and array.sharding.memory_kind != "pinned_host":
+        replicas = array.sharding.num_devices * math.prod(shape) // array.size
+        divisors = [math.gcd(size, replicas) for size in shape]
+        writers = max(divisors)
+        axis = divisors.index(writers)
+        shape[axis] //= writers
+    blocks = []
+    for shard in array.addressable_shards:
+        if shard.replica_id >= writers:
+            continue
+        corner, block = [cut.start or 0 for cut in shard.index], shard.data
+        if writers > 1:
+            start = shard.replica_id * shape[axis]
+            corner[axis] += start
+            block = jax.lax.slice_in_dim(block, start, start + shape[axis], axis=axis)
+        block.copy_to_host_async()
+        blocks.append((tuple(corner), block))
+    return HostArray(array.shape, array.dtype, tuple(shape), blocks)
+
+
+def _keys(path: jax.tree_util.KeyPath) -> Keys:
+    return tuple(
+        key.idx
+        if isinstance(key, jax.tree_util.SequenceKey)
+        else jax.tree_util.keystr((key,), simple=True)
+        for key in path
     )
 
 
-@cache
-def _report_failures_once() -> None:
-    """Besides raising a failed write, Orbax logs its stack, and abandons the other writes and
-    their event loop. Each of those then prints a stack of its own."""
-    logging.getLogger("absl").addFilter(lambda record: "raised an exception" not in str(record.msg))
-    logging.getLogger("asyncio").addFilter(lambda record: "OCDBT" not in str(record.exc_info))
-    warnings.filterwarnings("ignore", "coroutine '.*write_fragment' was never awaited")
-    usual = sys.unraisablehook
-    sys.unraisablehook = lambda it: str(it.exc_value) == "Event loop is closed" or usual(it)
+def _write_own_files(draft: Place, items: dict[str, dict[Keys, Any]]) -> None:
+    """And list them with their checksums, for host 0."""
+    host, files = jax.process_index(), {}
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(lambda n: orbax_format.write_host(draft / n, host, items[n]), items))
+    for name in items:
+        folder = orbax_format.host_folder(draft / name, host)
+        files |= {f"{name}/{folder.name}/{key}": file for key, file in files_in(folder).items()}
+    write_whole(draft / "hosts" / str(host), json.dumps(checksums(files)).encode())
 
 
-def _list_own_files(draft: Place) -> None:
-    host = jax.process_index()
-    folders = [f"{item}/ocdbt.process_{host}" for item in _ARRAYS]
-    own = {f"{f}/{name}": file for f in folders for name, file in files_in(draft / f).items()}
-    write_whole(draft / "hosts" / str(host), json.dumps(checksums(own)).encode())
+def _barrier() -> Callable[[], None]:
+    """A wait for all hosts through the coordinator, since the devices' collectives belong to the
+    main thread. JAX has no public one."""
+    if jax.process_count() == 1:
+        return lambda: None
+    from orbax.checkpoint import multihost  # slow, and only needed here
 
+    barrier = multihost.get_barrier_sync_fn()
 
-def _wait_for_hosts() -> None:
-    """Through the coordinator, since the devices' collectives belong to the main thread."""
-    wait = ocp.multihost.get_barrier_sync_fn()
-    wait(key=f"slicewise-save-{next(_barriers)}", timeout_ms=_SLOWEST_HOST_MS)
+    def wait() -> None:
+        try:
+            barrier(key=f"slicewise-save-{next(_barriers)}", timeout_ms=_SLOWEST_HOST_MS)
+        except jax.errors.JaxRuntimeError as error:
+            raise HostLost(f"a host was lost during a save: {_cause(error)}") from error
+
+    return wait
 
 
 def _in_background(work: Callable[[], Any]) -> Future[Any]:
@@ -247,6 +303,9 @@ def _in_background(work: Callable[[], Any]) -> Future[Any]:
 
 def _cause(error: Exception) -> str:
     """TensorStore's messages go on for a page, with its whole spec and its own source lines."""
-    if full := re.search("No space left on device|Disk quota exceeded|File too large", str(error)):
-        return f"the disk is full ({full[0]})"
-    return re.split(r" \[\w[\w ]*='", " ".join(str(error).split()))[0][:400]
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        return f"the disk is full ({error.strerror})"
+    text = re.split(r" \[\w[\w ]*='", " ".join(str(error).split()))[0]
+    if text.startswith("RESOURCE_EXHAUSTED: Failed writing"):
+        return text.rpartition(": ")[2]  # the system's reason, after the file's name
+    return text[:400]
