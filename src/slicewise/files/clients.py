@@ -5,6 +5,7 @@ import re
 import sys
 import time
 from functools import cache
+from http import HTTPStatus
 from typing import Any
 
 from slicewise.spec.errors import InputError, RunError, import_extra
@@ -15,7 +16,7 @@ _CREDENTIALS = {
     "s3": "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE",
     "gs": "GOOGLE_APPLICATION_CREDENTIALS, or gcloud auth application-default login",
 }
-_REFUSAL = re.compile(r"Credentials|ProfileNotFound|ParamValidation|Forbidden|Bad Request|, 401$")
+_DENIED = (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN)
 
 _answered: set[tuple[str, str]] = set()  # the buckets and the kinds of request that have worked
 _outages: dict[str, tuple[float, float]] = {}  # a bucket's first and last failure since then
@@ -45,11 +46,11 @@ def request(method: str, url: str, *arguments: Any, **options: Any) -> Any:
             _outages.pop(bucket, None)
             raise
         except Exception as error:  # the clients share no base class
-            if "PreconditionFailed" in str(error.__cause__):  # s3fs knows only Amazon's wording
+            if _s3_status(error) == HTTPStatus.PRECONDITION_FAILED:  # s3fs knows only Amazon's form
                 raise FileExistsError(url) from None
             said = re.sub(r'(https?://[^/\s]+)[^\s"]*', r"\1", " ".join(str(error).split()))
             cause = said[:200] or type(error).__name__
-            if isinstance(error, PermissionError) or _REFUSAL.search(f"{error!r} {error}"):
+            if _s3_refused(error) if scheme == "s3:" else _gcs_refused(error):
                 raise (StorageError if (bucket, method) in _answered else InputError)(
                     f"{url} was refused ({cause}); check the address, the bucket's permissions "
                     f"and the credentials: {_CREDENTIALS[scheme[:-1]]}"
@@ -60,6 +61,45 @@ def request(method: str, url: str, *arguments: Any, **options: Any) -> Any:
             _outages.pop(bucket, None)
             _answered.add((bucket, method))
             return result
+
+
+def _s3_status(error: Exception) -> int | None:
+    """s3fs raises an OSError from botocore's error, which has the server's response."""
+    response = getattr(error.__cause__, "response", None)
+    if not isinstance(response, dict):
+        return None
+    return response.get("ResponseMetadata", {}).get("HTTPStatusCode")
+
+
+def _s3_refused(error: Exception) -> bool:
+    """Whether trying again can't help."""
+    from botocore import exceptions
+
+    local = (
+        exceptions.NoCredentialsError,
+        exceptions.PartialCredentialsError,
+        exceptions.CredentialRetrievalError,
+        exceptions.ProfileNotFound,
+        exceptions.ParamValidationError,
+    )
+    if isinstance(error, (PermissionError, *local)) or isinstance(error.__cause__, local):
+        return True
+    if _s3_status(error) == HTTPStatus.BAD_REQUEST:
+        # With no body, as for HEAD, the code is the status. Others, such as RequestTimeout, pass.
+        return error.__cause__.response["Error"].get("Code") == "400"  # type: ignore[union-attr]
+    return _s3_status(error) in _DENIED
+
+
+def _gcs_refused(error: Exception) -> bool:
+    from gcsfs.retry import HttpError
+    from google.auth.exceptions import DefaultCredentialsError
+
+    if isinstance(error, HttpError):
+        return error.code in _DENIED
+    if isinstance(error, PermissionError | DefaultCredentialsError):
+        return True
+    # For 403 and 400, gcsfs raises a plain OSError or ValueError: the status, and then the path.
+    return str(error).startswith(("Forbidden: ", "Bad Request: "))
 
 
 def _note_failure(bucket: str, began: float, cause: str) -> None:
