@@ -27,8 +27,6 @@ class BucketPath:
     def __str__(self) -> str:
         return self.url
 
-    as_posix = __str__
-
     def __lt__(self, other: object) -> bool:
         """As paths sort, so that the same files make the same corpus on a disk and here."""
         return self.url.split("/") < str(other).split("/")
@@ -80,7 +78,11 @@ class BucketPath:
 
     def open(self, mode: str = "rb") -> BinaryIO:
         assert mode == "rb", "an object is written whole"
-        return io.BufferedReader(_Reader(self), 2**22)
+        from fsspec.spec import AbstractBufferedFile
+
+        size = self.stat().st_size
+        file = AbstractBufferedFile(_Requests(), self.url, cache_type="none", size=size)
+        return io.BufferedReader(file, 2**22)
 
     def read_bytes(self, start: int | None = None, stop: int | None = None) -> bytes:
         return self._ask("cat_file", start=start, end=stop)
@@ -97,7 +99,7 @@ class BucketPath:
     def copy_from(self, source: "Path | BucketPath") -> None:
         self._write("put_file" if isinstance(source, Path) else "cp_file", str(source), self.url)
 
-    def mkdir(self, parents: bool = False, exist_ok: bool = False, mode: Any = None) -> None:
+    def mkdir(self, parents: bool = False, exist_ok: bool = False) -> None:
         """A folder is there once something is in it."""
 
     def unlink(self, missing_ok: bool = True) -> None:
@@ -130,24 +132,12 @@ class BucketPath:
         return sorted(path for path in paths if path.url.startswith(f"{self.url}/"))
 
 
-class _Reader(io.RawIOBase):
-    """Each read is a request of its own, so a long file survives a dropped connection."""
+class _Requests:
+    """What fsspec's file asks of a file system. Through `request`, so that a long file survives a
+    dropped connection, and an outage is not raised as an OSError."""
 
-    def __init__(self, path: BucketPath) -> None:
-        self._path, self._size, self._place = path, path.stat().st_size, 0
+    def cat_file(self, url: str, start: int, end: int) -> bytes:
+        return BucketPath(url).read_bytes(start, end)
 
-    def readable(self) -> bool:
-        return True
-
-    seekable = readable
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._place = offset + (0, self._place, self._size)[whence]
-        return self._place
-
-    def readinto(self, buffer: Any) -> int:
-        stop = min(self._place + len(buffer), self._size)
-        content = self._path.read_bytes(self._place, stop) if stop > self._place else b""
-        buffer[: len(content)] = content
-        self._place += len(content)
-        return len(content)
+    def info(self, url: str) -> dict[str, Any]:
+        return request("info", url, url)
