@@ -59,6 +59,12 @@ def test_names_in_any_script_come_through(name, encoding):
     assert name in by_name(read(CLEAN.replace("Zürich", name), encoding))
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "cp1252"])
+@pytest.mark.parametrize("name", ["€", "™", "ÅÄÖ", "½ “pod”"])
+def test_a_few_odd_letters_do_not_change_the_encoding(name, encoding):
+    assert name in by_name(read(f"„{name}\n{HEADER}{name},v6e,8,5", encoding))
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [

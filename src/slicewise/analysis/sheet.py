@@ -14,6 +14,7 @@ from slicewise.analysis.numbers import positive
 from slicewise.analysis.unknown import Unknown
 from slicewise.spec.errors import InputError
 
+_ENCODINGS = ["utf_8", "utf_16", "cp1252"]  # what spreadsheets save
 _BLANK = re.compile(r"|-+|[\u2013\u2014?]|#?n/?a|nan|null|none", re.I)
 _SUMMARY = re.compile(r"(grand |sub-?)?totals?:?|sum|average|mean", re.I)
 
@@ -56,11 +57,11 @@ def read_sheet(path: str | os.PathLike[str], form: Form) -> Sheet:
 
     try:
         content = Path(os.path.expanduser(path)).read_bytes()
-        # The first that decodes, of the three that spreadsheets save, however odd its letters.
-        encodings = ["utf_8", "utf_16", "cp1252"]
-        readings = from_bytes(content, cp_isolation=encodings, threshold=math.inf)
-        text = str(min(readings, key=lambda one: encodings.index(one.encoding), default=""))
-        delimiter, header, lines = _find_header(text, form)
+        # Nothing is scored but one character, or odd letters would make UTF-8 lose to Windows-1252.
+        text = from_bytes(
+            content, steps=1, chunk_size=1, threshold=math.inf, cp_isolation=_ENCODINGS
+        ).best()
+        delimiter, header, lines = _find_header(str(text or ""), form)
         rows: dict[int, dict[str, Any]] = dict(_rows(header, lines, form))
         if not rows:
             raise InputError("there is no row under the header; add one")
