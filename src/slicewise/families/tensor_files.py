@@ -86,23 +86,32 @@ def read_headers(folder: Path) -> dict[str, Stored]:
             remedy = pickled if file.name == SINGLE else "download it again"
             raise InputError(f"{file.name} is missing; {remedy}")
         try:
-            with file.open("rb") as opened:
-                length = int.from_bytes(opened.read(8), "little")
-                if limits.TENSOR_HEADER < length < file.stat().st_size:
-                    raise InputError(
-                        f"{file.name} has a header of {length:,} bytes, past the limit of "
-                        f"{limits.TENSOR_HEADER // limits.MIB} MiB; save it in smaller shards"
-                    )
-                with safe_open(file, "np"):  # the library checks the header
-                    header = json.loads(opened.read(length))
+            stored |= _locate_tensors(file)
         except (SafetensorError, OSError) as error:
             raise InputError(
                 f"{file.name} is truncated, damaged or a Git LFS pointer ({error}); fetch it again"
             ) from None
-        header.pop("__metadata__", None)
-        for name, about in header.items():
-            offset = 8 + length + about["data_offsets"][0]
-            stored[name] = Stored(file, offset, about["dtype"], tuple(about["shape"]))
+    return stored
+
+
+def _locate_tensors(file: Path) -> dict[str, Stored]:
+    """The library gives no offsets, but it has checked that the tensors follow one another with no
+    gap, after the header and the 8 bytes of its length."""
+    with file.open("rb") as opened:
+        length = int.from_bytes(opened.read(8), "little")
+    if limits.TENSOR_HEADER < length < file.stat().st_size:
+        raise InputError(
+            f"{file.name} has a header of {length:,} bytes, past the limit of "
+            f"{limits.TENSOR_HEADER // limits.MIB} MiB; save it in smaller shards"
+        )
+    stored, offset = {}, 8 + length
+    with safe_open(file, "np") as tensors:
+        for name in tensors.offset_keys():
+            tensor = tensors.get_slice(name)
+            kind, shape = tensor.get_dtype(), tuple(tensor.get_shape())
+            stored[name] = Stored(file, offset, kind, shape)
+            bits = 8 if kind == "BOOL" else int(re.findall(r"\d+", kind)[0])  # BF16, F8_E4M3
+            offset += math.prod(shape) * bits // 8
     return stored
 
 
@@ -132,7 +141,7 @@ def match(wanted: Sequence[Tensor], stored: dict[str, Stored]) -> dict[Tensor, S
             )
         found[tensor] = one
     if left:
-        more = f" (and {len(left) - 1} more)" * (len(left) > 1)
+        more = f" (and {len(left) - 1} more)" if len(left) > 1 else ""
         raise InputError(f"the tensor {min(left)}{more} is not part of the model in config.json")
     return found
 
@@ -147,7 +156,7 @@ def fingerprint(tensors: dict[Tensor, Stored]) -> str:
 
 
 def _equal(first: Stored, second: Stored) -> bool:
-    if first[2:] != second[2:]:
+    if (first.kind, first.shape) != (second.kind, second.shape):
         return False
     pairs = zip(first.chunks(slice(None)), second.chunks(slice(None)), strict=True)
     return all(a.tobytes() == b.tobytes() for (_, a), (_, b) in pairs)
