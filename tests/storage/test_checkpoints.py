@@ -118,6 +118,13 @@ def test_a_partial_checkpoint_is_never_used_and_is_cleared_away():
     assert names() == ["1"]
 
 
+def test_orbaxs_own_marker_does_not_stand_in_for_the_checksums():
+    save(1, 2)
+    Path("run/checkpoints/2/commit_success.txt").write_text("Checkpoint commit was successful to 2")
+    assert opened().damaged == {2: "commit_success.txt is missing or has changed"}
+    assert names() == ["1", "2.damaged"]
+
+
 def test_milestones_outlast_the_key_that_made_them():
     save(1, 2, 3, 4, 5, keep=1, keep_every=2)
     assert names() == ["2", "4", "5"]

@@ -70,7 +70,7 @@ class Saved:
     def checksums(self, step: int, item: str) -> Checksums:
         """Of one item's files, as they were written."""
         try:
-            files = self._sealed(step)["files"] or checksums(files_in(self[step]))
+            files = self._sealed(step)["files"]
         except (FileNotFoundError, ValueError):
             return {}  # which `damage` names
         return {name: files[name] for name in sorted(files) if name.startswith(f"{item}/")}
@@ -120,8 +120,6 @@ class Saved:
 
     def _sealed(self, step: int) -> dict[str, Any]:
         text = (self[step] / SEAL).read_bytes()
-        if text.startswith(b"Checkpoint commit was successful"):  # Orbax's own lists no files
-            return {"files": {}}
         about = text.partition(b"\n")[0]
         if text != b"%b\n%d\n" % (about, google_crc32c.value(about)):
             raise ValueError(SEAL)
