@@ -35,7 +35,7 @@ def save(*steps, **keys):
     checkpoints = opened(**keys)
     for step in steps:
         weights = {"w": jnp.arange(4096.0) + step}
-        checkpoints.save(step, weights, {"count": jnp.int32(step)}, examples=8 * step)
+        checkpoints.save(step, weights, {"count": jnp.int32(step)}, {"examples": 8 * step})
     checkpoints.wait()
 
 
@@ -125,6 +125,14 @@ def test_orbaxs_own_marker_does_not_stand_in_for_the_checksums():
     assert names() == ["1", "2.damaged"]
 
 
+def test_the_position_in_the_data_comes_back_as_it_was_when_it_was_saved():
+    checkpoints, data = opened(), {"examples": 8, "source": {"pending": [1, 2]}}
+    checkpoints.save(1, {"w": jnp.ones(4)}, (), data)
+    data["source"]["pending"].clear()
+    found = checkpoints.restore(1)["data"]
+    assert found == {"version": 1, "examples": 8, "source": {"pending": [1, 2]}}
+
+
 def test_milestones_outlast_the_key_that_made_them():
     save(1, 2, 3, 4, 5, keep=1, keep_every=2)
     assert names() == ["2", "4", "5"]
@@ -160,7 +168,7 @@ def assert_same(found, expected):
 
 def save_state(weights, optimizer):
     checkpoints = opened()
-    checkpoints.save(3, weights, optimizer, examples=24)
+    checkpoints.save(3, weights, optimizer, {"examples": 24})
     checkpoints.wait()
     return Path("run/checkpoints/3").absolute()
 
@@ -194,7 +202,7 @@ def test_some_of_the_weights_restore_in_another_type_and_a_mismatch_is_named():
 def test_a_step_may_overwrite_the_arrays_while_they_are_written():
     checkpoints, weights = opened(), {"w": jnp.ones(2**22)}
     zeroed = jax.jit(lambda tree: {"w": 0 * tree["w"]}, donate_argnums=0).lower(weights).compile()
-    checkpoints.save(1, weights, (), examples=8)
+    checkpoints.save(1, weights, (), {"examples": 8})
     weights = zeroed(weights)
     assert checkpoints.restore(1, weights=weights)["weights"]["w"].min() == 1
 
@@ -241,11 +249,11 @@ def test_a_save_that_works_or_fails_prints_nothing_and_leaves_the_interpreter_as
         from slicewise.storage.checkpoints import Checkpoints
 
         checkpoints = Checkpoints(RunFolder("run"), CheckpointConfig())
-        checkpoints.save(1, weights, weights, examples=8)
+        checkpoints.save(1, weights, weights, {"examples": 8})
         checkpoints.restore(1, weights=weights)
         resource.setrlimit(resource.RLIMIT_FSIZE, (2**16, 2**16))
         try:
-            checkpoints.save(2, weights, weights, examples=16)
+            checkpoints.save(2, weights, weights, {"examples": 16})
             checkpoints.wait()
         except RunError as error:
             print(error)
@@ -266,7 +274,7 @@ def test_the_name_of_a_folder_is_not_taken_for_the_cause_of_a_failure(name, in_t
     checkpoints = Checkpoints(RunFolder(name), CheckpointConfig())
     Path(name, "checkpoints/1.tmp").mkdir(parents=True)
     Path(name, "checkpoints/1.tmp", in_the_way).touch()
-    checkpoints.save(1, {"w": jnp.ones(4)}, (), examples=8)
+    checkpoints.save(1, {"w": jnp.ones(4)}, (), {"examples": 8})
     with pytest.raises(StorageError, match="Not a directory") as failure:
         checkpoints.wait()
     assert "disk is full" not in str(failure.value)
@@ -298,7 +306,7 @@ def test_a_failed_write_leaves_the_only_checkpoint_as_it_was():
     checkpoints = opened(keep=1)
     Path("run/checkpoints/2.tmp").mkdir()
     Path("run/checkpoints/2.tmp/data").touch()  # in the way of the last item
-    checkpoints.save(2, {"w": jnp.ones(4)}, {"count": jnp.int32(2)}, examples=16)
+    checkpoints.save(2, {"w": jnp.ones(4)}, {"count": jnp.int32(2)}, {"examples": 16})
     with pytest.raises(RunError, match=r"2 was not written: .* step 1 is intact"):
         checkpoints.wait()
     assert names() == ["1"]

@@ -86,16 +86,22 @@ class Checkpoints:
         return bad
 
     def save(
-        self, step: int, weights: Any, optimizer: Any, examples: int, marks: Marks | None = None
+        self,
+        step: int,
+        weights: Any,
+        optimizer: Any,
+        data: dict[str, Any],
+        marks: Marks | None = None,
     ) -> None:
-        """Returns once the arrays are copied to the host. They are written in the background."""
+        """Returns once the arrays are copied to the host. They are written in the background.
+        `data` is the position in the data, as anything that JSON can hold."""
         self.wait()
         if step == self.latest:
             return
         draft, before, every = self._saved.draft(step), self.latest, self._config.keep_every
         sealed = (marks or Marks(good=step))._replace(milestone=bool(every) and step % every == 0)
         self.good = sealed.good
-        data = {"version": VERSION, "examples": examples}
+        position = json.dumps({"version": VERSION, **data}).encode()  # before the caller changes it
         with self._saving(step, before):
             items = {"weights": _copy_to_host(weights), "optimizer": _copy_to_host(optimizer)}
 
@@ -106,7 +112,7 @@ class Checkpoints:
                 if self._folder.leads:
                     for name, leaves in items.items():
                         orbax_format.finish_item(draft / name, jax.process_count(), leaves)
-                    self._seal(step, data, sealed)
+                    self._seal(step, position, sealed)
             if self._folder.leads:
                 with writing(self._folder.checkpoints):
                     self._saved.prune(kept_steps(self._saved.marks(), self._config, self.good))
@@ -131,9 +137,9 @@ class Checkpoints:
         if pending:
             pending.result()
 
-    def _seal(self, step: int, data: dict[str, int], marks: Marks) -> None:
+    def _seal(self, step: int, position: bytes, marks: Marks) -> None:
         draft = self._saved.draft(step)
-        write_whole(draft / "data" / "metadata", json.dumps(data).encode())
+        write_whole(draft / "data" / "metadata", position)
         lists = [draft / "hosts" / str(host) for host in range(jax.process_count())]
         with ThreadPoolExecutor(AT_ONCE) as pool:
             texts = pool.map(lambda one: one.read_bytes(), lists)

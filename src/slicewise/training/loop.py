@@ -87,7 +87,9 @@ def _take_steps(trainer: Trainer, start: Start, stop: StopRequest) -> Weights:
                 )
                 with timeline.timed("save"):
                     log.sync()
-                    trainer.checkpoints.save(step, *memory.to_stored(state), examples, marks)
+                    trainer.checkpoints.save(
+                        step, *memory.to_stored(state), {"examples": examples}, marks
+                    )
             if blown_up:
                 raise blown_up  # its weights are saved, and then set aside
             if scheduled:
