@@ -20,6 +20,8 @@ both = pytest.mark.parametrize("scheme", ["s3", "gs"])
 class Handler(BaseHTTPRequestHandler):
     """Its errors repeat the object's name, as real servers' do."""
 
+    protocol_version = "HTTP/1.1"  # a write waits for "100 Continue"
+
     def answer(self):
         self.rfile.read(int(self.headers.get("Content-Length", 0)))
         status, body = 200, CONTENT

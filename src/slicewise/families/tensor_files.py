@@ -79,7 +79,7 @@ def shard_names(folder: Path) -> list[str]:
 
 
 def read_headers(folder: Path) -> dict[str, Stored]:
-    stored = {}
+    stored: dict[str, Stored] = {}
     for file in (folder / name for name in shard_names(folder)):
         if not file.is_file():
             pickled = "weights in a pickle (.bin, .pt) are never opened"

@@ -19,7 +19,7 @@ from slicewise.files.places import Place, write_whole
 
 Keys = tuple[int | str, ...]  # from a tree's root to a leaf; an int is a position in a sequence
 _FILE_BYTES = 400 * 2**20  # a bucket takes a file in one request
-_EMPTY_TYPES = {dict: "Dict", list: "List", tuple: "Tuple"}  # any other empty node is "None"
+_EMPTY_TYPES: dict[type, str] = {dict: "Dict", list: "List", tuple: "Tuple"}  # others are "None"
 
 
 class HostArray(NamedTuple):
@@ -57,8 +57,8 @@ class Reader:
             "recheck_cached_metadata": False,
         }
 
-    def open(self, name: str) -> ts.Future:
-        """A future `ts.TensorStore`, which reads only what is asked of it."""
+    def open(self, name: str) -> "ts.Future[ts.TensorStore]":
+        """No values are read until they are asked for."""
         return ts.open(self._spec, kvstore=self._store / f"{name}/", read=True, open=True)
 
 
@@ -131,7 +131,8 @@ def _files(folder: Place) -> dict[str, Any]:
 
 
 def _ocdbt(folder: Place) -> dict[str, Any]:
-    spec = {"driver": "ocdbt", "base": _files(folder), "cache_pool": {"total_bytes_limit": 10**8}}
+    spec: dict[str, Any] = {"driver": "ocdbt", "base": _files(folder)}
+    spec["cache_pool"] = {"total_bytes_limit": 10**8}  # for the index
     if isinstance(folder, BucketPath):  # neighbouring chunks are fetched in one request
         spec["experimental_read_coalescing_threshold_bytes"] = 10**6
         spec["experimental_read_coalescing_merged_bytes"] = _FILE_BYTES

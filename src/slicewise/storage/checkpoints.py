@@ -211,7 +211,7 @@ def _read_tree(item: Place, like: Any, partial: bool) -> Any:
         ).block_until_ready()
 
     with ThreadPoolExecutor(AT_ONCE) as pool:
-        return structure.unflatten(list(pool.map(read, wanted)))
+        return jax.tree.unflatten(structure, pool.map(read, wanted))
 
 
 def _copy_to_host(tree: Any) -> dict[Keys, Any]:
@@ -255,7 +255,7 @@ def _start_copying(array: jax.Array) -> HostArray:
     return HostArray(array.shape, array.dtype, tuple(shape), blocks)
 
 
-def _keys(path: jax.tree_util.KeyPath) -> Keys:
+def _keys(path: tuple[Any, ...]) -> Keys:
     return tuple(
         key.idx
         if isinstance(key, jax.tree_util.SequenceKey)
@@ -266,9 +266,10 @@ def _keys(path: jax.tree_util.KeyPath) -> Keys:
 
 def _write_own_files(draft: Place, items: dict[str, dict[Keys, Any]]) -> None:
     """And list them with their checksums, for host 0."""
-    host, files = jax.process_index(), {}
+    host = jax.process_index()
     with ThreadPoolExecutor() as pool:
-        list(pool.map(lambda n: orbax_format.write_host(draft / n, host, items[n]), items))
+        list(pool.map(lambda name: orbax_format.write_host(draft / name, host, items[name]), items))
+    files: dict[str, Place] = {}
     for name in items:
         folder = orbax_format.host_folder(draft / name, host)
         files |= {f"{name}/{folder.name}/{key}": file for key, file in files_in(folder).items()}
