@@ -16,9 +16,8 @@ from pathlib import Path
 import psutil
 
 from slicewise.files.places import files_in
+from slicewise.runs.checkpoints import SEAL, Marks, checksums
 from slicewise.runs.folder import RunFolder
-from slicewise.runs.retention import Marks
-from slicewise.runs.saved import SEAL, checksums
 
 TINY = ["model.layers=2", "model.width=32", "data.seq_len=16", "data.batch_size=8"]
 

@@ -5,7 +5,7 @@ import statistics
 from collections import deque
 from collections.abc import Iterable
 
-from slicewise.runs.retention import Marks
+from slicewise.runs.checkpoints import Marks
 from slicewise.spec.errors import Diverged
 
 _WINDOW = 32  # steps that a level is the median of

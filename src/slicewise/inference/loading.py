@@ -1,15 +1,17 @@
 """The weights of any MODEL, on a mesh."""
 
+import math
 from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import Mesh
 
 from slicewise.families.identity import identity
-from slicewise.families.source import Source, Trained
+from slicewise.families.source import Checkpoint, Pretrained, Source, Trained
 from slicewise.model.layer import Weights
 from slicewise.model.weights import describe_weights, merged
 from slicewise.parallel.devices import start_devices
@@ -21,7 +23,8 @@ from slicewise.spec.config_file import load_config
 from slicewise.spec.errors import InputError, RunError
 from slicewise.spec.parameters import adapter_table, parameter_table
 from slicewise.storage.checkpoints import find_damage, restore
-from slicewise.storage.pretrained import read_pretrained
+
+_ALIGNMENT = 64  # a CPU device takes over an array that is aligned so, and copies any other
 
 
 def load_weights(
@@ -50,7 +53,7 @@ def weight_reader(source: Source, mesh: Mesh, dtype: Any) -> Callable[[Collectio
     table = parameter_table(source.model)
     like = describe_weights(table, mesh, dtype)
     if not isinstance(source, Trained):
-        return lambda paths: {path: read_pretrained(source, path, like[path]) for path in paths}
+        return lambda paths: {path: _read_pretrained(source, path, like[path]) for path in paths}
     if source.lora.rank:
         check_base(source)
         adapters, base = read_adapters(source, mesh), weight_reader(source.base, mesh, jnp.float32)
@@ -85,6 +88,30 @@ def check_base(run: Trained) -> None:
 def read_adapters(run: Trained, mesh: Mesh) -> Weights:
     _verify(run)
     return _restore(run, describe_weights(adapter_table(run.model, run.lora), mesh))
+
+
+def _read_pretrained(
+    source: Pretrained | Checkpoint, path: str, like: jax.ShapeDtypeStruct
+) -> jax.Array:
+    """One parameter of another trainer's, streamed from its files. The host holds one device's
+    shard of it at a time, and reads only its own."""
+    made: dict[str, jax.Array] = {}
+    shards = []
+    for device, index in like.sharding.addressable_devices_indices_map(like.shape).items():
+        if str(index) not in made:
+            part = [slice(*cut.indices(n)[:2]) for cut, n in zip(index, like.shape, strict=True)]
+            shard = _empty([cut.stop - cut.start for cut in part], like.dtype)
+            source.fill(shard.view(jnp.bfloat16) if like.dtype == np.uint16 else shard, path, part)
+            made[str(index)] = jax.device_put(shard, device).block_until_ready()
+        shards.append(jax.device_put(made[str(index)], device))
+    return jax.make_array_from_single_device_arrays(like.shape, like.sharding, shards)
+
+
+def _empty(shape: list[int], dtype: np.dtype) -> np.ndarray:
+    size = math.prod(shape) * dtype.itemsize
+    room = np.empty(size + _ALIGNMENT, np.uint8)
+    start = -room.ctypes.data % _ALIGNMENT
+    return room[start : start + size].view(dtype).reshape(shape)
 
 
 def _verify(run: Trained) -> None:

@@ -25,8 +25,8 @@ from slicewise.files.places import (
     write_whole,
     writing,
 )
+from slicewise.runs.checkpoints import Saved
 from slicewise.runs.mirror import INBOX, Mirror
-from slicewise.runs.saved import Saved
 from slicewise.spec.cache import cache_root
 from slicewise.spec.config import Config
 from slicewise.spec.config_file import dump_config, flatten, make_config, read_keys

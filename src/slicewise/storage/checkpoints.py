@@ -20,9 +20,8 @@ from slicewise.files.clients import StorageError
 from slicewise.files.orbax_format import HostArray, Keys, array_name
 from slicewise.files.places import AT_ONCE, Place, files_in, remove_folder, write_whole, writing
 from slicewise.parallel.hosts import gather
+from slicewise.runs.checkpoints import Marks, Saved, best_step, checksums, kept_steps
 from slicewise.runs.folder import RunFolder
-from slicewise.runs.retention import Marks, best_step, kept_steps
-from slicewise.runs.saved import Saved, checksums
 from slicewise.spec.config import CheckpointConfig
 from slicewise.spec.errors import HostLost, InputError, RunError
 

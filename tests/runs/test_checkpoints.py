@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from slicewise.health.trend import Trend
-from slicewise.runs.retention import Marks, kept_steps
+from slicewise.runs.checkpoints import Marks, kept_steps
 from slicewise.spec.config import CheckpointConfig
 from slicewise.spec.errors import Diverged
 
