@@ -15,8 +15,8 @@ from pathlib import Path
 
 import psutil
 
-from slicewise.files.places import files_in
-from slicewise.runs.checkpoints import SEAL, Marks, checksums
+from slicewise.files.paths import files_in
+from slicewise.runs.checkpoints import COMMIT_FILE, CheckpointInfo, checksums
 from slicewise.runs.folder import RunFolder
 
 TINY = ["model.layers=2", "model.width=32", "data.seq_len=16", "data.batch_size=8"]
@@ -49,9 +49,9 @@ def age(run, step):
     """Make a run look as if it had taken so many steps: its checkpoint, metrics and events."""
     old, draft = run.latest_step, run.saved.draft(step)
     run.saved[old].rename(draft)
-    (draft / SEAL).unlink()
+    (draft / COMMIT_FILE).unlink()
     (draft / "data/metadata").write_text(json.dumps({"version": 1, "examples": 8 * step}))
-    run.saved.seal(step, checksums(files_in(draft)), Marks(good=step))
+    run.saved.commit(step, checksums(files_in(draft)), CheckpointInfo(good=step))
     row = json.loads(run.metrics.read_text().splitlines()[0])
     with run.metrics.open("w") as file:
         for one in range(1, step + 1):

@@ -41,7 +41,7 @@ from slicewise.data.order import Mixture
 from slicewise.data.tokenizer import Bytes
 from slicewise.files import clients, lease
 from slicewise.files.clients import StorageError
-from slicewise.files.places import files_in, locate
+from slicewise.files.paths import files_in, locate
 from slicewise.runs.folder import RunFolder
 from slicewise.spec.config import DataConfig
 

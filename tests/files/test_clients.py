@@ -10,7 +10,7 @@ from bucket_support import environment
 from slicewise import InputError
 from slicewise.files import clients
 from slicewise.files.clients import StorageError
-from slicewise.files.places import locate
+from slicewise.files.paths import locate
 
 CONTENT = bytes(range(256))
 NAMES = ["plain", "Credentials", "Forbidden: Bad Request", "PreconditionFailed", "a, 401"]

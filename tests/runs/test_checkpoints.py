@@ -4,14 +4,16 @@ import numpy as np
 import pytest
 
 from slicewise.health.trend import Trend
-from slicewise.runs.checkpoints import Marks, kept_steps
+from slicewise.runs.checkpoints import CheckpointInfo, kept_steps
 from slicewise.spec.config import CheckpointConfig
 from slicewise.spec.errors import Diverged
 
 
 def kept(good=9, keys=None, **special):
-    marks = {step: Marks(step - 1, **special.get(f"at{step}", {})) for step in range(1, 10)}
-    return sorted(kept_steps(marks, CheckpointConfig(**{"keep": 2} | (keys or {})), good))
+    infos = {
+        step: CheckpointInfo(step - 1, **special.get(f"at{step}", {})) for step in range(1, 10)
+    }
+    return sorted(kept_steps(infos, CheckpointConfig(**{"keep": 2} | (keys or {})), good))
 
 
 def test_the_newest_stay_with_each_end_and_milestone():
@@ -35,7 +37,7 @@ def test_the_lowest_training_loss_stays_while_the_newest_is_clearly_worse():
 
 
 def trend_of(losses, margin=1.0):
-    trend = Trend(margin, math.log(257), Marks(good=0), [])
+    trend = Trend(margin, math.log(257), CheckpointInfo(good=0), [])
     for step, loss in enumerate(losses, 1):
         trend.see(step, loss)
     return trend

@@ -9,7 +9,7 @@ from slicewise.analysis.run_folder import read_run
 from slicewise.analysis.system import System
 from slicewise.analysis.table import read_table
 from slicewise.files.bucket import BucketPath
-from slicewise.files.places import Place, copy_of, locate
+from slicewise.files.paths import AnyPath, copy_of, locate
 from slicewise.spec.errors import InputError
 
 _KINDS = "give run folders, MLPerf results or a CSV file"
@@ -41,7 +41,7 @@ def read_systems(
 
 
 def _read(
-    path: Place, given: list[Path], target_loss: float | None
+    path: AnyPath, given: list[Path], target_loss: float | None
 ) -> Iterator[tuple[object, list[System]]]:
     if isinstance(path, BucketPath):
         if path.is_file():

@@ -6,7 +6,7 @@ from slicewise.analysis.goodput import measure_goodput
 from slicewise.analysis.numbers import positive
 from slicewise.analysis.system import Point, System
 from slicewise.analysis.unknown import Unknown
-from slicewise.files.places import Place, digest
+from slicewise.files.paths import AnyPath, digest
 from slicewise.runs.folder import RunFolder
 from slicewise.runs.history import History, read_history
 from slicewise.spec.config import ComputeConfig, Config
@@ -15,7 +15,7 @@ from slicewise.spec.errors import InputError
 _CURVE_POINTS = 500
 
 
-def read_run(path: Place, target_loss: float | None = None) -> System:
+def read_run(path: AnyPath, target_loss: float | None = None) -> System:
     folder = RunFolder(path)
     try:
         return _system(folder, target_loss)

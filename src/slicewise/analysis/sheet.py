@@ -134,7 +134,8 @@ def _number(cell: _Cell, mark: str, form: Form) -> float | Unknown:
     """As it reads under this decimal mark."""
     text = unicodedata.normalize("NFKC", cell.text)
     text = re.sub(r"^(US)?\$|^USD|\$$|USD$|[\s'\u2019_]", "", text)
-    point, group, whole = re.escape(mark), re.escape(",."[mark == ","]), cell.column in form.whole
+    point, group = re.escape(mark), re.escape("." if mark == "," else ",")
+    whole = cell.column in form.whole
     digits = rf"\d*|[1-9]\d{{0,2}}({group}\d{{2,3}})*{group}\d{{3}}"
     if re.fullmatch(rf"\+?(?=.?\d)({digits})({point}\d*)?([eE][+-]?\d{{1,2}})?%?", text):
         value = float(re.sub(f"{group}|%", "", text).replace(mark, "."))

@@ -8,7 +8,7 @@ from slicewise.data.dialect import REASONING_KEYS, map_arguments
 from slicewise.data.rendering import Message
 from slicewise.data.sandbox import Template
 from slicewise.data.tokenizer import TEMPLATE, Tokenizer
-from slicewise.files.places import locate
+from slicewise.files.paths import locate
 from slicewise.spec.config_file import without_nulls
 from slicewise.spec.errors import InputError
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from slicewise.data.sources import Part
 from slicewise.files.bucket import BucketPath
-from slicewise.files.places import Place
+from slicewise.files.paths import AnyPath
 from slicewise.spec.errors import InputError
 
 
@@ -47,7 +47,7 @@ def kept_apart(trained: list[Part], evaluated: list[Part]) -> list[Part]:
 
 def _refuse_shared_files(parts: list[Part]) -> None:
     """Each part holds out a share of its own, which the other would train on."""
-    owners: dict[Place, Part] = {}
+    owners: dict[AnyPath, Part] = {}
     for part in parts if parts[1:] else ():
         for file in part.files:
             if (other := owners.setdefault(file.resolve(), part)) is not part:
@@ -57,11 +57,11 @@ def _refuse_shared_files(parts: list[Part]) -> None:
                 )
 
 
-def _real_files(parts: list[Part]) -> set[Place]:
+def _real_files(parts: list[Part]) -> set[AnyPath]:
     return {file.resolve() for part in parts for file in part.files}
 
 
-def _same(first: Place, second: Place) -> bool:
+def _same(first: AnyPath, second: AnyPath) -> bool:
     if isinstance(first, Path) and isinstance(second, Path):
         return first.samefile(second) or filecmp.cmp(first, second, shallow=False)
     in_buckets = isinstance(first, BucketPath) and isinstance(second, BucketPath)

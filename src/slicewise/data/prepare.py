@@ -23,7 +23,7 @@ from slicewise.data.supervised import Supervised, holds_chats
 from slicewise.data.tokenizer import SentencePiece, Tokenizer
 from slicewise.files.bucket import BucketPath
 from slicewise.files.lease import RENEWAL_SECONDS, Lease
-from slicewise.files.places import Place, locate, remove_folder, version_of, write_whole
+from slicewise.files.paths import AnyPath, locate, remove_folder, version_of, write_whole
 from slicewise.spec.cache import cache_root
 from slicewise.spec.config import DataConfig
 from slicewise.spec.errors import InputError, RunError
@@ -68,7 +68,7 @@ class Preparation:
                     document -= 1
         return str(self._files[-1])
 
-    def _folder_of(self, version: int) -> Place:
+    def _folder_of(self, version: int) -> AnyPath:
         """Named after all that decides the store's contents."""
         data, tokenizer = self._data, self._tokenizer
         chats = [data.prompt_field, tokenizer.chat_template, tokenizer.special_tokens]
@@ -147,7 +147,7 @@ class Preparation:
             return Supervised(self._data, self._tokenizer)
         return Documents(self._data, self._tokenizer)
 
-    def _has_text(self, path: Place) -> bool:
+    def _has_text(self, path: AnyPath) -> bool:
         read = self._kind.read
         with open_data(path) as file:
             return next(read(file), None) is not None
@@ -178,7 +178,7 @@ class Preparation:
         yield group, before
 
 
-def _opened(folder: Place) -> TokenStore | None:
+def _opened(folder: AnyPath) -> TokenStore | None:
     with suppress(OSError, ValueError, TypeError):
         return TokenStore(folder)
     return None

@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from slicewise.data.formats import check_expansion, identify
 from slicewise.data.records import array_records, example_fields
-from slicewise.files.places import Place
+from slicewise.files.paths import AnyPath
 from slicewise.files.tfrecord import tf_records
 from slicewise.spec import limits
 from slicewise.spec.errors import InputError
@@ -21,7 +21,7 @@ _CHUNK = 2**16
 
 
 @contextmanager
-def open_data(path: Place) -> Iterator["DataFile"]:
+def open_data(path: AnyPath) -> Iterator["DataFile"]:
     """What the caller raises about a row is given the row's place too."""
     data = None
     try:

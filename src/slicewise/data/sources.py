@@ -13,7 +13,7 @@ from slicewise.data.formats import is_packed, named_format, unread_format
 from slicewise.data.hub_data import data_set_files, is_data_set, with_split
 from slicewise.data.splits import one_split
 from slicewise.files.bucket import BucketPath
-from slicewise.files.places import Place, files_in, in_bucket, is_file, locate
+from slicewise.files.paths import AnyPath, files_in, in_bucket, is_file, locate
 from slicewise.spec.config import Source, names_in
 from slicewise.spec.errors import InputError
 
@@ -39,12 +39,12 @@ class Part:
 
     name: str
     weight: float
-    files: tuple[Place, ...]  # none for `synthetic`
-    skipped: tuple[Place, ...] = ()
+    files: tuple[AnyPath, ...]  # none for `synthetic`
+    skipped: tuple[AnyPath, ...] = ()
 
 
 def find_parts(
-    source: Source, version: int, evaluated: bool = False, avoided: Collection[Place] = ()
+    source: Source, version: int, evaluated: bool = False, avoided: Collection[AnyPath] = ()
 ) -> list[Part]:
     """Of a data set with splits, the one to train on, or if it is `evaluated` one held out.
 
@@ -58,8 +58,8 @@ def find_parts(
                 raise InputError("synthetic has no end, so it can't be in a list; use a mixture")
             return Part("synthetic", weight, ())
         # A file counts once, however many links lead to it. A link's own name tells its format.
-        files: dict[Place, Place] = {}
-        skipped: set[Place] = set()
+        files: dict[AnyPath, AnyPath] = {}
+        skipped: set[AnyPath] = set()
         for name in names:
             taken, found = _expand(name, version, evaluated)
             kept = [file for file in taken if file.resolve() not in real] or taken
@@ -93,7 +93,7 @@ def absolute(name: str) -> str:
     return os.path.normpath(os.path.join(here, path))
 
 
-def _expand(name: str, version: int, evaluated: bool) -> tuple[list[Place], list[Place]]:
+def _expand(name: str, version: int, evaluated: bool) -> tuple[list[AnyPath], list[AnyPath]]:
     """The files to read, in an order that is the same everywhere, and all that were seen."""
     if name == "stdlib":
         return _stdlib(), []
@@ -131,7 +131,7 @@ def _expanded(name: str) -> Path:
     return Path(os.path.expanduser(name))
 
 
-def _data_among(files: list[Place], version: int) -> list[Place]:
+def _data_among(files: list[AnyPath], version: int) -> list[AnyPath]:
     """Not paperwork, an archive that lies beside its contents, or what Slicewise itself wrote."""
     own = {f.parent for f in files if f.name == "run.json" or f.name == "tokens-00000.bin"}
     files = [f for f in files if not _PAPERWORK.match(f.name) and own.isdisjoint(f.parents)]
@@ -146,10 +146,10 @@ def _data_among(files: list[Place], version: int) -> list[Place]:
     return [f for f in files if not (named_format(unpacked[f].name) and unpacked[f] in present)]
 
 
-def _refuse_unread(files: list[Place]) -> None:
+def _refuse_unread(files: list[AnyPath]) -> None:
     """Unless it was unpacked or converted, and the result lies beside it under its name."""
 
-    def stem(place: Place) -> Place:
+    def stem(place: AnyPath) -> AnyPath:
         return place.parent / place.name.partition(".")[0]
 
     readable = [file for file in files if named_format(file.name)]
@@ -164,12 +164,12 @@ def _refuse_unread(files: list[Place]) -> None:
             )
 
 
-def _matches(pattern: str) -> list[Place]:
+def _matches(pattern: str) -> list[AnyPath]:
     # `glob` passes over hidden files, such as .DS_Store and the ._ copies that macOS leaves.
     return sorted(Path(name) for name in glob.glob(pattern, recursive=True) if os.path.isfile(name))
 
 
-def _objects(address: BucketPath) -> list[Place]:
+def _objects(address: BucketPath) -> list[AnyPath]:
     """As `_matches`, from one listing of the folder before the first wildcard."""
     from fsspec.utils import glob_translate
 
@@ -196,7 +196,7 @@ def _not_found(name: str, path: Path) -> str:
     return f"no file matches {name}; {remedy}"
 
 
-def _stdlib() -> list[Place]:
+def _stdlib() -> list[AnyPath]:
     files = []
     for folder, folders, names in os.walk(sysconfig.get_path("stdlib")):
         folders[:] = [name for name in folders if not _NOT_PROSE.fullmatch(name)]

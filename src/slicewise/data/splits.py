@@ -5,7 +5,7 @@ import re
 from collections import defaultdict
 
 from slicewise.data.formats import named_format
-from slicewise.files.places import Place
+from slicewise.files.paths import AnyPath
 
 WORDS = {
     "train": "train|training",
@@ -24,7 +24,7 @@ def split_named(name: str) -> str | None:
     return word.lastgroup if (word := _WORD.search(name.lower())) else None
 
 
-def one_split(files: list[Place], evaluated: bool) -> list[Place]:
+def one_split(files: list[AnyPath], evaluated: bool) -> list[AnyPath]:
     """To train on: all but the held-out splits. To be `evaluated`: all but the training split, and
     but a test split that has a validation split beside it. If that leaves none, all."""
     top = os.path.commonpath([f"/{file.parent}" for file in files])

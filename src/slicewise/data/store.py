@@ -14,7 +14,7 @@ import numpy as np
 
 from slicewise.data.checksums import CheckedArray, block_checksums, block_count
 from slicewise.files.bucket import BucketPath
-from slicewise.files.places import Place, fetched, files_in, sync, write_whole
+from slicewise.files.paths import AnyPath, fetched, files_in, sync, write_whole
 from slicewise.spec.cache import cache_root
 from slicewise.spec.errors import InputError, RunError
 
@@ -57,7 +57,7 @@ class Shard(NamedTuple):
 class TokenStore:
     """All documents, end to end, and where each starts. Nothing is read without its checksum."""
 
-    def __init__(self, folder: Place) -> None:
+    def __init__(self, folder: AnyPath) -> None:
         """Raises OSError or ValueError unless the store has all of its files."""
         self.folder = folder
         self.manifest = Manifest(**json.loads((folder / MANIFEST).read_bytes()))
@@ -163,7 +163,7 @@ class TokenStore:
             arrays.append(CheckedArray(read, dtype, size, own, partial(self._damaged, index, file)))
         return Shard(arrays[0], arrays[1][:], arrays[2])  # the starts are searched, so read whole
 
-    def _damaged(self, index: int, file: Place) -> RunError:
+    def _damaged(self, index: int, file: AnyPath) -> RunError:
         """Without its checksums, the store is verified before it is next used."""
         with suppress(OSError, InputError, RunError):
             if file.parent != self.folder:
@@ -253,7 +253,7 @@ class StoreWriter:
             write_whole(file, np.array(checksums, "<u4").tobytes())
 
 
-def _chunks(file: Place) -> Iterator[bytes]:
+def _chunks(file: AnyPath) -> Iterator[bytes]:
     with file.open("rb") as opened:
         while chunk := opened.read(_CHUNK_BYTES):
             yield chunk

@@ -16,7 +16,7 @@ from slicewise.data.rendering import ESCAPE
 from slicewise.data.sandbox import Template
 from slicewise.data.store import Tokens
 from slicewise.data.tokenizer import Tokenizer
-from slicewise.files.places import Place
+from slicewise.files.paths import AnyPath
 from slicewise.spec.config import DataConfig
 from slicewise.spec.errors import InputError
 
@@ -31,7 +31,7 @@ class Rendered(NamedTuple):
     start: Sequence[int] = ()  # tokens that go before it
 
 
-def holds_chats(path: Place, field: str) -> bool:
+def holds_chats(path: AnyPath, field: str) -> bool:
     """Whether the field's first value is a list of objects, as a chat's messages are."""
     with open_data(path) as file:
         rows = () if file.format == "text" else file.rows([field])

@@ -16,7 +16,7 @@ import tokenizers
 
 from slicewise.data import portable
 from slicewise.data.hub import download, is_hub_id
-from slicewise.files.places import fetched, is_file, is_folder, locate
+from slicewise.files.paths import fetched, is_file, is_folder, locate
 from slicewise.spec.errors import InputError
 
 MODELS = ("tokenizer.json", "tokenizer.model", "spiece.model")

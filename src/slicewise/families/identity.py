@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from slicewise.families.source import Source, Trained
-from slicewise.files.places import AT_ONCE, digest, version_of, write_whole
+from slicewise.files.paths import IO_THREADS, digest, version_of, write_whole
 from slicewise.spec.cache import cache_root
 
 Gather = Callable[[Any], list[Any]]
@@ -20,10 +20,11 @@ def identity(source: Source, host: int = 0, gather: Gather = lambda own: [own]) 
     note, known = cache_root() / "identities" / digest([source.address, versions]), None
     with suppress(OSError):
         known = note.read_text()
-    if len(set(everyone := gather(known))) == 1 and known:
+    everyone = gather(known)
+    if known and len(set(everyone)) == 1:
         return known
     share = [*enumerate(source.checksums())][host :: len(everyone)]
-    with ThreadPoolExecutor(AT_ONCE) as pool:
+    with ThreadPoolExecutor(IO_THREADS) as pool:
         own = sum(pool.map(lambda part: int(digest((part[0], part[1]())), 16), share))
     found = digest(sum(gather(own)))  # a sum is the same for any number of hosts
     with suppress(OSError):  # without a cache it is only slower

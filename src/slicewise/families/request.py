@@ -15,7 +15,7 @@ from slicewise.data.sources import absolute, renamed
 from slicewise.data.tokenizer import TEMPLATE, Tokenizer
 from slicewise.families.resolve import base_defaults, config_on, open_base, read_settings
 from slicewise.families.source import Source, Trained, adapted_step
-from slicewise.files.places import in_bucket, is_file, locate
+from slicewise.files.paths import in_bucket, is_file, locate
 from slicewise.runs import resume
 from slicewise.runs.folder import RunFolder
 from slicewise.spec.config import Config, names_in

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from slicewise.families.source import Source, open_source
-from slicewise.files.places import copy_of, fetched, in_bucket, locate
+from slicewise.files.paths import copy_of, fetched, in_bucket, locate
 from slicewise.spec.config import OPTIMIZERS, Config
 from slicewise.spec.config_file import (
     ConfigSource,

@@ -16,7 +16,7 @@ from slicewise.data.hub import download, is_hub_id
 from slicewise.families import tensor_files
 from slicewise.families.catalogue import read_model
 from slicewise.families.family import Json, Tensor
-from slicewise.files.places import AT_ONCE, digest, fetched, in_bucket, is_file, is_folder, locate
+from slicewise.files.paths import IO_THREADS, digest, fetched, in_bucket, is_file, is_folder, locate
 from slicewise.maxtext.checkpoint import Checkpoint, open_checkpoint
 from slicewise.runs.folder import RunFolder
 from slicewise.spec import limits
@@ -119,7 +119,7 @@ class Pretrained:
                 else:
                     self.tensors[tensor].fill(place, inner)
 
-        with ThreadPoolExecutor(AT_ONCE) as readers:
+        with ThreadPoolExecutor(IO_THREADS) as readers:
             list(readers.map(fill_from, own))
 
     def _json(self, name: str) -> Json:

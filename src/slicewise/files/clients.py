@@ -35,7 +35,7 @@ def patience() -> float:
 
 
 def request(method: str, url: str, *arguments: Any, **options: Any) -> Any:
-    """Call an fsspec method. `url` is the place that it concerns, and not an argument."""
+    """Call an fsspec method. `url` is the address that it concerns, and not an argument."""
     scheme, _, name = url.split("/")[:3]
     bucket, pause = f"{scheme}//{name}", 0.25
     while True:

@@ -12,7 +12,7 @@ from slicewise.files.clients import StorageError
 RENEWAL_SECONDS, LAPSE_SECONDS = 3.0, 15.0
 
 
-class Repeated:
+class PeriodicTask:
     """Work that a thread does until it fails. `pause` is given the seconds that it last took."""
 
     def __init__(self, work: Callable[[], None], pause: Callable[[float], float]) -> None:
@@ -46,7 +46,7 @@ class Lease:
 
     def __init__(self, folder: BucketPath) -> None:
         self._folder, self.holder, self.previous = folder, uuid.uuid4().hex, ""
-        self._renewals: Repeated | None = None
+        self._renewals: PeriodicTask | None = None
 
     def take(self, dead: str | None = None) -> bool:
         """False if a living process has it. `dead` is a holder that need not be waited for."""
@@ -64,7 +64,7 @@ class Lease:
         if self._newest() != (number + 1, self.holder):
             return False
         (self._folder / str(number)).unlink()
-        self._renewals = Repeated(self._renew, lambda _: RENEWAL_SECONDS)
+        self._renewals = PeriodicTask(self._renew, lambda _: RENEWAL_SECONDS)
         return True
 
     def confirm(self) -> None:

@@ -15,7 +15,7 @@ import tensorstore as ts
 
 from slicewise.files.bucket import BucketPath
 from slicewise.files.clients import kvstore
-from slicewise.files.places import Place, write_whole
+from slicewise.files.paths import AnyPath, write_whole
 
 Keys = tuple[int | str, ...]  # from a tree's root to a leaf; an int is a position in a sequence
 _FILE_BYTES = 400 * 2**20  # a bucket takes a file in one request
@@ -35,12 +35,12 @@ def array_name(keys: Keys) -> str:
     return ".".join(map(str, keys))
 
 
-def host_folder(item: Place, host: int) -> Place:
+def host_folder(item: AnyPath, host: int) -> AnyPath:
     return item / f"ocdbt.process_{host}"
 
 
 class Reader:
-    def __init__(self, item: Place) -> None:
+    def __init__(self, item: AnyPath) -> None:
         metadata = json.loads((item / "_METADATA").read_bytes())
         self.names = [
             array_name(tuple(key["key"] for key in leaf["key_metadata"]))
@@ -62,7 +62,7 @@ class Reader:
         return ts.open(self._spec, kvstore=self._store / f"{name}/", read=True, open=True)
 
 
-def write_host(item: Place, host: int, leaves: Mapping[Keys, Any]) -> None:
+def write_host(item: AnyPath, host: int, leaves: Mapping[Keys, Any]) -> None:
     """One host's blocks of the leaves that are a `HostArray`. The others are empty nodes."""
     transaction = ts.Transaction(atomic=True)  # one commit, and so few files and one error
     store = _open_to_write(host_folder(item, host)).with_transaction(transaction)
@@ -83,7 +83,7 @@ def write_host(item: Place, host: int, leaves: Mapping[Keys, Any]) -> None:
     transaction.commit_sync()
 
 
-def finish_item(item: Place, hosts: int, leaves: Mapping[Keys, Any]) -> None:
+def finish_item(item: AnyPath, hosts: int, leaves: Mapping[Keys, Any]) -> None:
     """On one host, once all have written. Only references to their chunks are copied."""
     context, transaction = ts.Context(), ts.Transaction(atomic=True)
     merged = _open_to_write(item, context).with_transaction(transaction)
@@ -123,14 +123,14 @@ def _chunk_shape(array: HostArray) -> list[int]:
     return chunk
 
 
-def _files(folder: Place) -> dict[str, Any]:
+def _files(folder: AnyPath) -> dict[str, Any]:
     if isinstance(folder, BucketPath):
         return kvstore(f"{folder}/")
     # Each file has one writer and no reader before the checkpoint is whole, so it needs no lock.
     return {"driver": "file", "path": f"{folder}/", "file_io_locking": {"mode": "non_atomic"}}
 
 
-def _ocdbt(folder: Place) -> dict[str, Any]:
+def _ocdbt(folder: AnyPath) -> dict[str, Any]:
     spec: dict[str, Any] = {"driver": "ocdbt", "base": _files(folder)}
     spec["cache_pool"] = {"total_bytes_limit": 10**8}  # for the index
     if isinstance(folder, BucketPath):  # neighbouring chunks are fetched in one request
@@ -140,7 +140,7 @@ def _ocdbt(folder: Place) -> dict[str, Any]:
     return spec
 
 
-def _open_to_write(folder: Place, context: ts.Context | None = None) -> ts.KvStore:
+def _open_to_write(folder: AnyPath, context: ts.Context | None = None) -> ts.KvStore:
     """With Orbax's settings: Zarr's metadata inside the index, and the index in one node."""
     config = {"max_inline_value_bytes": 1024, "max_decoded_node_bytes": 10**8}
     settings = {

@@ -1,4 +1,4 @@
-"""The TFRecord format: a length and so many bytes, each followed by its checksum."""
+"""The TFRecord format: a length N and N bytes, each followed by its checksum."""
 
 import io
 import struct

@@ -37,7 +37,7 @@ class Guard:
         self._history = deque(gather(_finite(rows))[0], maxlen=_WINDOW + 1)
         losses = (loss for _, loss, _ in self._history)
         chance = math.inf if config.data.is_synthetic else math.log(config.model.vocab_size)
-        self.trend = Trend(config.faults.blow_up, chance, checkpoints.marks(), losses)
+        self.trend = Trend(config.faults.blow_up, chance, checkpoints.info(), losses)
         checkpoints.good = self.trend.good
 
     def limits(self, step: int) -> list[float]:

@@ -5,7 +5,7 @@ import statistics
 from collections import deque
 from collections.abc import Iterable
 
-from slicewise.runs.checkpoints import Marks
+from slicewise.runs.checkpoints import CheckpointInfo
 from slicewise.spec.errors import Diverged
 
 _WINDOW = 32  # steps that a level is the median of
@@ -18,7 +18,9 @@ class Trend:
     """A loss is ordinary if it is at most `margin` above the lowest level so far. A step's loss
     is that of the weights before it, so an ordinary one shows that those were good."""
 
-    def __init__(self, margin: float, chance: float, marks: Marks, recent: Iterable[float]) -> None:
+    def __init__(
+        self, margin: float, chance: float, marks: CheckpointInfo, recent: Iterable[float]
+    ) -> None:
         """`chance` is the loss of a uniform guess, or infinite where no model can do better."""
         self.good, self._lowest = marks.good, marks.lowest
         self._margin, self._losses = margin or math.inf, deque(recent, _WINDOW)
@@ -51,9 +53,9 @@ class Trend:
             return self._blown_up(f"the run ends with an evaluation loss of {eval_loss:.3g}")
         return None
 
-    def marks(self) -> Marks:
+    def marks(self) -> CheckpointInfo:
         level = statistics.median(self._losses) if self._losses else None
-        return Marks(self.good, level=level, lowest=self._lowest)
+        return CheckpointInfo(self.good, level=level, lowest=self._lowest)
 
     @property
     def _ceiling(self) -> float:

@@ -26,7 +26,7 @@ from slicewise.families.family import Family, Json, Tensor
 from slicewise.families.peft import peft_adapter
 from slicewise.families.source import Pretrained, Source, Trained, open_source, stop_tokens
 from slicewise.families.tensor_files import INDEX
-from slicewise.files.places import in_bucket, locate
+from slicewise.files.paths import in_bucket, locate
 from slicewise.inference.loading import check_base, read_adapters, weight_reader
 from slicewise.parallel.devices import start_devices
 from slicewise.parallel.mesh import inference_mesh

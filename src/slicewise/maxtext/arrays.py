@@ -8,7 +8,7 @@ from typing import Any
 import tensorstore as ts
 
 from slicewise.files.orbax_format import Reader
-from slicewise.files.places import Place
+from slicewise.files.paths import AnyPath
 from slicewise.spec.errors import InputError
 
 # By our parameter, and by its layer if it has one. Heads are still an axis of their own.
@@ -34,14 +34,14 @@ _MODULES = {
     **{name: name for name in ("query", "key", "value", "query_norm", "key_norm", "qkv_proj")},
 }
 _NAME = re.compile(r"(?:(?:params|model|base)\.)*((?:decoder|token_embedder)\..*?)(?:\.value)?")
-_PLACE = re.compile(
+_LAYER = re.compile(
     r"decoder\.(?:layers[._](?P<alone>\d+)|(?P<stack>layers|layers_remainder))\."
     r"(?:layers_(?P<turn>\d+)\.)?(?:\w+_(?P<half>local|global)\.)?"
 )
 _CYCLE = 6  # Gemma 3 scans its layers six at a time, and keeps those that are left apart
 
 
-def open_arrays(items: Place) -> Arrays:
+def open_arrays(items: AnyPath) -> Arrays:
     stored = _stored(items)
     if "decoder.decoder_norm.scale" not in stored:
         raise InputError("it is an Orbax checkpoint with no parameters of MaxText's")
@@ -62,26 +62,32 @@ def open_arrays(items: Place) -> Arrays:
                 f"it has {name}, and only unquantized dense models of the families in "
                 "docs/maxtext.md are read; convert it with MaxText's to_huggingface"
             )
-        place = _PLACE.match(name)
-        for layer, own in _layers(place, array, axis, norms) if place else [(None, array)]:
+        layer_name = _LAYER.match(name)
+        for layer, own in (
+            _layers(layer_name, array, axis, norms) if layer_name else [(None, array)]
+        ):
             for part, view in _unfused(ours, leaf, own):
-                path = "layers." * bool(place) + part + "_bias" * (leaf == "bias")
+                path = f"layers.{part}" if layer_name else part
+                if leaf == "bias":
+                    path += "_bias"
                 arrays[path][layer] = view.T if part == "head" else view
     return dict(arrays)
 
 
 def _layers(
-    place: re.Match[str], array: Any, axis: int, norms: list[Any]
+    layer_name: re.Match[str], array: Any, axis: int, norms: list[Any]
 ) -> Iterator[tuple[int, Any]]:
-    if place["stack"] == "layers":
+    if layer_name["stack"] == "layers":
         turns = [(n, array[ts.d[axis][n]]) for n in range(array.shape[axis])]
     else:
-        turns = [(int(place["alone"] or (norms[0].shape[axis] if norms else 0)), array)]
+        turns = [(int(layer_name["alone"] or (norms[0].shape[axis] if norms else 0)), array)]
     for number, own in turns:
-        if place["turn"]:
-            yield _CYCLE * number + int(place["turn"]), own
-        else:  # Gemma 2's layers come in pairs
-            yield 2 * number + (place["half"] == "global") if place["half"] else number, own
+        if layer_name["turn"]:
+            yield _CYCLE * number + int(layer_name["turn"]), own
+        elif layer_name["half"]:  # Gemma 2's layers come in pairs
+            yield 2 * number + (layer_name["half"] == "global"), own
+        else:
+            yield number, own
 
 
 def _unfused(name: str, leaf: str, array: Any) -> list[tuple[str, Any]]:
@@ -97,7 +103,7 @@ def _unfused(name: str, leaf: str, array: Any) -> list[tuple[str, Any]]:
     return [(part, array[ts.d[axis][n]]) for n, part in enumerate(parts)]
 
 
-def _stored(items: Place) -> dict[str, Any]:
+def _stored(items: AnyPath) -> dict[str, Any]:
     reader, opening = Reader(items), {}
     for name in reader.names:
         own = _NAME.fullmatch(name)

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from slicewise.files.places import Place, files_in, is_file, locate
+from slicewise.files.paths import AnyPath, files_in, is_file, locate
 from slicewise.maxtext.line import Keys, Line, named_models, read_line
 from slicewise.maxtext.model import FOLDED_QUERIES, model_keys, pairs_are_neighbours
 from slicewise.spec.config import LoraConfig
@@ -53,7 +53,7 @@ class Checkpoint:
 
     lora = LoraConfig()
 
-    def __init__(self, name: str, items: Place, words: list[str]) -> None:
+    def __init__(self, name: str, items: AnyPath, words: list[str]) -> None:
         from slicewise.maxtext.arrays import open_arrays
 
         self.name, self._items = name, items
@@ -87,7 +87,7 @@ class Checkpoint:
         return digest.hexdigest()[:16]
 
     @property
-    def files(self) -> list[Place]:
+    def files(self) -> list[AnyPath]:
         return [*files_in(self._items).values()]
 
     def checksums(self) -> list[Callable[[], int]]:

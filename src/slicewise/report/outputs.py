@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from slicewise.files.places import write_whole
+from slicewise.files.paths import write_whole
 from slicewise.report.formats import Format
 from slicewise.runs.folder import RunFolder
 from slicewise.spec.errors import InputError

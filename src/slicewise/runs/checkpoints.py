@@ -11,16 +11,18 @@ from typing import Any, NamedTuple
 import google_crc32c
 
 from slicewise.files.bucket import BucketPath
-from slicewise.files.places import AT_ONCE, Place, files_in, remove_folder, sync, write_whole
+from slicewise.files.paths import IO_THREADS, AnyPath, files_in, remove_folder, sync, write_whole
 from slicewise.spec.config import CheckpointConfig
 
 VERSION = 2
-SEAL = "commit_success.txt"  # written last. Orbax, too, takes it as the mark of a whole checkpoint
+COMMIT_FILE = (
+    "commit_success.txt"  # written last. Orbax, too, takes it as the mark of a whole checkpoint
+)
 Checksums = dict[str, list[int]]  # each file's size and CRC-32C
 _CLEARLY_WORSE = 0.25  # nats of training loss
 
 
-class Marks(NamedTuple):
+class CheckpointInfo(NamedTuple):
     """What a checkpoint says of itself, whatever a later start's config says."""
 
     good: int  # the newest step whose weights were known to be good, up to this one
@@ -32,29 +34,29 @@ class Marks(NamedTuple):
     lowest: float | None = None  # the lowest such level so far
 
 
-class Saved:
+class CheckpointFolder:
     """On a disk, a step has its plain name only while it is whole. A bucket can't rename, so there
-    a step is whole while it has its seal."""
+    a step is whole while it has its commit file."""
 
-    def __init__(self, folder: Place) -> None:
+    def __init__(self, folder: AnyPath) -> None:
         self.folder = folder
-        self._marks: dict[int, Marks] = {}
+        self._infos: dict[int, CheckpointInfo] = {}
 
-    def __getitem__(self, step: int) -> Place:
+    def __getitem__(self, step: int) -> AnyPath:
         return self.folder / str(step)
 
     def steps(self) -> Iterator[int]:
         """The whole ones, newest first."""
         return filter(self._whole, self._numbers())
 
-    def draft(self, step: int) -> Place:
+    def draft(self, step: int) -> AnyPath:
         return self.folder / f"{step}.tmp" if isinstance(self.folder, Path) else self[step]
 
-    def seal(self, step: int, files: Checksums, marks: Marks) -> None:
+    def commit(self, step: int, files: Checksums, info: CheckpointInfo) -> None:
         draft = self.draft(step)
-        about = json.dumps({"version": VERSION, **marks._asdict(), "files": files}).encode()
-        self._marks.pop(step, None)
-        write_whole(draft / SEAL, b"%b\n%d\n" % (about, google_crc32c.value(about)))
+        record = json.dumps({"version": VERSION, **info._asdict(), "files": files}).encode()
+        self._infos.pop(step, None)
+        write_whole(draft / COMMIT_FILE, b"%b\n%d\n" % (record, google_crc32c.value(record)))
         if isinstance(draft, Path):
             # All is on the disk before an older step is removed, or a power cut could take both.
             for path in (*draft.rglob("*"), draft):
@@ -66,9 +68,9 @@ class Saved:
         """What is wrong with a host's share of the files, `without` one item's. A failure to read
         them is raised, since it says nothing about them."""
         try:
-            expected = self._sealed(step)["files"]
+            expected = self._read_commit(step)["files"]
         except (FileNotFoundError, ValueError):
-            return f"{SEAL} is missing or has changed"
+            return f"{COMMIT_FILE} is missing or has changed"
         names = [name for name in expected if name.partition("/")[0] != without]
         names = sorted(names, key=expected.get, reverse=True)[host::hosts]
         for name, found in checksums({name: self[step] / name for name in names}).items():
@@ -83,26 +85,26 @@ class Saved:
     def checksums(self, step: int, item: str) -> Checksums:
         """Of one item's files, as they were written."""
         try:
-            files = self._sealed(step)["files"]
+            files = self._read_commit(step)["files"]
         except (FileNotFoundError, ValueError):
             return {}  # which `damage` names
         return {name: files[name] for name in sorted(files) if name.startswith(f"{item}/")}
 
-    def marks(self) -> dict[int, Marks]:
-        """Of the whole steps. Each seal is read once."""
+    def infos(self) -> dict[int, CheckpointInfo]:
+        """Of the whole steps. Each commit file is read once."""
         steps = self._numbers()
-        new = [step for step in steps if step not in self._marks and self._whole(step)]
-        with ThreadPoolExecutor(AT_ONCE) as pool:
-            self._marks |= zip(new, pool.map(self._marks_of, new), strict=True)
-        return {step: self._marks[step] for step in steps if step in self._marks}
+        new = [step for step in steps if step not in self._infos and self._whole(step)]
+        with ThreadPoolExecutor(IO_THREADS) as pool:
+            self._infos |= zip(new, pool.map(self._read_info, new), strict=True)
+        return {step: self._infos[step] for step in steps if step in self._infos}
 
-    def set_aside(self, step: int, why: str) -> Place:
+    def set_aside(self, step: int, why: str) -> AnyPath:
         source, aside = self[step], self.folder / f"{step}.{why}"
         remove_folder(aside)
         if isinstance(source, Path):
             return source.rename(str(aside))
         assert isinstance(aside, BucketPath)
-        with ThreadPoolExecutor(AT_ONCE) as pool:
+        with ThreadPoolExecutor(IO_THREADS) as pool:
             files = files_in(source)
             list(pool.map(BucketPath.copy_from, map(aside.joinpath, files), files.values()))
         self._remove(step)
@@ -129,65 +131,68 @@ class Saved:
         )
 
     def _whole(self, step: int) -> bool:
-        return isinstance(self.folder, Path) or (self[step] / SEAL).exists()
+        return isinstance(self.folder, Path) or (self[step] / COMMIT_FILE).exists()
 
-    def _sealed(self, step: int) -> dict[str, Any]:
-        text = (self[step] / SEAL).read_bytes()
-        about = text.partition(b"\n")[0]
-        if text != b"%b\n%d\n" % (about, google_crc32c.value(about)):
-            raise ValueError(SEAL)
-        return json.loads(about)
+    def _read_commit(self, step: int) -> dict[str, Any]:
+        text = (self[step] / COMMIT_FILE).read_bytes()
+        record = text.partition(b"\n")[0]
+        if text != b"%b\n%d\n" % (record, google_crc32c.value(record)):
+            raise ValueError(COMMIT_FILE)
+        return json.loads(record)
 
-    def _marks_of(self, step: int) -> Marks:
+    def _read_info(self, step: int) -> CheckpointInfo:
         """A step that says nothing of itself may be a run's end or another's base, and stays."""
         with suppress(FileNotFoundError, ValueError, KeyError):
-            about = self._sealed(step)
-            return Marks(*(about[name] for name in Marks._fields))
-        return Marks(good=step - 1, milestone=True)
+            record = self._read_commit(step)
+            return CheckpointInfo(*(record[name] for name in CheckpointInfo._fields))
+        return CheckpointInfo(good=step - 1, milestone=True)
 
     def _remove(self, step: int) -> None:
-        self._marks.pop(step, None)
+        self._infos.pop(step, None)
         if isinstance(folder := self[step], Path):
             folder.rename(str(self.draft(step)))
         else:
-            (folder / SEAL).unlink()
+            (folder / COMMIT_FILE).unlink()
         remove_folder(self.draft(step))
 
 
-def best_step(marks: Mapping[int, Marks]) -> int | None:
+def best_step(infos: Mapping[int, CheckpointInfo]) -> int | None:
     """That of the lowest evaluation loss."""
-    losses = [(one.eval_loss, -step) for step, one in marks.items() if one.eval_loss is not None]
+    losses = [(one.eval_loss, -step) for step, one in infos.items() if one.eval_loss is not None]
     return -min(losses)[1] if losses else None
 
 
-def kept_steps(marks: Mapping[int, Marks], config: CheckpointConfig, good: int) -> set[int]:
+def kept_steps(
+    infos: Mapping[int, CheckpointInfo], config: CheckpointConfig, good: int
+) -> set[int]:
     """`good` is the newest step whose weights have gone on to an ordinary loss."""
-    steps = sorted(marks, reverse=True)
+    steps = sorted(infos, reverse=True)
     newest = steps[0]
-    kept = {newest, *[step for step in steps if not marks[step].only_best][: config.keep]}
-    kept |= {step for step in steps if marks[step].milestone or marks[step].end}
+    kept = {newest, *[step for step in steps if not infos[step].only_best][: config.keep]}
+    kept |= {step for step in steps if infos[step].milestone or infos[step].end}
     # While the loss is out of line, new steps don't push the good ones out.
-    kept |= {*[step for step in steps if step <= good][: 1 if good >= newest - 1 else config.keep]}
-    if config.best and (best := best_step(marks)):
+    count = 1 if good >= newest - 1 else config.keep
+    kept.update([step for step in steps if step <= good][:count])
+    if config.best and (best := best_step(infos)):
         kept.add(best)
-    levels = {step: one.level for step, one in marks.items() if one.level is not None}
+    levels = {step: one.level for step, one in infos.items() if one.level is not None}
     if newest in levels and levels[newest] > min(levels.values()) + _CLEARLY_WORSE:
         kept.add(min(levels, key=levels.__getitem__))
     return kept
 
 
-def checksums(files: Mapping[str, Place]) -> Checksums:
+def checksums(files: Mapping[str, AnyPath]) -> Checksums:
     """From the files as they are stored. A missing one has an empty list."""
 
-    def one(place: Place) -> list[int]:
+    def checksum(path: AnyPath) -> list[int]:
         size = crc = 0
         try:
-            with place.open("rb") as file:
-                while chunk := file.read(2**20 if isinstance(place, Path) else 2**24):
+            with path.open("rb") as file:
+                while chunk := file.read(2**20 if isinstance(path, Path) else 2**24):
                     size, crc = size + len(chunk), google_crc32c.extend(crc, chunk)
         except FileNotFoundError:
             return []
         return [size, crc]
 
-    with ThreadPoolExecutor(AT_ONCE) as pool:
-        return dict(zip(files, pool.map(one, files.values()), strict=True))
+    with ThreadPoolExecutor(IO_THREADS) as pool:
+        return dict(zip(files, pool.map(checksum, files.values()), strict=True))

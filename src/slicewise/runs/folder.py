@@ -15,8 +15,8 @@ from filelock import FileLock, Timeout
 from slicewise.files.bucket import BucketPath
 from slicewise.files.clients import StorageError
 from slicewise.files.lease import Lease
-from slicewise.files.places import (
-    Place,
+from slicewise.files.paths import (
+    AnyPath,
     copy_of,
     digest,
     files_in,
@@ -25,7 +25,7 @@ from slicewise.files.places import (
     write_whole,
     writing,
 )
-from slicewise.runs.checkpoints import Saved
+from slicewise.runs.checkpoints import CheckpointFolder
 from slicewise.runs.mirror import INBOX, Mirror
 from slicewise.spec.cache import cache_root
 from slicewise.spec.config import Config
@@ -45,7 +45,7 @@ class RunFolder:
         self.name = str(path)  # as the user wrote it
         self.path = place = locate(path)
         self.checkpoints = place / "checkpoints"
-        self.saved = Saved(self.checkpoints)
+        self.saved = CheckpointFolder(self.checkpoints)
         # The logs are written on a disk, and from there sent to a bucket. `logs` is for readers.
         self._local = place if isinstance(place, Path) else cache_root() / "runs" / digest(place)
         self._mirror: Mirror | None = None
@@ -65,7 +65,7 @@ class RunFolder:
             (metrics.exists() and metrics.stat().st_size) or self.latest_step
         )
 
-    def logs(self, name: str) -> list[Place]:
+    def logs(self, name: str) -> list[AnyPath]:
         """The files that hold the rows of `metrics.jsonl` or `events.jsonl`, in order."""
         log = (self._local if self._mirror else self.path) / name
         waiting = files_in(self.path / INBOX) if name == self.events.name else {}

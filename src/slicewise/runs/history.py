@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from slicewise.files.places import Place
+from slicewise.files.paths import AnyPath
 from slicewise.runs.folder import RunFolder
 
 Event = dict[str, Any]
@@ -96,7 +96,7 @@ def read_history(folder: RunFolder) -> History:
     return History(steps, tokens, seconds, loss, eval_loss, events, skipped, eval_rows)
 
 
-def _whole_lines(paths: list[Place]) -> Iterator[bytes]:
+def _whole_lines(paths: list[AnyPath]) -> Iterator[bytes]:
     """The last line of a live run may be half written, and is not yet a row."""
     for path in paths:
         with path.open("rb") as file:

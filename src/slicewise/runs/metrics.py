@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from slicewise.files.places import writing
+from slicewise.files.paths import writing
 from slicewise.files.tfrecord import as_record
 from slicewise.runs.folder import RunFolder
 from slicewise.runs.tracker import open_tracker

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from slicewise.files.bucket import BucketPath
 from slicewise.files.clients import StorageError
-from slicewise.files.lease import RENEWAL_SECONDS, Lease, Repeated
-from slicewise.files.places import download, files_in, remove_folder
+from slicewise.files.lease import RENEWAL_SECONDS, Lease, PeriodicTask
+from slicewise.files.paths import download, files_in, remove_folder
 
 INBOX = "events.new"  # an object for each event of a process that doesn't hold the lease
 _HOLDER = ".holder"
@@ -40,7 +40,7 @@ class Mirror:
 
     @contextmanager
     def kept(self) -> Iterator[None]:
-        self._sends = Repeated(self.send, lambda took: max(RENEWAL_SECONDS, 20 * took))
+        self._sends = PeriodicTask(self.send, lambda took: max(RENEWAL_SECONDS, 20 * took))
         try:
             self._collect()
             yield

@@ -18,9 +18,15 @@ import numpy as np
 from slicewise.files import orbax_format
 from slicewise.files.clients import StorageError
 from slicewise.files.orbax_format import HostArray, Keys, array_name
-from slicewise.files.places import AT_ONCE, Place, files_in, remove_folder, write_whole, writing
+from slicewise.files.paths import IO_THREADS, AnyPath, files_in, remove_folder, write_whole, writing
 from slicewise.parallel.hosts import gather
-from slicewise.runs.checkpoints import Marks, Saved, best_step, checksums, kept_steps
+from slicewise.runs.checkpoints import (
+    CheckpointFolder,
+    CheckpointInfo,
+    best_step,
+    checksums,
+    kept_steps,
+)
 from slicewise.runs.folder import RunFolder
 from slicewise.spec.config import CheckpointConfig
 from slicewise.spec.errors import HostLost, InputError, RunError
@@ -32,7 +38,7 @@ _barriers = itertools.count()
 
 class Checkpoints:
     """Every host makes every call. Each writes its own shards and reads them back for their
-    checksums. Then host 0 seals the step, and only after that removes an old one."""
+    checksums. Then host 0 commits the step, and only after that removes an old one."""
 
     def __init__(self, folder: RunFolder, config: CheckpointConfig) -> None:
         """Finds the newest sound step, and sets aside the damaged ones after it."""
@@ -62,16 +68,18 @@ class Checkpoints:
         self.good = 0  # the newest step whose weights led to an ordinary loss, as the run tells it
         gather(None)
 
-    def marks(self) -> Marks:
-        """Those of the newest step."""
+    def info(self) -> CheckpointInfo:
+        """That of the newest step."""
         step = self.latest
-        own = self._saved.marks()[step] if step and self._folder.leads else Marks(good=0)
-        return Marks(*gather(own)[0])
+        own = self._saved.infos()[step] if step and self._folder.leads else CheckpointInfo(good=0)
+        return CheckpointInfo(*gather(own)[0])
 
     def best(self) -> tuple[int, float] | None:
         """The step with the lowest evaluation loss, and that loss."""
-        marks = self._saved.marks() if self._folder.leads else {}
-        step, loss = gather(((step := best_step(marks)), step and marks[step].eval_loss))[0]
+        infos = self._saved.infos() if self._folder.leads else {}
+        step = best_step(infos)
+        loss = infos[step].eval_loss if step else None
+        step, loss = gather((step, loss))[0]
         return (step, loss) if step else None
 
     def set_aside_after(self, good: int) -> list[int]:
@@ -90,7 +98,7 @@ class Checkpoints:
         weights: Any,
         optimizer: Any,
         data: dict[str, Any],
-        marks: Marks | None = None,
+        info: CheckpointInfo | None = None,
     ) -> None:
         """Returns once the arrays are copied to the host. They are written in the background.
         `data` is the position in the data, as anything that JSON can hold."""
@@ -98,8 +106,9 @@ class Checkpoints:
         if step == self.latest:
             return
         draft, before, every = self._saved.draft(step), self.latest, self._config.keep_every
-        sealed = (marks or Marks(good=step))._replace(milestone=bool(every) and step % every == 0)
-        self.good = sealed.good
+        milestone = bool(every) and step % every == 0
+        stored = (info or CheckpointInfo(good=step))._replace(milestone=milestone)
+        self.good = stored.good
         position = json.dumps({"version": VERSION, **data}).encode()  # before the caller changes it
         with self._saving(step, before):
             items = {"weights": _copy_to_host(weights), "optimizer": _copy_to_host(optimizer)}
@@ -111,10 +120,10 @@ class Checkpoints:
                 if self._folder.leads:
                     for name, leaves in items.items():
                         orbax_format.finish_item(draft / name, jax.process_count(), leaves)
-                    self._seal(step, position, sealed)
+                    self._commit(step, position, stored)
             if self._folder.leads:
                 with writing(self._folder.checkpoints):
-                    self._saved.prune(kept_steps(self._saved.marks(), self._config, self.good))
+                    self._saved.prune(kept_steps(self._saved.infos(), self._config, self.good))
             self._wait_for_hosts()
 
         self.latest = step
@@ -136,17 +145,17 @@ class Checkpoints:
         if pending:
             pending.result()
 
-    def _seal(self, step: int, position: bytes, marks: Marks) -> None:
+    def _commit(self, step: int, position: bytes, info: CheckpointInfo) -> None:
         draft = self._saved.draft(step)
         write_whole(draft / "data" / "metadata", position)
         lists = [draft / "hosts" / str(host) for host in range(jax.process_count())]
-        with ThreadPoolExecutor(AT_ONCE) as pool:
+        with ThreadPoolExecutor(IO_THREADS) as pool:
             texts = pool.map(lambda one: one.read_bytes(), lists)
             found = {name: one for text in texts for name, one in json.loads(text).items()}
         remove_folder(draft / "hosts")
         found |= checksums({n: file for n, file in files_in(draft).items() if n not in found})
         self._folder.flush()  # so that no checkpoint exists whose steps are missing from the log
-        self._saved.seal(step, found, marks)
+        self._saved.commit(step, found, info)
 
     @contextmanager
     def _saving(self, step: int, before: int) -> Iterator[None]:
@@ -165,7 +174,7 @@ class Checkpoints:
             ) from error
 
 
-def find_damage(saved: Saved, step: int, without: str = "") -> str | None:
+def find_damage(saved: CheckpointFolder, step: int, without: str = "") -> str | None:
     """The hosts share the reading, and all get the same answer."""
     try:
         own = saved.damage(step, jax.process_index(), jax.process_count(), without)
@@ -174,7 +183,7 @@ def find_damage(saved: Saved, step: int, without: str = "") -> str | None:
     return next(filter(None, gather(own)), None)
 
 
-def restore(folder: Place, **like: Any) -> dict[str, Any]:
+def restore(folder: AnyPath, **like: Any) -> dict[str, Any]:
     """A step's `data`, and of each named item what its `like` has, with its shardings."""
     try:
         items = {"data": json.loads((folder / "data" / "metadata").read_bytes())}
@@ -187,7 +196,7 @@ def restore(folder: Place, **like: Any) -> dict[str, Any]:
         raise RunError(f"the checkpoint {folder} can't be read: {_cause(error)}") from error
 
 
-def _read_tree(item: Place, like: Any, partial: bool) -> Any:
+def _read_tree(item: AnyPath, like: Any, partial: bool) -> Any:
     """With `partial`, the item may hold more arrays than `like`."""
     reader = orbax_format.Reader(item)
     leaves, structure = jax.tree.flatten_with_path(like)
@@ -209,7 +218,7 @@ def _read_tree(item: Place, like: Any, partial: bool) -> Any:
             leaf.shape, leaf.sharding, lambda index: reads[str(index)].result()
         ).block_until_ready()
 
-    with ThreadPoolExecutor(AT_ONCE) as pool:
+    with ThreadPoolExecutor(IO_THREADS) as pool:
         return jax.tree.unflatten(structure, pool.map(read, wanted))
 
 
@@ -263,12 +272,12 @@ def _keys(path: tuple[Any, ...]) -> Keys:
     )
 
 
-def _write_own_files(draft: Place, items: dict[str, dict[Keys, Any]]) -> None:
+def _write_own_files(draft: AnyPath, items: dict[str, dict[Keys, Any]]) -> None:
     """And list them with their checksums, for host 0."""
     host = jax.process_index()
     with ThreadPoolExecutor() as pool:
         list(pool.map(lambda name: orbax_format.write_host(draft / name, host, items[name]), items))
-    files: dict[str, Place] = {}
+    files: dict[str, AnyPath] = {}
     for name in items:
         folder = orbax_format.host_folder(draft / name, host)
         files |= {f"{name}/{folder.name}/{key}": file for key, file in files_in(folder).items()}

@@ -14,7 +14,7 @@ from slicewise.families.identity import identity
 from slicewise.families.intent import check_intent
 from slicewise.families.request import Request, new_request
 from slicewise.families.source import Trained
-from slicewise.files.places import in_bucket
+from slicewise.files.paths import in_bucket
 from slicewise.runs.folder import RunFolder
 from slicewise.runs.resume import settings
 from slicewise.runs.trials import Trial

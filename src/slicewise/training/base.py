@@ -8,7 +8,7 @@ import jax
 from slicewise.families.identity import identity
 from slicewise.families.request import Request
 from slicewise.families.source import Source, Trained, open_source
-from slicewise.files.places import copy_file, files_in, locate, remove_folder, write_whole, writing
+from slicewise.files.paths import copy_file, files_in, locate, remove_folder, write_whole, writing
 from slicewise.parallel.hosts import gather, require_agreement, together
 from slicewise.runs.folder import RunFolder
 from slicewise.spec.errors import InputError

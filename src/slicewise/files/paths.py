@@ -18,15 +18,15 @@ from slicewise.files.clients import StorageError
 from slicewise.spec.cache import cache_root
 from slicewise.spec.errors import InputError
 
-Place = Path | BucketPath
-AT_ONCE = 8  # files that a host reads or writes together
+AnyPath = Path | BucketPath
+IO_THREADS = 8  # files that a host reads or writes together
 
 
 def in_bucket(name: object) -> bool:
     return str(name)[:5].lower() in ("gs://", "s3://")
 
 
-def locate(name: str | os.PathLike[str] | BucketPath) -> Place:
+def locate(name: str | os.PathLike[str] | BucketPath) -> AnyPath:
     """What a user's path or address means, from any working folder."""
     text = str(name) if isinstance(name, BucketPath) else os.fspath(name)
     if in_bucket(text) and (parts := [part for part in text[5:].split("/") if part]):
@@ -36,16 +36,16 @@ def locate(name: str | os.PathLike[str] | BucketPath) -> Place:
     return Path(os.path.abspath(os.path.expanduser(text)))
 
 
-def is_file(place: Place) -> bool:
+def is_file(path: AnyPath) -> bool:
     """False for a name that the system refuses, on which `Path.is_file` raises."""
-    return os.path.isfile(place) if isinstance(place, Path) else place.is_file()
+    return os.path.isfile(path) if isinstance(path, Path) else path.is_file()
 
 
-def is_folder(place: Place) -> bool:
-    return os.path.isdir(place) if isinstance(place, Path) else place.is_dir()
+def is_folder(path: AnyPath) -> bool:
+    return os.path.isdir(path) if isinstance(path, Path) else path.is_dir()
 
 
-def files_in(folder: Place) -> dict[str, Place]:
+def files_in(folder: AnyPath) -> dict[str, AnyPath]:
     """At any depth, by their names from the folder on."""
     if isinstance(folder, BucketPath):
         return {file.url[len(folder.url) + 1 :]: file for file in folder.files()}
@@ -53,7 +53,7 @@ def files_in(folder: Place) -> dict[str, Place]:
     return {file.relative_to(folder).as_posix(): file for file in files}
 
 
-def version_of(file: Place) -> tuple[Any, ...]:
+def version_of(file: AnyPath) -> tuple[Any, ...]:
     """What changes whenever its content does. `ctime` shows an edit that kept the date."""
     if isinstance(file, BucketPath):
         return file.stat()
@@ -61,36 +61,36 @@ def version_of(file: Place) -> tuple[Any, ...]:
     return stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
 
 
-def write_whole(place: Place, content: bytes) -> None:
+def write_whole(path: AnyPath, content: bytes) -> None:
     """A reader finds the old content or the new, after a kill or a power cut too."""
-    if isinstance(place, BucketPath):
-        return place.write_bytes(content)
-    draft = place.with_name(f".{place.name}.{os.getpid()}.draft")
+    if isinstance(path, BucketPath):
+        return path.write_bytes(content)
+    draft = path.with_name(f".{path.name}.{os.getpid()}.draft")
     try:
-        place.parent.mkdir(parents=True, exist_ok=True)
+        path.parent.mkdir(parents=True, exist_ok=True)
         draft.write_bytes(content)
         sync(draft)
-        draft.replace(place)
+        draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
     return None
 
 
-def sync(place: Place) -> None:
+def sync(path: AnyPath) -> None:
     """A file's content, or a folder's list of names, from memory to the disk."""
-    if isinstance(place, Path):
-        descriptor = os.open(place, os.O_RDONLY)
+    if isinstance(path, Path):
+        descriptor = os.open(path, os.O_RDONLY)
         try:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
 
 
-def remove_folder(folder: Place) -> None:
+def remove_folder(folder: AnyPath) -> None:
     if isinstance(folder, Path):
         shutil.rmtree(folder, ignore_errors=True)
     else:
-        with ThreadPoolExecutor(AT_ONCE) as pool:
+        with ThreadPoolExecutor(IO_THREADS) as pool:
             list(pool.map(BucketPath.unlink, folder.files()))
 
 
@@ -103,7 +103,7 @@ def download(source: BucketPath, target: Path) -> None:
     draft.replace(target)
 
 
-def copy_file(source: Place, target: Place) -> None:
+def copy_file(source: AnyPath, target: AnyPath) -> None:
     """Of a file that is never changed in place. On one disk the two then share their room."""
     if isinstance(target, BucketPath):
         if isinstance(source, Path) or source.url[:5] == target.url[:5]:
@@ -121,7 +121,7 @@ def copy_file(source: Place, target: Place) -> None:
     return sync(target)
 
 
-def fetched(folder: Place, names: Collection[str]) -> Path:
+def fetched(folder: AnyPath, names: Collection[str]) -> Path:
     """The folder on this machine, with those of the files that it has. A copy is named after the
     versions of all that the folder holds, as the hub's are after a commit."""
     if isinstance(folder, Path):
@@ -130,13 +130,13 @@ def fetched(folder: Place, names: Collection[str]) -> Path:
     copy = cache_root() / "files" / digest([(file.url, *file.stat()) for file in files])
     with writing(copy, "SLICEWISE_CACHE moves it"):
         copy.mkdir(parents=True, exist_ok=True)
-        with FileLock(copy.with_suffix(".lock")), ThreadPoolExecutor(AT_ONCE) as pool:
+        with FileLock(copy.with_suffix(".lock")), ThreadPoolExecutor(IO_THREADS) as pool:
             wanted = [f for f in files if f.name in names and not (copy / f.name).exists()]
             list(pool.map(download, wanted, [copy / file.name for file in wanted]))
     return copy
 
 
-def copy_of(file: Place) -> Path:
+def copy_of(file: AnyPath) -> Path:
     """A small file on this machine, under its own name."""
     if isinstance(file, Path):
         return file
@@ -157,11 +157,11 @@ def digest(facts: object) -> str:
 
 @contextmanager
 def writing(
-    place: object, remedy: str = "make room, and the same command goes on"
+    path: object, remedy: str = "make room, and the same command goes on"
 ) -> Iterator[None]:
     try:
         yield
     except OSError as error:
         raise StorageError(
-            f"{place} can't be written: {error.strerror or error}; {remedy}"
+            f"{path} can't be written: {error.strerror or error}; {remedy}"
         ) from error
