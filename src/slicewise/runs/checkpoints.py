@@ -15,9 +15,8 @@ from slicewise.files.paths import IO_THREADS, AnyPath, files_in, remove_folder, 
 from slicewise.spec.config import CheckpointConfig
 
 VERSION = 2
-COMMIT_FILE = (
-    "commit_success.txt"  # written last. Orbax, too, takes it as the mark of a whole checkpoint
-)
+# Written last. Orbax, too, takes it as the mark of a whole checkpoint.
+COMMIT_FILE = "commit_success.txt"
 Checksums = dict[str, list[int]]  # each file's size and CRC-32C
 _CLEARLY_WORSE = 0.25  # nats of training loss
 

@@ -7,8 +7,10 @@ import math
 import re
 import threading
 from collections.abc import Callable, Iterator
+from concurrent import futures
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -188,7 +190,7 @@ def restore(folder: AnyPath, **like: Any) -> dict[str, Any]:
     try:
         items = {"data": json.loads((folder / "data" / "metadata").read_bytes())}
         for name, tree in like.items():
-            items[name] = _read_tree(folder / name, tree, partial=name == "weights")
+            items[name] = _read_tree(folder / name, tree, subset=name == "weights")
         return items
     except (jax.errors.JaxRuntimeError, RunError):
         raise
@@ -196,14 +198,14 @@ def restore(folder: AnyPath, **like: Any) -> dict[str, Any]:
         raise RunError(f"the checkpoint {folder} can't be read: {_cause(error)}") from error
 
 
-def _read_tree(item: AnyPath, like: Any, partial: bool) -> Any:
-    """With `partial`, the item may hold more arrays than `like`."""
+def _read_tree(item: AnyPath, like: Any, subset: bool) -> Any:
+    """With `subset`, the item may hold more arrays than `like`."""
     reader = orbax_format.Reader(item)
     leaves, structure = jax.tree.flatten_with_path(like)
     wanted = {array_name(_keys(path)): leaf for path, leaf in leaves}
     if missing := wanted.keys() - reader.names:
         raise ValueError(f"{item.name} has no {min(missing)}")
-    if not partial and (extra := reader.names - wanted.keys()):
+    if not subset and (extra := reader.names - wanted.keys()):
         raise ValueError(f"{item.name} has {min(extra)}, which this run has no place for")
 
     def read(name: str) -> jax.Array:
@@ -275,8 +277,13 @@ def _keys(path: tuple[Any, ...]) -> Keys:
 def _write_own_files(draft: AnyPath, items: dict[str, dict[Keys, Any]]) -> None:
     """And list them with their checksums, for host 0."""
     host = jax.process_index()
-    with ThreadPoolExecutor() as pool:
-        list(pool.map(lambda name: orbax_format.write_host(draft / name, host, items[name]), items))
+    writes = [
+        _in_background(partial(orbax_format.write_host, draft / name, host, leaves))
+        for name, leaves in items.items()
+    ]
+    futures.wait(writes)  # even if one fails, so that nothing writes to a draft that is removed
+    for write in writes:
+        write.result()
     files: dict[str, AnyPath] = {}
     for name in items:
         folder = orbax_format.host_folder(draft / name, host)
