@@ -107,7 +107,8 @@ def test_the_configs_that_the_manual_shows_are_valid():
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_a_page_names_only_commands_options_and_keys_that_exist(page):
     sections = "|".join({key.partition(".")[0] for key in KEYS if "." in key})
-    files = r"(?!(?:json|jsonl|yaml|py|html|sbatch|safetensors|logits|generate|weights|config|frozen)\b)"
+    attributes = "logits|generate|weights|config|frozen"
+    files = rf"(?!(?:json|jsonl|yaml|py|html|sbatch|safetensors|{attributes})\b)"
     for span in re.findall(r"`([^`]+)`", FENCED.sub("", PAGES[page])):
         for key in re.findall(rf"(?<!\S)(?:{sections})\.{files}[\w.]*\w", span):
             assert is_key(key) or any(known.startswith(f"{key}.") for known in KEYS), span

@@ -19,7 +19,7 @@ from slicewise.analysis.sheet import Form, read_sheet
 from slicewise.analysis.system import System
 from slicewise.analysis.values import Unknown, either
 from slicewise.files.bucket import BucketPath
-from slicewise.files.places import Place, copy_of, locate
+from slicewise.files.paths import AnyPath, copy_of, locate
 from slicewise.spec.errors import InputError
 from slicewise.spec.hardware import precision_name
 
@@ -65,7 +65,7 @@ def read_systems(
 
 
 def _read(
-    path: Place, given: list[Path], target_loss: float | None
+    path: AnyPath, given: list[Path], target_loss: float | None
 ) -> Iterator[tuple[object, list[System]]]:
     if isinstance(path, BucketPath):
         if path.is_file():

@@ -4,7 +4,7 @@ import numpy as np
 
 from slicewise.analysis.system import LossPoint, System
 from slicewise.analysis.values import Unknown, positive
-from slicewise.files.places import Place, digest
+from slicewise.files.paths import AnyPath, digest
 from slicewise.report.chart import smoothed
 from slicewise.runs.folder import RunFolder
 from slicewise.runs.goodput import measure_goodput
@@ -15,7 +15,7 @@ from slicewise.spec.errors import InputError
 _CURVE_POINTS = 500
 
 
-def read_run(path: Place, target_loss: float | None = None) -> System:
+def read_run(path: AnyPath, target_loss: float | None = None) -> System:
     folder = RunFolder(path)
     try:
         return _system(folder, target_loss)

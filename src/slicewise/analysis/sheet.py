@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from slicewise.analysis.values import Unknown, positive
 from slicewise.spec.errors import InputError
 
+_ENCODINGS = ["utf_8", "utf_16", "cp1252"]  # what spreadsheets save
 _BLANK = re.compile(r"|-+|[\u2013\u2014?]|#?n/?a|nan|null|none", re.I)
 _SUMMARY = re.compile(r"(grand |sub-?)?totals?:?|sum|average|mean", re.I)
 
@@ -55,11 +56,11 @@ def read_sheet(path: str | os.PathLike[str], form: Form) -> Sheet:
 
     try:
         content = Path(os.path.expanduser(path)).read_bytes()
-        # The first that decodes, of the three that spreadsheets save, however odd its letters.
-        encodings = ["utf_8", "utf_16", "cp1252"]
-        readings = from_bytes(content, cp_isolation=encodings, threshold=math.inf)
-        text = str(min(readings, key=lambda one: encodings.index(one.encoding), default=""))
-        delimiter, header, lines = _find_header(text, form)
+        # Nothing is scored but one character, or odd letters would make UTF-8 lose to Windows-1252.
+        text = from_bytes(
+            content, steps=1, chunk_size=1, threshold=math.inf, cp_isolation=_ENCODINGS
+        ).best()
+        delimiter, header, lines = _find_header(str(text or ""), form)
         rows: dict[int, dict[str, Any]] = dict(_rows(header, lines, form))
         if not rows:
             raise InputError("there is no row under the header; add one")
@@ -132,7 +133,8 @@ def _number(cell: _Cell, mark: str, form: Form) -> float | Unknown:
     """As it reads under this decimal mark."""
     text = unicodedata.normalize("NFKC", cell.text)
     text = re.sub(r"^(US)?\$|^USD|\$$|USD$|[\s'\u2019_]", "", text)
-    point, group, whole = re.escape(mark), re.escape(",."[mark == ","]), cell.column in form.whole
+    point, group = re.escape(mark), re.escape("." if mark == "," else ",")
+    whole = cell.column in form.whole
     digits = rf"\d*|[1-9]\d{{0,2}}({group}\d{{2,3}})*{group}\d{{3}}"
     if re.fullmatch(rf"\+?(?=.?\d)({digits})({point}\d*)?([eE][+-]?\d{{1,2}})?%?", text):
         value = float(re.sub(f"{group}|%", "", text).replace(mark, "."))

@@ -15,7 +15,7 @@ from typing import IO, Any, BinaryIO
 
 import pyarrow as pa
 
-from slicewise.files.places import Place
+from slicewise.files.paths import AnyPath
 from slicewise.files.tfrecord import tf_records
 from slicewise.spec import limits
 from slicewise.spec.errors import InputError, import_extra
@@ -75,7 +75,7 @@ message_type {
 
 
 @contextmanager
-def open_data(path: Place) -> Iterator["DataFile"]:
+def open_data(path: AnyPath) -> Iterator["DataFile"]:
     """What the caller raises about a row is given the row's place too."""
     data = None
     try:

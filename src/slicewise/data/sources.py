@@ -14,7 +14,7 @@ from pathlib import Path
 from slicewise.data.readers import is_compressed, named_format, unread_format
 from slicewise.data.splits import data_set_files, is_data_set, one_split, with_split
 from slicewise.files.bucket import BucketPath
-from slicewise.files.places import Place, files_in, in_bucket, is_file, locate
+from slicewise.files.paths import AnyPath, files_in, in_bucket, is_file, locate
 from slicewise.spec.config import Source, names_in
 from slicewise.spec.errors import InputError
 
@@ -40,12 +40,12 @@ class Part:
 
     name: str
     weight: float
-    files: tuple[Place, ...]  # none for `synthetic`
-    skipped: tuple[Place, ...] = ()
+    files: tuple[AnyPath, ...]  # none for `synthetic`
+    skipped: tuple[AnyPath, ...] = ()
 
 
 def find_parts(
-    source: Source, version: int, evaluated: bool = False, avoided: Collection[Place] = ()
+    source: Source, version: int, evaluated: bool = False, avoided: Collection[AnyPath] = ()
 ) -> list[Part]:
     """Of a data set with splits, the one to train on, or if it is `evaluated` one held out.
 
@@ -59,8 +59,8 @@ def find_parts(
                 raise InputError("synthetic has no end, so it can't be in a list; use a mixture")
             return Part("synthetic", weight, ())
         # A file counts once, however many links lead to it. A link's own name tells its format.
-        files: dict[Place, Place] = {}
-        skipped: set[Place] = set()
+        files: dict[AnyPath, AnyPath] = {}
+        skipped: set[AnyPath] = set()
         for name in names:
             taken, found = _expand(name, version, evaluated)
             kept = [file for file in taken if file.resolve() not in real] or taken
@@ -94,7 +94,7 @@ def absolute(name: str) -> str:
     return os.path.normpath(os.path.join(here, path))
 
 
-def _expand(name: str, version: int, evaluated: bool) -> tuple[list[Place], list[Place]]:
+def _expand(name: str, version: int, evaluated: bool) -> tuple[list[AnyPath], list[AnyPath]]:
     """The files to read, in an order that is the same everywhere, and all that were seen."""
     if name == "stdlib":
         return _stdlib(), []
@@ -130,7 +130,7 @@ def _expand(name: str, version: int, evaluated: bool) -> tuple[list[Place], list
     return one_split(taken, evaluated) if version > 1 else taken, found
 
 
-def _data_among(files: list[Place], version: int) -> list[Place]:
+def _data_among(files: list[AnyPath], version: int) -> list[AnyPath]:
     """Not a README or the like, an archive beside its contents, or what Slicewise wrote."""
     own = {f.parent for f in files if f.name == "run.json" or f.name == "tokens-00000.bin"}
     files = [f for f in files if not _NOT_DATA.match(f.name) and own.isdisjoint(f.parents)]
@@ -145,10 +145,10 @@ def _data_among(files: list[Place], version: int) -> list[Place]:
     return [f for f in files if not (named_format(unpacked[f].name) and unpacked[f] in present)]
 
 
-def _refuse_unread(files: list[Place]) -> None:
+def _refuse_unread(files: list[AnyPath]) -> None:
     """Unless it was unpacked or converted, and the result lies beside it under its name."""
 
-    def stem(place: Place) -> Place:
+    def stem(place: AnyPath) -> AnyPath:
         return place.parent / place.name.partition(".")[0]
 
     readable = [file for file in files if named_format(file.name)]
@@ -163,12 +163,12 @@ def _refuse_unread(files: list[Place]) -> None:
             )
 
 
-def _matches(pattern: str) -> list[Place]:
+def _matches(pattern: str) -> list[AnyPath]:
     # `glob` passes over hidden files, such as .DS_Store and the ._ copies that macOS leaves.
     return sorted(Path(name) for name in glob.glob(pattern, recursive=True) if os.path.isfile(name))
 
 
-def _objects(address: BucketPath) -> list[Place]:
+def _objects(address: BucketPath) -> list[AnyPath]:
     """As `_matches`, from one listing of the folder before the first wildcard."""
     from fsspec.utils import glob_translate
 
@@ -195,7 +195,7 @@ def _not_found(name: str, path: Path) -> str:
     return f"no file matches {name}; {remedy}"
 
 
-def _stdlib() -> list[Place]:
+def _stdlib() -> list[AnyPath]:
     files = []
     for folder, folders, names in os.walk(sysconfig.get_path("stdlib")):
         folders[:] = [name for name in folders if not _NOT_PROSE.fullmatch(name)]
@@ -243,7 +243,7 @@ def _refuse_shared_files(parts: list[Part]) -> None:
     """Each part holds out a share of its own, which the other would train on."""
     if len(parts) < 2:
         return
-    owners: dict[Place, Part] = {}
+    owners: dict[AnyPath, Part] = {}
     for part in parts:
         for file in part.files:
             if (other := owners.setdefault(file.resolve(), part)) is not part:
@@ -253,11 +253,11 @@ def _refuse_shared_files(parts: list[Part]) -> None:
                 )
 
 
-def _real_files(parts: list[Part]) -> set[Place]:
+def _real_files(parts: list[Part]) -> set[AnyPath]:
     return {file.resolve() for part in parts for file in part.files}
 
 
-def _same(first: Place, second: Place) -> bool:
+def _same(first: AnyPath, second: AnyPath) -> bool:
     if isinstance(first, Path) and isinstance(second, Path):
         return first.samefile(second) or filecmp.cmp(first, second, shallow=False)
     in_buckets = isinstance(first, BucketPath) and isinstance(second, BucketPath)

@@ -21,7 +21,7 @@ from slicewise.families.resolve import (
     read_settings,
 )
 from slicewise.families.source import Source, Trained, adapted_step
-from slicewise.files.places import in_bucket, is_file, locate
+from slicewise.files.paths import in_bucket, is_file, locate
 from slicewise.runs import plugins, resume
 from slicewise.runs.folder import RunFolder
 from slicewise.spec.config import Config, names_in

@@ -16,7 +16,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
-from slicewise.files.places import is_file, write_whole
+from slicewise.files.paths import is_file, write_whole
 from slicewise.spec import limits
 from slicewise.spec.errors import InputError
 

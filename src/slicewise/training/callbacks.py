@@ -117,12 +117,12 @@ class Saving(Callback):
         if scheduled or best:
             for action in self._before:
                 action(pause)
-            marks = guard.trend.marks()._replace(
+            info = guard.trend.checkpoint_info()._replace(
                 end=ending and not blown_up, only_best=not scheduled, eval_loss=eval_loss
             )
             with run.timeline.timed("save"):
                 items = to_checkpoint(run.program, pause.state)
-                run.checkpoints.save(step, *items, self._batches.position(step), marks)
+                run.checkpoints.save(step, *items, self._batches.position(step), info)
         if blown_up:
             raise blown_up  # its weights are saved, and then set aside
         if scheduled:

@@ -8,8 +8,8 @@ from collections.abc import Iterable
 import numpy as np
 
 from slicewise.parallel.hosts import gather
+from slicewise.runs.checkpoints import CheckpointInfo
 from slicewise.runs.metrics import Row, recent_rows
-from slicewise.runs.retention import Marks
 from slicewise.spec.errors import Diverged
 from slicewise.training.feed import BatchFeed
 from slicewise.training.setup import Run
@@ -42,7 +42,7 @@ class Guard:
         losses = (loss for _, loss, _ in self._history)
         learns_text = config.objective.name == "lm" and not config.data.is_synthetic
         chance = math.log(config.model.vocab_size) if learns_text else math.inf
-        self.trend = Trend(config.faults.blow_up, chance, checkpoints.marks(), losses)
+        self.trend = Trend(config.faults.blow_up, chance, checkpoints.info(), losses)
         checkpoints.good = self.trend.good
 
     def limits(self, step: int) -> list[float]:
@@ -77,9 +77,11 @@ class Trend:
     """A loss is ordinary if it is at most `margin` above the lowest level so far. A step's loss
     is that of the weights before it, so an ordinary one shows that those were good."""
 
-    def __init__(self, margin: float, chance: float, marks: Marks, recent: Iterable[float]) -> None:
+    def __init__(
+        self, margin: float, chance: float, info: CheckpointInfo, recent: Iterable[float]
+    ) -> None:
         """`chance` is the loss of a uniform guess, or infinite where no model can do better."""
-        self.good, self._lowest = marks.good, marks.lowest
+        self.good, self._lowest = info.good, info.lowest
         self._margin, self._losses = margin or math.inf, deque(recent, _LEVEL_STEPS)
         self._chance = chance if margin else math.inf
 
@@ -110,9 +112,9 @@ class Trend:
             return self._blown_up(f"the run ends with an evaluation loss of {eval_loss:.3g}")
         return None
 
-    def marks(self) -> Marks:
+    def checkpoint_info(self) -> CheckpointInfo:
         level = statistics.median(self._losses) if self._losses else None
-        return Marks(self.good, level=level, lowest=self._lowest)
+        return CheckpointInfo(self.good, level=level, lowest=self._lowest)
 
     @property
     def _ceiling(self) -> float:
