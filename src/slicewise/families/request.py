@@ -22,8 +22,9 @@ from slicewise.families.resolve import (
 )
 from slicewise.families.source import Source, Trained, adapted_step
 from slicewise.files.paths import in_bucket, is_file, locate
-from slicewise.runs import plugins, resume
+from slicewise.runs import plugins
 from slicewise.runs.folder import RunFolder
+from slicewise.runs.resume import Previous, default_folder
 from slicewise.spec.config import Config, names_in
 from slicewise.spec.config_file import (
     SOURCES,
@@ -45,7 +46,7 @@ class Request:
     base: Source | None  # `model.load`, or what the run's folder has in its place
     base_is_own: bool = False
     typed: Keys = field(default_factory=dict)  # by this command, nulls too
-    resumes: bool = False
+    previous: Previous | None = None  # none for a study's run, whose folder is not `run.dir`
     layout: Keys = field(default_factory=dict)  # for this start alone, and never saved
 
     @cached_property
@@ -55,8 +56,8 @@ class Request:
         return config_on(self.base, self.keys)
 
     @property
-    def folder(self) -> RunFolder:
-        return RunFolder(self.keys["run.dir"])
+    def resumes(self) -> bool:
+        return bool(self.previous and self.previous.has_steps)
 
     def with_keys(self, keys: Keys) -> "Request":
         changed = without_nulls(overlay(self.keys, keys))
@@ -82,7 +83,9 @@ class Request:
 
     def saved_config(self) -> Config:
         """As the run folder keeps it: valid from any working folder, and on any day."""
-        config = _with_absolute_paths(self.config).replace("run", dir=str(self.folder.path))
+        config = _with_absolute_paths(self.config).replace(
+            "run", dir=str(locate(self.keys["run.dir"]))
+        )
         if self.base and not self.base_is_own:
             return config.replace("model", load=self.base.address)
         return config
@@ -114,13 +117,14 @@ class Request:
     def tokenizer(self) -> Tokenizer:
         """A run goes on with its own copy, unless a file was named that can be compared with it."""
         data = self.config.data
-        if self.resumes:
-            saved, own = self.folder.config(), {}
-            implied = str(saved.model.load).startswith(data.tokenizer)
-            if data.tokenizer == saved.data.tokenizer and (implied or not _exists(data.tokenizer)):
-                own["tokenizer"] = str(self.folder.path)
-            template, copy = data.chat_template, self.folder.path / "tokenizer" / TEMPLATE
-            if template and template == saved.data.chat_template and not _exists(template):
+        if self.previous and self.resumes:
+            folder, saved, own = self.previous.folder.path, self.previous.keys, {}
+            implied = str(saved.get("model.load")).startswith(data.tokenizer)
+            is_saved = data.tokenizer == saved.get("data.tokenizer", "bytes")
+            if is_saved and (implied or not _exists(data.tokenizer)):
+                own["tokenizer"] = str(folder)
+            template, copy = data.chat_template, folder / "tokenizer" / TEMPLATE
+            if template and template == saved.get("data.chat_template") and not _exists(template):
                 own["chat_template"] = str(copy) if is_file(copy) else template
             data = data.model_copy(update=own)
         return tokenizer_for(data)
@@ -137,8 +141,6 @@ def new_request(source: ConfigSource = None, overrides: Overrides = ()) -> Reque
 
 
 def _checked(request: Request) -> Request:
-    if request.resumes:
-        plugins.require(request.folder)
     config = request.config
     if not request.resumes:
         check_blocks(config.model)
@@ -148,11 +150,13 @@ def _checked(request: Request) -> Request:
 def _request(typed: Keys) -> Request:
     name = typed.get("run.dir") or _default_folder(without_nulls(typed))
     folder = RunFolder(config_on(None, {"run.dir": name}).run.dir or "")
-    saved = resume.remembered(folder)
+    previous = Previous(folder)
+    saved = previous.keys
     keys = without_nulls(overlay(saved, _as_saved(typed, saved)) | {"run.dir": folder.name})
-    if not folder.has_steps:
-        return Request(_with_own_tokenizer(keys, saved), open_base(keys), typed=typed)
-    base, own = _base_to_resume(folder, keys, saved)
+    if not previous.has_steps:
+        return Request(_with_own_tokenizer(keys, saved), open_base(keys), False, typed, previous)
+    plugins.require(folder, previous.info)
+    base, own = _base_to_resume(previous, keys)
     if own:
         keys = {"data.tokenizer": saved["data.tokenizer"]} | keys
         keys["model.load"] = saved["model.load"]
@@ -162,7 +166,7 @@ def _request(typed: Keys) -> Request:
         keys = _with_own_tokenizer(keys, saved)
     # A run's own config.yaml names the base that it had, whatever is there now.
     typed = {k: v for k, v in typed.items() if k != "model.load" or not is_resolved(typed)}
-    return Request(keys, base, own, typed, resumes=True)
+    return Request(keys, base, own, typed, previous)
 
 
 def _with_absolute_paths(config: Config) -> Config:
@@ -181,8 +185,8 @@ def _default_folder(keys: Keys) -> str:
     config = config_on(open_base(keys), keys)
     if "vocab_size" not in config.model.model_fields_set:
         config = with_vocabulary(config, tokenizer_for(config.data))
-    name = resume.default_folder(_with_absolute_paths(config))
-    if plugins.edited(RunFolder(name), config):  # other code is another experiment
+    name = default_folder(_with_absolute_paths(config))
+    if plugins.edited(Previous(RunFolder(name)), config):  # other code is another experiment
         return f"{name}-{plugins.code_digest(config)}"
     return name
 
@@ -214,11 +218,11 @@ def _with_own_tokenizer(keys: Keys, saved: Keys) -> dict[str, Any]:
     return {key: value for key, value in keys.items() if not (stale and key == "data.tokenizer")}
 
 
-def _base_to_resume(run: RunFolder, keys: Keys, saved: Keys) -> tuple[Source | None, bool]:
+def _base_to_resume(previous: Previous, keys: Keys) -> tuple[Source | None, bool]:
     """And whether it is the run's own: its checkpoint, or its copy of the run that it adapts."""
-    if "model.load" not in keys or not saved["model.load"]:
+    if "model.load" not in keys or not previous.keys["model.load"]:
         return open_base(keys), False
-    trained = run.trained_config()
+    run, trained = previous.folder, previous.config
     home, first = run.base if trained.lora.rank else run, str(trained.model.load)
     own = Trained(home) if home.exists and home.latest_step else None
     if own and keys["model.load"] == first:
@@ -232,7 +236,7 @@ def _base_to_resume(run: RunFolder, keys: Keys, saved: Keys) -> tuple[Source | N
     # The same run may have moved, and trained on. A copy or a named step must have the weights.
     in_its_place = keys["model.load"] == first or not _exists(first)
     if isinstance(base, Trained) and base.address == str(base.folder.path) and in_its_place:
-        step = adapted_step(base, run.info()["base"])
+        step = adapted_step(base, previous.info["base"])
         if step and own:
             return own, True
         if step in base.folder.saved.steps():

@@ -145,11 +145,11 @@ class Trained:
         self.name, self.folder, self.config = folder.name, folder, folder.config()
         self.tokenizer = str(folder.path)
         self.address = str(folder.saved[step] if step else folder.path)
-        plugins.require(folder, ["block"])
+        self._info = folder.info()
+        plugins.require(folder, self._info, ["block"])
         self.model, self.lora = with_block_options(self.config.model), self.config.lora
         self.context = self.config.context
         self.remarks: list[str] = []
-        self._info = folder.info()
         self.origin: Json = self._info["base"]["origin"]
         self.step = step or folder.latest_step
         if step and step not in folder.saved.steps():

@@ -29,7 +29,7 @@ from slicewise.runs.checkpoints import CheckpointFolder
 from slicewise.runs.mirror import INBOX, Mirror
 from slicewise.spec.cache import cache_root
 from slicewise.spec.config import Config
-from slicewise.spec.config_file import dump_config, flatten, make_config, read_keys
+from slicewise.spec.config_file import dump_config, make_config, read_keys
 from slicewise.spec.errors import InputError
 
 VERSION = 2
@@ -93,22 +93,14 @@ class RunFolder:
             "restore the file from a copy"
         )
 
-    def keys(self) -> dict[str, Any]:
+    def keys(self, info: dict[str, Any]) -> dict[str, Any]:
         """Those of its config.yaml, which the user may have edited."""
-        migrated = {"data.version": 1} if self.info()["version"] == 1 else {}
+        migrated = {"data.version": 1} if info["version"] == 1 else {}
         own = {"run.dir": str(self.path), "compute.executable": None}
         return read_keys(copy_of(self.path / "config.yaml")) | migrated | own
 
     def config(self) -> Config:
-        return make_config(self.keys())
-
-    def trained_config(self, step: int | None = None) -> Config:
-        """As of its last start, or of the start that saved `step`, its newest checkpoint. Version 1
-        kept it only in config.yaml."""
-        info = self.info()
-        resumed = info.get("resumed") or {}
-        stored = resumed["config"] if step and resumed.get("step") == step else info.get("config")
-        return make_config(flatten(stored)) if stored else self.config()
+        return make_config(self.keys(self.info()))
 
     @property
     def base(self) -> "RunFolder":

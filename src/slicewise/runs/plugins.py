@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable
 from typing import Any
 
 from slicewise.runs.folder import RunFolder
+from slicewise.runs.resume import Previous
 from slicewise.spec.blocks import BLOCKS, block_names
 from slicewise.spec.config import Config
 from slicewise.spec.errors import InputError
@@ -31,9 +32,9 @@ def record(folder: RunFolder, config: Config) -> dict[str, Any]:
     return entries
 
 
-def require(folder: RunFolder, kinds: Collection[str] = REGISTRIES) -> None:
+def require(folder: RunFolder, info: dict[str, Any], kinds: Collection[str] = REGISTRIES) -> None:
     """Refuse to go on without a plugin that the run had, even if its name is also a built-in."""
-    for label, entry in folder.info().get("plugins", {}).items():
+    for label, entry in info.get("plugins", {}).items():
         kind, _, name = label.partition(" ")
         if kind in kinds and REGISTRIES[kind].code(name) is None:
             copy = f". It has a copy of that code, {_copy(folder, entry)}" if entry["file"] else ""
@@ -43,11 +44,11 @@ def require(folder: RunFolder, kinds: Collection[str] = REGISTRIES) -> None:
             )
 
 
-def edited(folder: RunFolder, config: Config) -> list[str]:
+def edited(previous: Previous, config: Config) -> list[str]:
     """Those of the config's plugins whose code is not what the run was last trained with."""
-    if not folder.has_steps:
+    if not previous.has_steps:
         return []
-    recorded, found = folder.info().get("plugins"), []
+    recorded, found = previous.info.get("plugins"), []
     for label, code in plugins_in(config).items():
         kind, _, name = label.partition(" ")
         if recorded is None:  # from a release that recorded none, and let none replace a built-in
@@ -59,19 +60,19 @@ def edited(folder: RunFolder, config: Config) -> list[str]:
     return found
 
 
-def check_edits(runs: Iterable[tuple[RunFolder, Config]]) -> list[str]:
+def check_edits(runs: Iterable[tuple[Previous, Config]]) -> list[str]:
     """Refuse edited code, unless `run.accept_code` names it. Returns the edits that it allows."""
     digests, refused = {}, []
-    for folder, config in runs:
-        if folder.has_steps:
-            require(folder)
-        for label in edited(folder, config):
+    for previous, config in runs:
+        if previous.has_steps:
+            require(previous.folder, previous.info)
+        for label in edited(previous, config):
             digests[label] = plugins_in(config)[label].digest
             if digests[label] not in (config.run.accept_code or "").split("+"):
-                refused.append((folder, label))
+                refused.append((previous, label))
     if refused:
-        folder, label = refused[0]
-        entry = folder.info().get("plugins", {}).get(label, {})
+        previous, label = refused[0]
+        folder, entry = previous.folder, previous.info.get("plugins", {}).get(label, {})
         before = f" (it was {_copy(folder, entry)})" if entry.get("file") else ""
         raise InputError(
             f"the code of the {label} has changed since {folder.name} was trained{before}. Choose "

@@ -3,12 +3,13 @@
 import hashlib
 import re
 from collections.abc import Collection, Mapping
+from functools import cached_property
 from pathlib import PurePath
 from typing import Any
 
 from slicewise.runs.folder import RunFolder
 from slicewise.spec.config import Config
-from slicewise.spec.config_file import flatten
+from slicewise.spec.config_file import flatten, make_config
 from slicewise.spec.errors import InputError
 
 # With these changed, the checkpoint or its position in the data would mean something else.
@@ -42,126 +43,148 @@ def settings(config: Config) -> dict[str, Any]:
     return {k: v for k, v in flatten(config.model_dump()).items() if k not in _LOCATIONS}
 
 
-def remembered(folder: RunFolder) -> dict[str, Any]:
-    """The keys that a start in this folder need not give. Until the first step, only those that
-    were given: the rest follow from them, and a start that failed is tried again with others."""
-    if not folder.exists:
-        return {}
-    given = folder.info().get("given", ())
-    if folder.has_steps:
-        return folder.keys()
-    if not (folder.path / "config.yaml").exists():
-        return {}
-    return {key: value for key, value in folder.keys().items() if key in given}
+class Previous:
+    """What a run folder held when the command began. It is read once, and asked from then on."""
 
+    def __init__(self, folder: RunFolder) -> None:
+        self.folder, self.has_steps = folder, folder.has_steps
+        self.info = folder.info() if folder.exists else {}
+        self._given = self.info.get("given", ())
+        # The keys that a start need not give. Until the first step, only those that were given:
+        # the rest follow from them, and a start that failed is tried again with others.
+        self.keys: dict[str, Any] = {}
+        if self.has_steps:
+            self.keys = folder.keys(self.info)
+        elif self.info and (folder.path / "config.yaml").exists():
+            self.keys = {k: v for k, v in folder.keys(self.info).items() if k in self._given}
 
-def given(folder: RunFolder, typed: Mapping[str, Any]) -> list[str]:
-    """The keys that the user has set, in this start or an earlier one."""
-    before = folder.info().get("given", ()) if folder.exists else ()
-    return sorted(key for key in {*before, *typed} if typed.get(key, True) is not None)
+    @cached_property
+    def config(self) -> Config:
+        """As of its last start. Version 1 kept it only in config.yaml."""
+        return make_config(flatten(self.info["config"]) if "config" in self.info else self.keys)
 
+    def config_at(self, step: int) -> Config:
+        """Of the start that saved `step`, its newest checkpoint."""
+        resumed = self.info.get("resumed") or {}
+        if step and resumed.get("step") == step:
+            return make_config(flatten(resumed["config"]))
+        return self.config
 
-def kept(folder: RunFolder, typed: Collection[str], resumes: bool) -> dict[str, Any]:
-    """The settings that a start has from an earlier one, of those that it could have changed."""
-    usual, own = settings(Config()), settings(folder.config())
-    keys = [key for key in folder.info()["given"] if key not in typed]
-    keys = [key for key in keys if not (resumes and _FIXED.fullmatch(key))]
-    return {key: own[key] for key in keys if own.get(key) not in (None, usual.get(key))}
+    def given(self, typed: Mapping[str, Any]) -> list[str]:
+        """The keys that the user has set, in this start or an earlier one."""
+        return sorted(key for key in {*self._given, *typed} if typed.get(key, True) is not None)
 
+    def kept(self, config: Config, typed: Collection[str]) -> dict[str, Any]:
+        """The settings that a start has from an earlier one, of those that it could change."""
+        usual, own = settings(Config()), settings(config)
+        keys = [key for key in self._given if key not in typed]
+        keys = [key for key in keys if not (self.has_steps and _FIXED.fullmatch(key))]
+        return {key: own[key] for key in keys if own.get(key) not in (None, usual.get(key))}
 
-def resumed(folder: RunFolder) -> dict[str, Any]:
-    """The newest checkpoint's own config, which stays that if this start saves no other."""
-    step = folder.latest_step
-    return {"step": step, "config": folder.trained_config(step).model_dump(mode="json")}
+    def resumed(self, step: int) -> dict[str, Any]:
+        """The newest checkpoint's own config, which stays that if this start saves no other."""
+        return {"step": step, "config": self.config_at(step).model_dump(mode="json")}
 
+    def settle(self, config: Config, step: int) -> None:
+        """A start with nothing to train leaves the run with the config that it ended with, and
+        takes note only of which checkpoints are to stay when it goes on."""
+        ended = self.config_at(step).model_copy(update={"checkpoint": config.checkpoint})
+        if settings(ended) != settings(self.config):
+            info = {key: value for key, value in self.info.items() if key != "version"}
+            ended = ended.replace("run", dir=str(self.folder.path))
+            self.folder.describe(ended, info | {"resumed": None}, {})
 
-def settle(folder: RunFolder, config: Config) -> None:
-    """A start with nothing to train leaves the run with the config that it ended with, and takes
-    note only of which checkpoints are to stay when it goes on."""
-    ended = folder.trained_config(folder.latest_step)
-    ended = ended.model_copy(update={"checkpoint": config.checkpoint})
-    if settings(ended) != settings(folder.trained_config()):
-        info = {key: value for key, value in folder.info().items() if key != "version"}
-        info["resumed"] = None
-        folder.describe(ended.replace("run", dir=str(folder.path)), info, {})
+    def check_unchanged(self) -> None:
+        """Once the folder is locked."""
+        now = self.folder.info() if self.folder.exists else {}
+        if (now, self.folder.has_steps) != (self.info, self.has_steps):
+            raise InputError(f"another process has just used {self.folder.name}; try again")
 
+    def check_config(self, config: Config, slices: int) -> list[str]:
+        """Refuse another model or data order. Returns the changes that are allowed."""
+        if not self.has_steps:
+            return []
+        before, changed = self.config, _changes(self.config, config)
+        refused = [text for key, text in changed.items() if _FIXED.fullmatch(key)]
+        if config.optim.name == "sgd" and bool(before.optim.momentum) != bool(
+            config.optim.momentum
+        ):
+            refused.append(changed["optim.momentum"])
+        if bool(before.diloco.sync_every) != bool(config.diloco.sync_every):
+            refused.append(changed["diloco.sync_every"])
+        elif config.diloco.sync_every and (was := self.info["hardware"]["slices"]) != slices:
+            refused.append(f"DiLoCo on {slices} slice(s) (was {was})")  # each has its own state
+        self._refuse(refused)
+        last = config.optim.schedule_steps
+        if last and last == before.optim.schedule_steps and before.steps <= last < config.steps:
+            raise InputError(
+                f"{self.folder.name} has optim.schedule_steps={last}, after which the rate is 0; "
+                f"to train for {config.steps} steps, raise it too, or set it to null"
+            )
+        return list(changed.values())
 
-def check_config(folder: RunFolder, config: Config, slices: int) -> list[str]:
-    """Refuse another model or data order. Returns the changes that are allowed."""
-    if not folder.has_steps:
-        return []
-    before = folder.trained_config()
-    old, new, changed = settings(before), settings(config), _changes(before, config)
-    refused = [text for key, text in changed.items() if _FIXED.fullmatch(key)]
-    if new["optim.name"] == "sgd" and bool(old["optim.momentum"]) != bool(new["optim.momentum"]):
-        refused.append(changed["optim.momentum"])
-    if bool(old["diloco.sync_every"]) != bool(new["diloco.sync_every"]):
-        refused.append(changed["diloco.sync_every"])
-    elif config.diloco.sync_every and (was := folder.info()["hardware"]["slices"]) != slices:
-        refused.append(f"DiLoCo on {slices} slice(s) (was {was})")  # each has a state of its own
-    _refuse(folder, refused)
-    last = config.optim.schedule_steps
-    if last and last == before.optim.schedule_steps and before.steps <= last < config.steps:
-        raise InputError(
-            f"{folder.name} has optim.schedule_steps={last}, after which the rate is 0; to "
-            f"train for {config.steps} steps, raise it too, or set it to null"
-        )
-    return list(changed.values())
+    def check_ended(self, config: Config, dtype: str, step: int, edits: list[str]) -> None:
+        """For a start with nothing to train, whose result must not pass for that of others."""
+        before = self.config_at(step)
+        changed = _changes(before, config)
+        unused = [text for key, text in changed.items() if _DECISIVE.fullmatch(key)] + edits
+        # The command that a run was extended from may be given again. The result names its step.
+        if config.steps != before.steps and not config.steps < before.steps <= step:
+            unused.insert(0, f"{config.steps:,} steps (was {before.steps:,})")
+        if "compute.dtype" in changed and dtype != self.info["compute"]["dtype"]:
+            unused.append(changed["compute.dtype"])
+        if unused:
+            on = (
+                f"raise run.steps above {step}"
+                if step >= config.steps
+                else "lower eval.target_loss"
+            )
+            raise InputError(
+                f"{self.folder.name} has nothing left to train at step {step:,}, and was not "
+                f"trained with {', '.join(unused)}. Choose another run.dir for these settings, or "
+                f"{on} to go on with them"
+            )
 
-
-def check_ended(folder: RunFolder, config: Config, dtype: str, step: int, edits: list[str]) -> None:
-    """For a start with nothing to train, whose result must not pass for that of other settings."""
-    before = folder.trained_config(step)
-    changed = _changes(before, config)
-    unused = [text for key, text in changed.items() if _DECISIVE.fullmatch(key)] + edits
-    # The command that a run was extended from may be given again. The result names its own step.
-    if config.steps != before.steps and not config.steps < before.steps <= step:
-        unused.insert(0, f"{config.steps:,} steps (was {before.steps:,})")
-    if "compute.dtype" in changed and dtype != folder.info()["compute"]["dtype"]:
-        unused.append(changed["compute.dtype"])
-    if unused:
-        on = f"raise run.steps above {step}" if step >= config.steps else "lower eval.target_loss"
-        raise InputError(
-            f"{folder.name} has nothing left to train at step {step:,}, and was not trained with "
-            f"{', '.join(unused)}. Choose another run.dir for these settings, or {on} to go on "
-            "with them"
-        )
-
-
-def check_data(folder: RunFolder, config: Config, fingerprints: dict[str, Any]) -> None:
-    if not folder.has_steps:
-        return
-    saved, before = folder.info()["data_fingerprint"], folder.trained_config().data
-    for key, fingerprint in fingerprints.items():
-        if saved[key] != fingerprint:
+    def check_data(self, config: Config, fingerprints: dict[str, Any]) -> None:
+        if not self.has_steps:
+            return
+        before = self.config.data
+        for key, fingerprint in fingerprints.items():
+            if self.info["data_fingerprint"][key] == fingerprint:
+                continue
             for cause in (key, "field", "prompt_field", "chat_template"):
                 old, new = getattr(before, cause), getattr(config.data, cause)
-                _refuse(folder, [f"data.{cause}={new} (was {old})"] * (old != new))
+                if old != new:
+                    self._refuse([f"data.{cause}={new} (was {old})"])
             changed = f"the contents of data.{key}={getattr(before, key)} have changed"
             if before.version == 1 and key != "tokenizer" and before.field != "text":
                 changed += (
                     ", or version 0.1.0 left out parts of its chats and that token store is gone "
                     "(a new run can start from these weights, with model.load)"
                 )
-            _refuse(folder, [changed])
+            self._refuse([changed])
 
+    def check_models(self, config: Config, base: dict[str, Any], frozen: dict[str, str]) -> None:
+        """Each is given as run.json would keep it. Version 1 kept no `identity`."""
+        if not self.has_steps:
+            return
+        before = self.info["base"]
+        key = "identity" if before.get("identity") else "fingerprint"
+        if before[key] != base.get(key):
+            old, new = self.config.model.load, config.model.load
+            why = f"has other weights than {old} had" if old and new else f"(was {old})"
+            self._refuse([f"model.load={new} {why}"])
+        for name, identity in self.info.get("frozen", {}).items():
+            if frozen.get(name, identity) != identity:
+                self._refuse([f"the frozen model {name} has other weights than it had"])
 
-def check_base(folder: RunFolder, config: Config, base: dict[str, Any]) -> None:
-    """`base` is what run.json would keep of it. Version 1 kept no `identity`."""
-    if not folder.has_steps:
-        return
-    before = folder.info()["base"]
-    key = "identity" if before.get("identity") else "fingerprint"
-    if before[key] != base.get(key):
-        old, new = folder.trained_config().model.load, config.model.load
-        why = f"has other weights than {old} had" if old and new else f"(was {old})"
-        _refuse(folder, [f"model.load={new} {why}"])
-
-
-def check_frozen(folder: RunFolder, identities: dict[str, str]) -> None:
-    before = folder.info().get("frozen", {}) if folder.has_steps else {}
-    changed = [name for name, now in identities.items() if before.get(name, now) != now]
-    _refuse(folder, [f"the frozen model {name} has other weights than it had" for name in changed])
+    def _refuse(self, differences: list[str]) -> None:
+        if differences:
+            raise InputError(
+                f"{self.folder.name} holds a run with another model or data: "
+                f"{', '.join(differences)}. Undo the difference to resume it, choose another "
+                "run.dir, or delete that one"
+            )
 
 
 def default_folder(config: Config) -> str:
@@ -182,11 +205,3 @@ def _changes(before: Config, after: Config) -> dict[str, str]:
     old, new = settings(before), settings(after)
     both = (key for key in new if key in old)
     return {key: f"{key}={new[key]} (was {old[key]})" for key in both if new[key] != old[key]}
-
-
-def _refuse(folder: RunFolder, differences: list[str]) -> None:
-    if differences:
-        raise InputError(
-            f"{folder.name} holds a run with another model or data: {', '.join(differences)}. "
-            "Undo the difference to resume it, choose another run.dir, or delete that one"
-        )

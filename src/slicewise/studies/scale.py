@@ -13,6 +13,7 @@ from slicewise.report.outputs import JOB_CONFIG, PAGE, study_output
 from slicewise.report.terminal import Terminal, plural
 from slicewise.runs.folder import RunFolder
 from slicewise.runs.history import read_history
+from slicewise.runs.resume import Previous
 from slicewise.runs.trials import FINISHED
 from slicewise.spec import limits
 from slicewise.spec.config import Config
@@ -78,7 +79,7 @@ def scale(
     files = {name: study_output(folder, f"{name}.yaml", JOB_CONFIG) for name in left.values()}
     scripts = {name: JobScript(folder, name, f"{name}.yaml") for name in files if slurm}
     # A study that has begun keeps its data's version, so that all runs are scored on one text.
-    begun = [run.trained_config().data.version for run in runs.values() if run.has_steps]
+    begun = [Previous(run).config.data.version for run in runs.values() if run.has_steps]
     settled = inputs.keys | {"data.version": min(begun, default=base.data.version)}
     configs, jobs = {}, []
     with folder.locked():

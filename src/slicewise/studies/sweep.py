@@ -15,6 +15,7 @@ from slicewise.report.terminal import Terminal, amount, plural
 from slicewise.runs import plugins
 from slicewise.runs.folder import RunFolder
 from slicewise.runs.history import read_history
+from slicewise.runs.resume import Previous
 from slicewise.runs.trials import FINISHED, Trial, check_sweep, write_trials
 from slicewise.spec import limits
 from slicewise.spec.config_file import given_keys
@@ -54,7 +55,7 @@ def sweep(
     check_sweep(folder)
     page = study_output(folder, "report.html", PAGE)
     trials = make_trials(grid, folder, terminal.progress)
-    plugins.check_edits((trial.folder, trial.config) for trial in trials)
+    plugins.check_edits((Previous(trial.folder), trial.config) for trial in trials)
     settled, options = [*FINISHED, "diverged"], []
     if stop_early:
         settled.append("stopped")
@@ -98,7 +99,7 @@ def _is_left(trial: Trial, settled: list[str]) -> bool:
     status = trial.outcome().status
     if status not in settled:
         return True
-    return status not in FINISHED and bool(plugins.edited(trial.folder, trial.config))
+    return status not in FINISHED and bool(plugins.edited(Previous(trial.folder), trial.config))
 
 
 def _folder_name(grid: Grid) -> str:

@@ -17,7 +17,7 @@ from slicewise.families.source import Trained
 from slicewise.files.paths import in_bucket
 from slicewise.runs.folder import RunFolder
 from slicewise.runs.plugins import code_digest
-from slicewise.runs.resume import settings
+from slicewise.runs.resume import Previous, settings
 from slicewise.runs.trials import Trial
 from slicewise.spec.config import DATA_VERSION, Config
 from slicewise.spec.errors import InputError
@@ -74,7 +74,7 @@ def make_trials(grid: Grid, sweep: RunFolder, progress: Progress) -> list[Trial]
 
 
 def _data_version(run: RunFolder) -> int | None:
-    return run.trained_config().data.version if run.has_steps else None
+    return Previous(run).config.data.version if run.has_steps else None
 
 
 def _trials(

@@ -11,11 +11,12 @@ from slicewise.families.source import Source, Trained, open_source
 from slicewise.files.paths import copy_file, files_in, locate, remove_folder, write_whole, writing
 from slicewise.parallel.hosts import gather, require_agreement, together
 from slicewise.runs.folder import RunFolder
+from slicewise.runs.resume import Previous
 from slicewise.spec.errors import InputError
 from slicewise.training.program import Program
 
 
-def describe_base(request: Request) -> dict[str, Any]:
+def describe_base(request: Request, previous: Previous) -> dict[str, Any]:
     """What run.json keeps of `model.load`. Every host calls this."""
     base, fingerprint = request.base, None
     with together():
@@ -25,7 +26,7 @@ def describe_base(request: Request) -> dict[str, Any]:
             fingerprint = base.fingerprint  # which checks every tensor's shape
     require_agreement({"the fingerprint of model.load": fingerprint})
     if request.base_is_own:
-        return request.folder.info()["base"]
+        return previous.info["base"]
     if not base:
         return {"fingerprint": None, "origin": {}}
     whole = identity(base, jax.process_index(), gather)
@@ -41,12 +42,12 @@ def describe_frozen_models(program: Program) -> dict[str, str]:
     return {name: identity(one, jax.process_index(), gather) for name, one in sources.items()}
 
 
-def check_named_base(request: Request) -> None:
+def check_named_base(request: Request, previous: Previous) -> None:
     """A run that has ended is no result of weights that its base has had only since."""
-    name, folder = request.typed.get("model.load"), request.folder
+    name, folder = request.typed.get("model.load"), previous.folder
     if not (request.base_is_own and name and locate(str(name)).exists()):
         return
-    before, same = folder.info()["base"], True
+    before, same = previous.info["base"], True
     with suppress(InputError):
         now = open_source(str(name))
         same = now.fingerprint == before["fingerprint"]

@@ -33,9 +33,10 @@ from slicewise.parallel.devices import HostOptions, start_devices
 from slicewise.parallel.hosts import gather, require_agreement, together
 from slicewise.processes import Parent
 from slicewise.report.terminal import Terminal, plural
-from slicewise.runs import plugins, resume
+from slicewise.runs import plugins
 from slicewise.runs.folder import RunFolder
 from slicewise.runs.metrics import import_wandb, recent_rows
+from slicewise.runs.resume import Previous, settings
 from slicewise.spec.config import Config
 from slicewise.spec.errors import InputError
 from slicewise.spec.hardware import usable_cores
@@ -124,11 +125,16 @@ def set_up(
     if not leads:
         terminal.mute()
 
+    previous = request.previous
+    assert previous, "a request to train comes from resolve_run"
+    folder = previous.folder
+    folder.leads = leads
+
     def compile_for(program: Program) -> Future[Executables] | None:
         return start_compiling(program) if folder.latest_step < program.config.steps else None
 
     with together():
-        tokenizer, folder = request.tokenizer(), RunFolder(request.folder.name, leads)
+        tokenizer = request.tokenizer()
         vocab_size = with_vocabulary(request.config, tokenizer).model.vocab_size
         request = request.with_keys({"model.vocab_size": vocab_size})
         if request.config.run.wandb and leads:
@@ -136,24 +142,23 @@ def set_up(
     packages = {package: version(package) for package in _PACKAGES}
     code = {f"the {name}": one.digest for name, one in plugins_in(request.config).items()}
     place = {"run.dir": str(folder.path)}
-    require_agreement(resume.settings(request.config) | packages | code | place)
+    require_agreement(settings(request.config) | packages | code | place)
 
     with together():
         request = request.laid_out(lambda config: Program.on(config, found))
         program, changes = Program.on(request.running, found), []
         if leads:
             folder.check_usable()
-            changes = resume.check_config(folder, request.config, program.slices)
-            changes += (edits := plugins.check_edits([(folder, request.config)]))
+            changes = previous.check_config(request.config, program.slices)
+            changes += (edits := plugins.check_edits([(previous, request.config)]))
         needed, remedy = bytes_on_device(program), "use more devices, or a smaller model"
         program.check_fits(needed, "the weights and the optimizer need", remedy)
         if not request.resumes:
             check_intent(request.config, request.keys, request.base, tokenizer)
-    origin, frozen = describe_base(request), describe_frozen_models(program)
+    origin, frozen = describe_base(request, previous), describe_frozen_models(program)
 
     with together():
-        resume.check_base(folder, request.config, origin)
-        resume.check_frozen(folder, frozen)
+        previous.check_models(request.config, origin, frozen)
         # The compiler works while the data is tokenized, unless chats are to decide the length.
         sized = "data.seq_len" in request.keys or request.config.data.field == "text"
         compiling = compile_for(program) if sized else None
@@ -173,25 +178,24 @@ def set_up(
         with together():
             if leads:
                 stack.enter_context(folder.locked())
-                if folder.has_steps != request.resumes:
-                    raise InputError(f"another process has just used {folder.name}; try again")
-                resume.check_data(folder, request.saved_config(), fingerprints)
+                previous.check_unchanged()
+                previous.check_data(request.saved_config(), fingerprints)
                 if not request.resumes:
-                    _describe(folder, request, info, tokenizer)
+                    _describe(previous, request, info, tokenizer)
         checkpoints = _open_checkpoints(folder, program.config, terminal)
         timeline = Timeline(folder, checkpoints.latest, program.config.faults.hang_seconds, parent)
-        inputs = (_base_to_read(request), tokenizer, train_set, eval_set)
+        inputs = (_base_to_read(request, folder), tokenizer, train_set, eval_set)
         run = Run(program, compiling, *inputs, folder, checkpoints, timeline, terminal)
         phases["folder"] = time.time()
         goes_on = run.result()["status"] == "interrupted"
         with together():
             if leads and not goes_on:
                 dtype = program.compute.dtype
-                resume.check_ended(folder, request.config, dtype, timeline.step, edits)
-                check_named_base(request)
-                resume.settle(folder, request.config)
+                previous.check_ended(request.config, dtype, timeline.step, edits)
+                check_named_base(request, previous)
+                previous.settle(request.config, timeline.step)
             elif leads and request.resumes:
-                _describe(folder, request, info, tokenizer)
+                _describe(previous, request, info, tokenizer)
         if goes_on:
             terminal.facts(_facts(run, request, changes, corpora))
             hardware = f"{program.chips} x {program.device.device_kind}"
@@ -212,13 +216,14 @@ def _open_data(
 
 
 def _describe(
-    folder: RunFolder, request: Request, info: dict[str, Any], tokenizer: Tokenizer
+    previous: Previous, request: Request, info: dict[str, Any], tokenizer: Tokenizer
 ) -> None:
+    folder = previous.folder
     own = {
-        "id": folder.info()["id"] if request.resumes else uuid.uuid4().hex[:12],
+        "id": previous.info["id"] if request.resumes else uuid.uuid4().hex[:12],
         "plugins": plugins.record(folder, request.config),
-        "given": resume.given(folder, request.typed),
-        "resumed": resume.resumed(folder) if request.resumes else None,
+        "given": previous.given(request.typed),
+        "resumed": previous.resumed(folder.latest_step) if request.resumes else None,
     }
     files = {name: tokenizer.files.get(name) for name in TOKENIZER_FILES}
     folder.describe(request.saved_config(), info | own, files)
@@ -226,11 +231,11 @@ def _describe(
         keep_base(request.base, folder)
 
 
-def _base_to_read(request: Request) -> Source | None:
+def _base_to_read(request: Request, folder: RunFolder) -> Source | None:
     """A full fine-tune's checkpoint takes its base's place, and a LoRA run reads its own copy."""
     if not request.config.lora.rank:
         return None if request.base_is_own else request.base
-    return Trained(request.folder.base) if request.folder.base.exists else request.base
+    return Trained(folder.base) if folder.base.exists else request.base
 
 
 def _open_checkpoints(folder: RunFolder, config: Config, terminal: Terminal) -> Checkpoints:
@@ -281,8 +286,8 @@ def _facts(run: Run, request: Request, changes: list[str], corpora: list[Corpus]
     facts = {"Run": run.folder.name + (f", resumed after step {step:,}" if step else "")}
     if changes:
         facts["Changed"] = "\n".join(changes)
-    if run.folder.leads:
-        kept = resume.kept(run.folder, request.typed, request.resumes)
+    if request.previous:
+        kept = request.previous.kept(request.config, request.typed)
         unfit = {key for key, value in request.layout.items() if value is None}
         for label, keys in (("Kept", kept.keys() - unfit), ("Does not fit", kept.keys() & unfit)):
             if keys:
