@@ -6,7 +6,7 @@ import time
 
 from slicewise.parallel.backend import restart_with_huge_pages
 from slicewise.parallel.topology import absent_devices, prepare_compiler
-from slicewise.spec.cluster import parse_slice
+from slicewise.spec.hardware import parse_slice
 
 WIDTH, EXPERT_WIDTH, TOKENS, CHOSEN = 512, 1408, 8192, 2
 ACTIVE_FLOPS = 6 * 3 * WIDTH * EXPERT_WIDTH * TOKENS * CHOSEN

@@ -7,10 +7,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from slicewise.spec.model import ModelConfig
+from slicewise.spec.config_file import config_schema
+from slicewise.spec.model import PRESETS, ModelConfig
 from slicewise.spec.parameters import parameter_count
-from slicewise.spec.presets import PRESETS
-from slicewise.spec.schema import config_schema
 from slicewise.spec.yaml_file import RECIPES
 
 ROOT = Path(__file__).parents[1]

@@ -44,7 +44,7 @@ def change_replica(state, device):
 
 
 def hang():
-    from slicewise.health.watchdog import Watchdog
+    from slicewise.training.timeline import Watchdog
 
     def hang_for_ever():
         Watchdog._exit = end

@@ -5,8 +5,7 @@ import ml_dtypes
 import pytest
 from model_support import llama_tensors, write_model
 
-from slicewise.families.identity import identity
-from slicewise.families.source import open_source
+from slicewise.families.source import identity, open_source
 from slicewise.families.tensor_files import Stored
 
 

@@ -26,8 +26,8 @@ from slicewise.data.chat import with_template
 from slicewise.data.datasets import EvalSet
 from slicewise.data.tokenizer import Bytes
 from slicewise.inference import sampling
-from slicewise.inference.continuation import Continuation
 from slicewise.inference.evaluation import evaluate
+from slicewise.inference.sampling import Continuation
 from slicewise.inference.trained import Model
 from slicewise.spec.config_file import load_config
 

@@ -1,8 +1,8 @@
 import pytest
 
 from slicewise import InputError
-from slicewise.spec.cluster import parse_slice
 from slicewise.spec.config_file import load_config
+from slicewise.spec.hardware import parse_slice
 from slicewise.spec.parameters import parameter_count
 from slicewise.spec.yaml_file import RECIPES
 

@@ -3,8 +3,7 @@ import runpy
 from support import ROOT
 
 from slicewise.runs.resume import default_folder
-from slicewise.spec.config_file import KEYS, load_config
-from slicewise.spec.schema import config_schema
+from slicewise.spec.config_file import KEYS, config_schema, load_config
 
 
 def test_the_generated_pages_are_those_of_this_code():

@@ -12,8 +12,8 @@ from typer.testing import CliRunner
 from slicewise import InputError
 from slicewise.cli.app import app
 from slicewise.data.corpus import make_datasets, tokenizer_for
-from slicewise.families.intent import check_intent
 from slicewise.families.request import resolve_run
+from slicewise.families.resolve import check_intent
 from slicewise.spec.config import DataConfig
 
 CHAT = {"field": "messages", "chat_template": "simple"}

@@ -59,7 +59,7 @@ def _show_version(asked: bool) -> None:
 
 def _show_schema(asked: bool) -> None:
     if asked:
-        from slicewise.spec.schema import config_schema
+        from slicewise.spec.config_file import config_schema
 
         print(json.dumps(config_schema(), indent=2, sort_keys=True))
         raise typer.Exit

@@ -39,10 +39,9 @@ def compile_step(
         from slicewise.parallel.topology import absent_devices, prepare_compiler
         from slicewise.report.outputs import is_saved_step, option_output
         from slicewise.report.terminal import plural
-        from slicewise.spec.cluster import parse_slice
+        from slicewise.spec.hardware import parse_slice
         from slicewise.spec.mesh import mesh_shape
-        from slicewise.training.compiled import show_compiled
-        from slicewise.training.report import mesh_facts, model_facts
+        from slicewise.training.report import mesh_facts, model_facts, show_compiled
 
         if maxtext:
             settings, on = translated(settings, output, on=on, slices=slices)

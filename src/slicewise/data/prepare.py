@@ -23,8 +23,14 @@ from slicewise.data.supervised import Supervised, holds_chats
 from slicewise.data.tokenizer import SentencePiece, Tokenizer
 from slicewise.files.bucket import BucketPath
 from slicewise.files.lease import RENEWAL_SECONDS, Lease
-from slicewise.files.paths import AnyPath, locate, remove_folder, version_of, write_whole
-from slicewise.spec.cache import cache_root
+from slicewise.files.paths import (
+    AnyPath,
+    cache_root,
+    locate,
+    remove_folder,
+    version_of,
+    write_whole,
+)
 from slicewise.spec.config import DataConfig
 from slicewise.spec.errors import InputError, RunError
 

@@ -15,8 +15,7 @@ import numpy as np
 
 from slicewise.data.order import splitmix64
 from slicewise.files.bucket import BucketPath
-from slicewise.files.paths import AnyPath, fetched, files_in, sync, write_whole
-from slicewise.spec.cache import cache_root
+from slicewise.files.paths import AnyPath, cache_root, fetched, files_in, sync, write_whole
 from slicewise.spec.errors import InputError, RunError
 
 BLOCK = 2**13  # bytes

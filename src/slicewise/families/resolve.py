@@ -1,9 +1,10 @@
-"""A user's config, with the shape and the tokenizer of `model.load` filled in."""
+"""From a user's keys to a config: with what `model.load` brings, and as they must have meant it."""
 
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from slicewise.families.source import Source, open_source
+from slicewise.data.tokenizer import Tokenizer, load_tokenizer
+from slicewise.families.source import Source, Trained, open_source
 from slicewise.files.paths import copy_of, fetched, in_bucket, locate
 from slicewise.spec.blocks import BLOCKS, block_names
 from slicewise.spec.config import Config
@@ -126,3 +127,46 @@ def _check_shapes(config: Config, base: Source, given: Collection[str]) -> None:
         f"{key}={ours[key]} does not fit the weights of {base.name}, "
         f"which has {theirs.get(key)}; leave the key out"
     )
+
+
+_SUBWORD_VOCABULARY = 8192  # no padding of 257 bytes is as large
+
+
+def check_intent(
+    config: Config, given: Collection[str], base: Source | None, tokenizer: Tokenizer
+) -> None:
+    """`given` names the keys that the user set."""
+    if base and "data.train" not in given:
+        raise InputError(
+            f"model.load={base.name} has nothing to be trained on; set data.train to your data, "
+            "or to stdlib for Python's own sources"
+        )
+    if config.data.is_synthetic:
+        return
+    size = config.model.vocab_size
+    if not base and "data.tokenizer" not in given and size >= _SUBWORD_VOCABULARY:
+        raise InputError(
+            f"the model has a vocabulary of {size:,}, and the default tokenizer, bytes, would "
+            f"train {tokenizer.size} of its rows; set data.tokenizer to the model's own, or to "
+            "bytes if you mean that"
+        )
+    if base and base.tokenizer and base.tokenizer not in ("bytes", config.data.tokenizer):
+        untaught = isinstance(base, Trained) and base.config.data.is_synthetic
+        if not untaught and (change := _moved_token(load_tokenizer(base.tokenizer), tokenizer)):
+            raise InputError(
+                f"data.tokenizer={config.data.tokenizer} is not the one that {base.name} has "
+                f"learnt: {change}. Leave data.tokenizer out; or, to teach the model another, "
+                "export it and replace the tokenizer in that folder"
+            )
+
+
+def _moved_token(old: Tokenizer, new: Tokenizer) -> str | None:
+    """Special tokens may be added or renamed, as they are for a chat model."""
+    if old.fingerprint == new.fingerprint:
+        return None
+    before, after = old.portable.model, new.portable.model
+    special = {*before.get_added_tokens_decoder(), *after.get_added_tokens_decoder()}
+    for token, number in sorted(before.get_vocab().items(), key=lambda pair: pair[1]):
+        if number not in special and (now := after.id_to_token(number)) != token:
+            return f"token {number} was {token!r}, and would be {now!r}"
+    return None

@@ -6,8 +6,10 @@ import re
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -16,7 +18,18 @@ from slicewise.data.hub import download, is_hub_id
 from slicewise.families import tensor_files
 from slicewise.families.catalogue import read_model
 from slicewise.families.family import Json, Tensor
-from slicewise.files.paths import IO_THREADS, digest, fetched, in_bucket, is_file, is_folder, locate
+from slicewise.files.paths import (
+    IO_THREADS,
+    cache_root,
+    digest,
+    fetched,
+    in_bucket,
+    is_file,
+    is_folder,
+    locate,
+    version_of,
+    write_whole,
+)
 from slicewise.maxtext.checkpoint import Checkpoint, open_checkpoint
 from slicewise.runs import plugins
 from slicewise.runs.folder import RunFolder
@@ -241,3 +254,26 @@ def stop_tokens(source: Source) -> list[int]:
     named = [part.get("eos_token_id") for part in source.origin.values()]
     ids = [token for one in named for token in (one if isinstance(one, list) else [one])]
     return [token for token in dict.fromkeys(ids) if isinstance(token, int)]
+
+
+Gather = Callable[[Any], list[Any]]
+
+
+def identity(source: Source, host: int = 0, gather: Gather = lambda own: [own]) -> str:
+    """Each host reads a share. The result is cached until one of the files is touched."""
+    if isinstance(source, Trained):
+        return source.identity
+    versions = [(str(file), *version_of(file)) for file in source.files]
+    note, known = cache_root() / "identities" / digest([source.address, versions]), None
+    with suppress(OSError):
+        known = note.read_text()
+    everyone = gather(known)
+    if known and len(set(everyone)) == 1:
+        return known
+    share = [*enumerate(source.checksums())][host :: len(everyone)]
+    with ThreadPoolExecutor(IO_THREADS) as pool:
+        own = sum(pool.map(lambda part: int(digest((part[0], part[1]())), 16), share))
+    found = digest(sum(gather(own)))  # a sum is the same for any number of hosts
+    with suppress(OSError):  # without a cache it is only slower
+        write_whole(note, found.encode())
+    return found

@@ -15,7 +15,6 @@ from filelock import FileLock
 
 from slicewise.files.bucket import BucketPath
 from slicewise.files.clients import StorageError
-from slicewise.spec.cache import cache_root
 from slicewise.spec.errors import InputError
 
 AnyPath = Path | BucketPath
@@ -165,3 +164,8 @@ def writing(
         raise StorageError(
             f"{path} can't be written: {error.strerror or error}; {remedy}"
         ) from error
+
+
+def cache_root() -> Path:
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "slicewise")
+    return Path(os.path.expanduser(os.getenv("SLICEWISE_CACHE") or usual))

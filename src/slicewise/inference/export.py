@@ -26,11 +26,10 @@ from slicewise.families.family import Family, Json, Tensor
 from slicewise.families.peft import peft_adapter
 from slicewise.families.source import Pretrained, Source, Trained, open_source, stop_tokens
 from slicewise.families.tensor_files import INDEX
-from slicewise.files.paths import in_bucket, locate
+from slicewise.files.paths import cache_root, in_bucket, locate
 from slicewise.inference.loading import check_base, read_adapters, weight_reader
 from slicewise.parallel.devices import start_devices
 from slicewise.parallel.mesh import inference_mesh
-from slicewise.spec.cache import cache_root
 from slicewise.spec.errors import InputError, RunError
 from slicewise.spec.hardware import precision_name
 from slicewise.spec.parameters import parameter_count

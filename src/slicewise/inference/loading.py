@@ -10,8 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from slicewise.families.identity import identity
-from slicewise.families.source import Checkpoint, Pretrained, Source, Trained
+from slicewise.families.source import Checkpoint, Pretrained, Source, Trained, identity
 from slicewise.model.layer import Weights
 from slicewise.model.weights import describe_weights, merged
 from slicewise.parallel.devices import start_devices

@@ -22,9 +22,8 @@ from slicewise.data.sandbox import Template
 from slicewise.data.tokenizer import Tokenizer, load_tokenizer
 from slicewise.families.source import open_source, stop_tokens
 from slicewise.inference.bandwidth import bytes_per_step, peak_bandwidth
-from slicewise.inference.continuation import Continuation
 from slicewise.inference.loading import load_weights
-from slicewise.inference.sampling import Sampler, SamplingParams
+from slicewise.inference.sampling import Continuation, Sampler, SamplingParams
 from slicewise.model.decoder import decoder, logits
 from slicewise.model.layer import Rows, Weights
 from slicewise.parallel.sharding import precision, shard

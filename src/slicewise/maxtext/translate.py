@@ -11,9 +11,9 @@ from typing import Any
 from slicewise.maxtext.checkpoint import address_of
 from slicewise.maxtext.line import Keys, Line, named_models, read_line
 from slicewise.maxtext.model import model_keys
-from slicewise.spec.cluster import parse_slice
 from slicewise.spec.config_file import flatten, given_keys, is_key, make_config
 from slicewise.spec.errors import InputError
+from slicewise.spec.hardware import parse_slice
 
 # Each of our axes is the product of these of MaxText's.
 _AXES = {

@@ -14,10 +14,10 @@ from typing import Any, NamedTuple
 
 import jax
 
+from slicewise.files.paths import cache_root
 from slicewise.parallel.backend import set_compiler_flags
 from slicewise.parallel.hosts import lost_touch
 from slicewise.spec import limits
-from slicewise.spec.cache import cache_root
 from slicewise.spec.errors import HostLost, InputError
 
 Device = Any  # `jax.Device` is not a type to a checker

@@ -6,9 +6,8 @@ from importlib.metadata import version
 from importlib.util import find_spec
 from typing import Any
 
-from slicewise.spec.cluster import Slice
 from slicewise.spec.errors import InputError
-from slicewise.spec.hardware import Accelerator
+from slicewise.spec.hardware import Accelerator, Slice
 
 # libtpu's name for each generation, and how it joins a chip's cores.
 _TARGETS = {

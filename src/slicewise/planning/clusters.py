@@ -15,9 +15,8 @@ from slicewise.analysis.sheet import Form, read_sheet
 from slicewise.analysis.values import Unknown, by_accelerator
 from slicewise.spec import hardware, limits
 from slicewise.spec.axes import MESH_AXES
-from slicewise.spec.cluster import parse_slice, tori
 from slicewise.spec.errors import InputError
-from slicewise.spec.hardware import Accelerator, Price, usable_cores
+from slicewise.spec.hardware import Accelerator, Price, parse_slice, tori, usable_cores
 
 # One core of an AMD Zen 3 in float32, until a run on the user's own CPU says better.
 _CORE_FLOPS, _CORE_BANDWIDTH, _COPY_BANDWIDTH = 100e9, 8e9, 2e9

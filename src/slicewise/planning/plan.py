@@ -25,11 +25,10 @@ from slicewise.planning.job import Workload
 from slicewise.planning.search import Keys, Search, with_keys
 from slicewise.processes import command_line
 from slicewise.spec import limits
-from slicewise.spec.cluster import tori
 from slicewise.spec.config import Config
 from slicewise.spec.config_file import flatten, given_keys, nested
 from slicewise.spec.errors import InputError, RunError
-from slicewise.spec.hardware import precision_name
+from slicewise.spec.hardware import precision_name, tori
 from slicewise.spec.mesh import divisors
 from slicewise.spec.parameters import parameter_count
 

@@ -17,6 +17,7 @@ from slicewise.files.clients import StorageError
 from slicewise.files.lease import Lease
 from slicewise.files.paths import (
     AnyPath,
+    cache_root,
     copy_of,
     digest,
     files_in,
@@ -27,7 +28,6 @@ from slicewise.files.paths import (
 )
 from slicewise.runs.checkpoints import CheckpointFolder
 from slicewise.runs.mirror import INBOX, Mirror
-from slicewise.spec.cache import cache_root
 from slicewise.spec.config import Config
 from slicewise.spec.config_file import dump_config, make_config, read_keys
 from slicewise.spec.errors import InputError

@@ -10,10 +10,9 @@ from typing import Any, NamedTuple
 from slicewise.data.corpus import make_datasets, open_corpora, with_vocabulary
 from slicewise.data.datasets import EvalSet
 from slicewise.data.prepare import Progress
-from slicewise.families.identity import identity
-from slicewise.families.intent import check_intent
 from slicewise.families.request import Request, new_request
-from slicewise.families.source import Trained
+from slicewise.families.resolve import check_intent
+from slicewise.families.source import Trained, identity
 from slicewise.files.paths import in_bucket
 from slicewise.runs.folder import RunFolder
 from slicewise.runs.plugins import code_digest

@@ -7,8 +7,8 @@ from typing import Any
 import jax
 
 from slicewise.parallel.collectives import find_collectives
-from slicewise.spec.cluster import Slice
 from slicewise.spec.errors import RunError
+from slicewise.spec.hardware import Slice
 from slicewise.spec.mesh import batch_shards, splittable, supports
 from slicewise.spec.parameters import parameter_count
 from slicewise.training import executables

@@ -5,9 +5,8 @@ from typing import Any
 
 import jax
 
-from slicewise.families.identity import identity
 from slicewise.families.request import Request
-from slicewise.families.source import Source, Trained, open_source
+from slicewise.families.source import Source, Trained, identity, open_source
 from slicewise.files.paths import copy_file, files_in, locate, remove_folder, write_whole, writing
 from slicewise.parallel.hosts import gather, require_agreement, together
 from slicewise.runs.folder import RunFolder

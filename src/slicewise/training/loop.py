@@ -11,7 +11,6 @@ from slicewise.parallel.backend import return_free_memory
 from slicewise.processes import StopRequest
 from slicewise.spec.config import Config
 from slicewise.spec.errors import Diverged
-from slicewise.spec.schedule import learning_rate
 from slicewise.training.callbacks import Callback, Evaluation, Pause, Profiler, Saving, every
 from slicewise.training.diloco import outer_step
 from slicewise.training.executables import Executables, start_compiling, step_bytes
@@ -20,6 +19,7 @@ from slicewise.training.guard import Guard, Spike
 from slicewise.training.hardware_checks import Checksums, Replay, Stragglers
 from slicewise.training.log import StepLog
 from slicewise.training.objective import Frozen
+from slicewise.training.optimizer import learning_rate
 from slicewise.training.setup import Run
 from slicewise.training.state import (
     checkpoint_items,

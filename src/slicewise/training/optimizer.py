@@ -1,4 +1,4 @@
-"""The optimizers. Each gives a direction, which the step scales by the learning rate."""
+"""The optimizers, each of which gives a direction, and the learning rate that scales it."""
 
 import math
 import operator
@@ -48,3 +48,20 @@ def make_optimizer(optim: OptimConfig, table: Table) -> optax.GradientTransforma
         direction = optax.chain(direction, scale)
     decays = {path: parameter.decays or optim.decay_all for path, parameter in table.items()}
     return optax.chain(direction, optax.add_decayed_weights(optim.weight_decay, decays))
+
+
+def learning_rate(optim: OptimConfig, step: int, steps: int) -> float:
+    """Steps count from 1. The last warm-up step is at the peak, and the last step at the floor."""
+    if optim.schedule_steps and step > optim.schedule_steps:
+        return 0.0
+    steps, late = optim.schedule_steps or steps, optim.warmup_from_zero
+    if step < optim.warmup_steps:
+        return optim.lr * ((step - late) / (optim.warmup_steps - late))
+    last_at_peak = max(optim.warmup_steps, 1)
+    if optim.schedule == "wsd":
+        last_at_peak = max(last_at_peak, steps - math.ceil(round(optim.decay_fraction * steps, 6)))
+    if optim.schedule == "constant" or step <= last_at_peak:
+        return optim.lr
+    done = min((step - last_at_peak) / max(steps - last_at_peak, 1), 1)
+    left = (1 + math.cos(math.pi * done)) / 2 if optim.schedule == "cosine" else 1 - done
+    return optim.lr * (optim.final_lr_fraction + (1 - optim.final_lr_fraction) * left)

@@ -23,10 +23,9 @@ from slicewise.data.datasets import EvalSet, TrainSet
 from slicewise.data.sources import absolute
 from slicewise.data.tokenizer import FILES as TOKENIZER_FILES
 from slicewise.data.tokenizer import Tokenizer
-from slicewise.families.intent import check_intent
 from slicewise.families.request import Request
+from slicewise.families.resolve import check_intent
 from slicewise.families.source import Source, Trained
-from slicewise.health.timeline import Timeline
 from slicewise.inference.trained import Model
 from slicewise.model.layer import Weights
 from slicewise.parallel.devices import HostOptions, start_devices
@@ -53,6 +52,7 @@ from slicewise.training.base import (
 from slicewise.training.executables import Executables, start_compiling
 from slicewise.training.program import Program
 from slicewise.training.state import bytes_on_device
+from slicewise.training.timeline import Timeline
 
 _PACKAGES = ("slicewise", "jax", "jaxlib", "optax", "orbax-checkpoint", "numpy", "tokenizers")
 

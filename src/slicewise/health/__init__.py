@@ -1,1 +1,0 @@
-"""Keeping a run going, and right: signals, hangs, bad numbers, bad chips and slow hosts."""
