@@ -62,6 +62,8 @@ def for_planning(
     first, count = ((given or [""])[0].partition(",")[0].strip() for given in (on, slices))
     job = {"on": first, "slices": int(count) if count.isdecimal() else None}
     settings, named = translated(words, output, **job)
-    free = ["mesh.slices"] * bool(slices) + ["compute.remat"] * ("remat" not in " ".join(words))
+    free = ["mesh.slices"] if slices else []
+    if "remat" not in " ".join(words):
+        free.append("compute.remat")
     kept = [setting for setting in settings if setting.partition("=")[0] not in free]
     return kept, on or ([named] if named else None)

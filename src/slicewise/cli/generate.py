@@ -89,7 +89,7 @@ def _show(sample: Callable[..., Any], prompts: list[Any], shown: list[str], outp
 
 def _lines(output: Output) -> Iterator[str]:
     while True:
-        output.write("\n> " * sys.stdin.isatty())
+        output.write("\n> " if sys.stdin.isatty() else "")
         if not (line := sys.stdin.readline()):
             return
         if line.strip():

@@ -88,7 +88,8 @@ def _positions(line: Line) -> Keys:
         local = line.local_rope_max_timescale
         if local > 0 or (line.decoder_block == "gemma3" and factor != 1):
             keys["local_rope_theta"] = local if local > 0 else line.rope_max_timescale
-            scaled += ["local_rope"] * (line.decoder_block == "gemma2")
+            if line.decoder_block == "gemma2":
+                scaled.append("local_rope")
     for rope in scaled if factor != 1 else ():
         keys[f"{rope}_scaling"] = {"type": kind, "factor": factor}
     return keys

@@ -74,7 +74,7 @@ def translate(
     on: str | None = None,
     slices: int | None = None,
 ) -> Translation:
-    """For so many devices in all, or for these slices. Words that set our own keys come last."""
+    """For N devices in all, or for these slices. Words that set our own keys come last."""
     ours = [word for word in words if is_key(word.partition("=")[0])]
     line, notes = read_line([word for word in words if word not in ours], os.environ), []
     on = on or line.compile_topology
@@ -280,7 +280,8 @@ def _compute(line: Line) -> Keys:
     if not (remat := line.choice("remat_policy", _REMAT)):
         places = {ours: {line.keys[k] for k in names.split()} for ours, names in _KEPT.items()}
         remat = next((ours for ours, own in places.items() if own != {"remat"}), "full")
-        remat += "_offloaded" * any("offload" in own for own in places.values())
+        if any("offload" in own for own in places.values()):
+            remat += "_offloaded"
     if line.remat_policy in ("custom", "save_out_proj", "save_dot_except_mlpwi"):
         line.differs("remat_policy", f"compute.remat={remat} is the nearest, and computes the same")
     quantize = line.choice("quantization", _QUANTIZE) or ("int8" if line.int8_training else None)

@@ -101,7 +101,7 @@ def reference_cross_entropy(
 def cross_entropy(
     hidden: Hidden, head: Head, targets: Targets, loss_mask: Mask, z_loss: float, cap: float
 ) -> tuple[Array, Array]:
-    """Two sums over the counted tokens: with the z-loss, to minimize, and without, to report."""
+    """Two sums over the trained tokens: with the z-loss, to minimize, and without, to report."""
     objective, nats = _fused(hidden, head, targets, loss_mask, z_loss, cap)
     return objective, jax.lax.stop_gradient(nats)
 

@@ -99,7 +99,7 @@ def is_saved_step(path: Path) -> bool:
     try:
         with zipfile.ZipFile(path) as archive, archive.open("header.json") as file:
             header = json.loads(file.read(limits.CONFIG))
-            own = {"header.json", "outer", *header["figures"]}
+            own = {"header.json", "outer", "outer_step-0", *header["figures"]}
             return "made_for" in header and own.issuperset(archive.namelist())
     except (ValueError, KeyError, TypeError, RuntimeError, zipfile.BadZipFile):
         return False

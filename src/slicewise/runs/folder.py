@@ -69,7 +69,7 @@ class RunFolder:
         """The files that hold the rows of `metrics.jsonl` or `events.jsonl`, in order."""
         log = (self._local if self._mirror else self.path) / name
         waiting = files_in(self.path / INBOX) if name == self.events.name else {}
-        return [*[log] * log.exists(), *waiting.values()]
+        return [log, *waiting.values()] if log.exists() else [*waiting.values()]
 
     def info(self) -> dict[str, Any]:
         try:

@@ -117,7 +117,7 @@ class DataConfig(Section):
     start_batch_size: Count | None = None
     """The first size of a batch ramp, which doubles at even intervals."""
     ramp_steps: Whole = 0
-    """After so many steps, the ramp is at `batch_size`."""
+    """The steps that the ramp takes to reach `batch_size`."""
     cache: Text | None = None
     """The folder or bucket of the token stores. By default `~/.cache/slicewise`."""
     version: Annotated[Count, Field(le=DATA_VERSION)] = DATA_VERSION
@@ -279,7 +279,7 @@ class MeshConfig(Section):
     [Parallelism](parallelism.md)."""
 
     slices: Count | None = None
-    """Simulated devices are cut into so many; real ones must match. By default the hardware's."""
+    """Simulated devices are cut into N slices; real ones must match. By default the hardware's."""
     ici: IciConfig = IciConfig()
     dcn: DcnConfig = DcnConfig()
 
@@ -363,7 +363,7 @@ class CheckpointConfig(Section):
     seconds: NonNegative = 1800.0
     """Also save once this long has passed since the last save; 0 for never."""
     keep: Count = 3
-    """The newest so many stay."""
+    """The newest N stay."""
     keep_every: Whole = 0
     """Milestones: steps that are multiples of this are saved, and never removed."""
     best: bool = True
@@ -375,7 +375,7 @@ class FaultsConfig(Section):
     """Bad numbers, bad chips and hangs. See [Failures](failures.md)."""
 
     bad_steps: Count = 5
-    """Stop after so many non-finite steps in a row, or rollbacks to one checkpoint."""
+    """Stop after N non-finite steps in a row, or rollbacks to one checkpoint."""
     blow_up: NonNegative = 1.0
     """A loss that stays this many nats above its lowest level has diverged; 0 for never.
     By default 1, and 0 for an objective other than `lm`, whose loss may have any scale."""
@@ -383,14 +383,14 @@ class FaultsConfig(Section):
     """For a step whose loss or gradient norm spikes. `rollback` returns to the last checkpoint,
     and goes on with the data after the spike."""
     spike_sigmas: Positive = 6.0
-    """A spike is so many standard deviations above the mean of the last 128 steps."""
+    """A spike is N standard deviations above the mean of the last 128 steps."""
     checksum_every: Whole | None = None
     """Compare the replicas at this interval, and before each save; 0 for never. By default 1,000
     on several hosts, and 0 on one."""
     replay_every: Whole = 0
     """Take a step twice at this interval, and compare; 0 for never."""
     hang_seconds: NonNegative | None = None
-    """Exit with every thread's stack after so long with no progress; 0 for never. By default 900
+    """Exit with every thread's stack after N seconds with no progress; 0 for never. By default 900
     on several hosts, and 0 on one."""
 
 

@@ -153,7 +153,7 @@ def parse_slice(name: str, accelerator: Accelerator | None = None) -> Slice:
     sizes = [chips * units for chips in tori(accelerator)]
     if sizes and count not in sizes:
         nearest = min(sizes, key=lambda size: abs(size - count))
-        several = ", and --slices for more chips" * (count > max(sizes))
+        several = ", and --slices for more chips" if count > max(sizes) else ""
         raise InputError(f"there is no {name} slice; use {family}-{nearest}{several}")
     limits.check(count // units, limits.CHIPS, f"the number of chips in {name}")
     return Slice(accelerator, count // units)

@@ -216,19 +216,19 @@ def _check_splits(config: Config, shape: Mapping[str, int]) -> None:
                 f"diloco.sync_every gives each slice the whole model, and mesh.{_key(axis)} splits "
                 "it over slices; use mesh.dcn.data"
             )
-    clashes = {
-        "diloco.sync_every": config.diloco.sync_every,
-        "compute.interleave": min(count, interleave) > 1,
-    }
-    for key in filter(clashes.get, clashes) if config.compute.offload_optimizer else ():
+    if config.compute.offload_optimizer and (
+        config.diloco.sync_every or min(count, interleave) > 1
+    ):
+        key = "diloco.sync_every" if config.diloco.sync_every else "compute.interleave"
         raise InputError(f"compute.offload_optimizer does not work with {key}; unset one")
 
 
 def _check_batch(batch: int, accumulate: int, shards: int) -> None:
     unit = shards * accumulate
     if batch % unit:
-        over = [f"{shards} devices"] * (shards > 1)
-        over += [f"optim.accumulate={accumulate} microbatches"] * (accumulate > 1)
+        over = [f"{shards} devices"] if shards > 1 else []
+        if accumulate > 1:
+            over.append(f"optim.accumulate={accumulate} microbatches")
         below = batch - batch % unit
         raise InputError(
             f"data.batch_size={batch} does not divide over {' x '.join(over)}; "

@@ -79,9 +79,9 @@ class RopeScaling(Section):
     original_positions: Count = 8192
     """The context before scaling."""
     slow_turns: Positive = 1.0
-    """A frequency with so few turns in that context is scaled in full."""
+    """A frequency with this few turns in that context is scaled in full."""
     fast_turns: Positive = Field(default_factory=lambda s: 32.0 if s["type"] == "yarn" else 4.0)
-    """One with so many is not scaled. By default 4, or 32 for YaRN."""
+    """One with this many is not scaled. By default 4, or 32 for YaRN."""
     truncate: bool = True
     """YaRN rounds those two ends to whole features."""
     attention_factor: Positive = Field(

@@ -77,7 +77,7 @@ def read_yaml(path: Path) -> dict[str, Any]:
     if not documents:
         raise InputError(f"{path} is empty; put settings in it, or leave it out")
     if len(documents) > 1 or not all(isinstance(tree, dict) for tree in documents):
-        size = f"of up to {limits.CONFIG // limits.MIB} MiB, " * too_large
+        size = f"of up to {limits.CONFIG // limits.MIB} MiB, " if too_large else ""
         raise InputError(
             f"{path} is not a config, which is one YAML mapping {size}such as "
             f"'optim: {{lr: 3e-4}}'. To train on this file, use data.train={path}"

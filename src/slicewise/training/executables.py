@@ -130,7 +130,9 @@ def _made_for(program: Program) -> dict[str, Any]:
     config = program.config.model_copy(update={"compute": program.compute})
     sections = {"objective", "model", "lora", "optim", "compute"}
     keys = config.model_dump(include=sections, exclude=_AT_RUN_TIME)  # type: ignore[arg-type]
-    tpu = program.device.platform == "tpu" and find_spec("libtpu")
+    packages = ["slicewise", "jax", "jaxlib"]
+    if program.device.platform == "tpu" and find_spec("libtpu"):
+        packages.append("libtpu")
     facts = flatten(keys) | {
         "the plugins": {name: code.digest for name, code in plugins_in(config).items()},
         "the frozen models": {n: one[0].model_dump() for n, one in program.frozen_models.items()},
@@ -139,7 +141,7 @@ def _made_for(program: Program) -> dict[str, Any]:
         "diloco": config.diloco.sync_every and [config.diloco.lr, config.diloco.momentum],
         "the mesh": {axis: size for axis, size in program.mesh.shape.items() if size > 1},
         "the chip": program.accelerator.name if program.accelerator else program.device.device_kind,
-        **{name: version(name) for name in ["slicewise", "jax", "jaxlib", *["libtpu"] * bool(tpu)]},
+        **{name: version(name) for name in packages},
     }
     return dict(json.loads(json.dumps(facts)))
 

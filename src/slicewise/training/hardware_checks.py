@@ -149,7 +149,7 @@ def _matmul_seconds(device: Device) -> float:
 
 def _raise(what: str, found: list[tuple[int, str]]) -> None:
     hosts = [host for host, _ in found]
-    listed = ", ".join(map(str, hosts[:8])) + ", ..." * (len(hosts) > 8)
+    listed = ", ".join(map(str, hosts[:8])) + (", ..." if len(hosts) > 8 else "")
     where = f"host {listed}" if len(hosts) == 1 else f"hosts {listed}, of which one may be at fault"
     raise Corrupted(
         f"silent data corruption: {what}, on {where}. That state was not saved; "

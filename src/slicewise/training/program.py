@@ -24,7 +24,7 @@ from slicewise.spec.objectives import OBJECTIVES, Objective
 from slicewise.spec.parameters import flops_per_token, trained_table
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Program:
     """It holds no array. `state` makes those, and `executables` compiles for them."""
 

@@ -47,7 +47,7 @@ def mesh_facts(config: Config, shape: Mapping[str, int]) -> dict[str, str]:
     if count > 1:
         parts, interleave = microbatches(config, shape), config.compute.interleave
         facts["Pipeline"] = (
-            f"{count} stages, {parts} microbatch{'es' * (parts > 1)}, "
+            f"{count} stages, {parts} {'microbatches' if parts > 1 else 'microbatch'}, "
             f"{plural(interleave, 'virtual stage')} each: "
             f"a bubble of {bubble(count, parts, interleave):.1%}"
         )
@@ -97,7 +97,7 @@ def skipped_facts(corpora: list[Corpus]) -> dict[str, str]:
     names = [file.name for corpus in corpora for part in corpus.parts for file in part.skipped]
     if not names:
         return {}
-    shown = ", ".join(names[:3]) + ", ..." * (len(names) > 3)
+    shown = ", ".join(names[:3]) + (", ..." if len(names) > 3 else "")
     why = "empty, not data, of another split or in data.eval"
     return {"Skipped": f"{plural(len(names), 'file')}, {why}: {shown}"}
 

@@ -90,12 +90,12 @@ def _after_divergence(run: Run, error: Diverged) -> Diverged:
     aside = checkpoints.set_aside_after(max([checkpoints.good, *gather(earlier)[0]]))
     run.timeline.failed(error, good=(good := checkpoints.latest))
     kept = f"the last good checkpoint is step {good}" if good else "there is no good checkpoint"
-    moved = f" ({plural(len(aside), 'later one')} set aside as checkpoints/STEP.diverged)"
-    return Diverged(
-        f"the run diverged: {error}, and {kept}{moved * bool(aside)}; lower optim.lr or raise "
-        f"optim.warmup_steps{f', with run.dir={folder.name}' * bool(good)}",
-        error.symptom,
-    )
+    if aside:
+        kept += f" ({plural(len(aside), 'later one')} set aside as checkpoints/STEP.diverged)"
+    remedy = "lower optim.lr or raise optim.warmup_steps"
+    if good:
+        remedy += f", with run.dir={folder.name}"
+    return Diverged(f"the run diverged: {error}, and {kept}; {remedy}", error.symptom)
 
 
 @contextmanager

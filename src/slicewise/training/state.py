@@ -5,7 +5,7 @@ layers in another order, which no checkpoint shows.
 """
 
 import math
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import jax
@@ -32,6 +32,7 @@ _HOST = "pinned_host"
 _average = jax.jit(diloco.average)
 
 
+@lru_cache(maxsize=1)
 def describe_state(program: Program) -> Any:
     """Shapes and shardings, with no array made."""
 

@@ -144,7 +144,8 @@ class Watchdog:
 
         def report() -> None:
             with suppress(OSError):
-                os.write(2, (stacks + f"Error: {error}\n" * (not self._parent.supervised)).encode())
+                message = "" if self._parent.supervised else f"Error: {error}\n"
+                os.write(2, (stacks + message).encode())
             self._record(error, seconds=self._limit, stacks=stacks)
 
         self._parent.send(cause=error.cause, error=str(error))
