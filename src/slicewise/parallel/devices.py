@@ -1,5 +1,6 @@
 """The devices at hand: starting them, and their memory."""
 
+import importlib
 import os
 from contextlib import suppress
 from typing import Any
@@ -34,6 +35,9 @@ def start_devices(simulated: int | None = None, join: bool = False) -> list[Devi
         join_job(simulated is not None)
     devices = list(jax.devices("cpu" if simulated else None))
     if jax.process_count() > 1:
+        # A save's barrier is Orbax's. If that is first imported while the step is being compiled,
+        # several CPU processes often hang in an early collective.
+        importlib.import_module("orbax.checkpoint")
         if devices[0].platform == "cpu":
             # With several CPU processes, a step that is loaded from this cache hangs.
             jax.config.update("jax_enable_compilation_cache", False)

@@ -296,7 +296,7 @@ def _barrier() -> Callable[[], None]:
     main thread. JAX has no public one."""
     if jax.process_count() == 1:
         return lambda: None
-    from orbax.checkpoint import multihost  # slow, and only needed here
+    from orbax.checkpoint import multihost  # slow, and one host does not need it
 
     barrier = multihost.get_barrier_sync_fn()
 
