@@ -1,5 +1,6 @@
 """Starting JAX: on this machine's devices, or as one host of a job that it finds and joins."""
 
+import importlib
 import ipaddress
 import logging
 import os
@@ -57,6 +58,9 @@ def start_devices(
         join_job(simulated is not None, options)
     devices = list(jax.devices("cpu" if simulated else None))
     if jax.process_count() > 1:
+        # A save's barrier is Orbax's. If that is first imported while the step is being compiled,
+        # several CPU processes often hang in an early collective.
+        importlib.import_module("orbax.checkpoint")
         if devices[0].platform == "cpu":
             # With several CPU processes, a step that is loaded from this cache hangs.
             jax.config.update("jax_enable_compilation_cache", False)
