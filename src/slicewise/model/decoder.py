@@ -37,12 +37,18 @@ def embed(weights: Weights, tokens: Ids, positions: Ids, model: ModelConfig, dty
 
 
 def decoder_layer(x: Hidden, layer: Layer) -> Hidden:
-    """Two blocks, each between its norms and inside a residual connection."""
+    x = x + branch(x, layer, layer.kind.attention, "attention")
+    return x + branch(x, layer, layer.kind.mlp, "mlp")
+
+
+def branch(x: Hidden, layer: Layer, block: str, half: str) -> Hidden:
+    """A block, with the norms of that half of the layer."""
     placement = layer.model.norm_placement
-    for half, block in (("attention", layer.kind.attention), ("mlp", layer.kind.mlp)):
-        y = x if placement == "post" else layer.norm(x, f"{half}_norm")
-        y = layer.run(block, y)
-        x += y if placement == "pre" else layer.norm(y, f"{half}_out_norm")
+    if placement in ("pre", "both"):
+        x = layer.norm(x, f"{half}_norm")
+    x = layer.run(block, x)
+    if placement in ("post", "both"):
+        x = layer.norm(x, f"{half}_out_norm")
     return x
 
 

@@ -12,6 +12,7 @@ import jax
 from slicewise.report.terminal import Advance
 from slicewise.runs.metrics import MetricsWriter, Row
 from slicewise.training.callbacks import Callback, Pause
+from slicewise.training.optimizer import learning_rate
 from slicewise.training.report import step_remark
 from slicewise.training.setup import Run
 from slicewise.training.step import COUNT, Metrics
@@ -40,7 +41,8 @@ class StepLog(Callback):
         ):
             yield cls(run, file, advance, see)
 
-    def add(self, step: int, lr: float, metrics: Metrics) -> None:
+    def add(self, step: int, metrics: Metrics) -> None:
+        lr = learning_rate(self._run.config.optim, step, self._run.config.steps)
         del metrics[COUNT]
         for array in metrics.values():
             array.copy_to_host_async()

@@ -44,18 +44,14 @@ def take_steps(
 ) -> Any:
     for step in batches.steps:
         # Queue the step. Nothing here waits for the devices.
-        batch = batches.next(step, state)
-        lr = learning_rate(config.optim, step, config.steps)
-        seed = zlib.crc32(b"%d" % config.run.seed) + step
-        max_loss, max_grad_norm = guard.limits(step)
-        controls = Controls(lr, max_loss, max_grad_norm, seed).as_arguments()
+        batch, controls = batches.next(step, state), _controls(config, step, guard)
         for callback in callbacks:
             callback.before_step(step, state, frozen, batch, controls)
         size = config.data.batch_size_at(step)
         state, metrics = compiled[train_step, size](state, frozen, batch, controls)
         if every(config.diloco.sync_every, step):
             state = compiled[outer_step, 0](state)
-        log.add(step, lr, metrics)
+        log.add(step, metrics)
 
         # Now and then, all hosts pause after the same step.
         due = [callback.is_due(step) for callback in callbacks]
@@ -110,6 +106,13 @@ def _from_newest_checkpoint(run: Run, stop: StopRequest, first_example: int) -> 
         run.timeline.begin_steps()
         state = take_steps(run.config, compiled, state, frozen, batches, guard, log, callbacks)
     return model_weights(run.program, state, frozen)
+
+
+def _controls(config: Config, step: int, guard: Guard) -> Controls:
+    max_loss, max_grad_norm = guard.limits(step)
+    lr = learning_rate(config.optim, step, config.steps)
+    seed = zlib.crc32(b"%d" % config.run.seed) + step
+    return Controls(lr, max_loss, max_grad_norm, seed).as_arguments()
 
 
 def _load(run: Run) -> tuple[Any, Frozen, dict[str, Any]]:
