@@ -43,7 +43,7 @@ def own_plugins(monkeypatch):
     registries = (FAMILIES, *REGISTRIES.values())
     for registry in registries:
         monkeypatch.setattr(registry, "_added", {})
-    monkeypatch.setattr(plugins, "_files", [])
+    monkeypatch.setattr(plugins, "_files", {})
     monkeypatch.setattr(sys, "path", [*sys.path])
     yield
     if any(registry._added for registry in registries):

@@ -256,6 +256,23 @@ def test_adapters_go_on_each_kinds_own_matrices():
     assert changed == {"layers.narrow.query", "layers.attention.query"}
 
 
+@pytest.mark.parametrize(
+    "change",
+    ["model.layer_kinds=attention,narrow", "model.heads=8 model.kv_heads=8 model.head_dim=4"],
+)
+def test_a_loaded_model_refuses_keys_that_would_give_its_weights_other_places(change):
+    register_narrow()
+    train(*KEYS, "model.layer_kinds=narrow,attention")
+    with pytest.raises(InputError, match="does not fit the weights of run"):
+        train("model.load=run", "data.train=synthetic", *change.split())
+
+
+def test_the_heads_of_a_state_must_divide_over_the_tensor_axis():
+    register_block("own", lambda _: {}, print, state=lambda _: {"s": State((2,), ("heads",))})
+    with pytest.raises(InputError, match="tensor=4 does not divide the 2 of s in the block own"):
+        train("model.attention_block=own", "mesh.ici.tensor=4", devices=4)
+
+
 def test_a_block_gets_real_numbers_from_weights_that_are_held_in_bfloat16():
     register_block("raw", lambda m: {"w": matrix(32, 32)}, lambda x, it: x @ it.weights["w"])
     train(*KEYS, "model.mlp_block=raw")

@@ -10,6 +10,7 @@ from pathlib import Path
 import optax
 import pytest
 from model_support import CONFIG, write_model
+from pydantic import Field
 from support import ROOT, TINY, charts_of, column, command_json, rows_of, train, write_corpus
 from typer.testing import CliRunner
 
@@ -18,11 +19,15 @@ from slicewise import InputError
 from slicewise.cli.app import app
 from slicewise.extend import Family, Options, register_block, register_family, register_optimizer
 from slicewise.families.llama import LLAMA
+from slicewise.launch.supervisor import LaunchOptions, supervise
+from slicewise.report.terminal import Terminal
 from slicewise.runs.folder import RunFolder
 from slicewise.runs.trials import read_trials
 from slicewise.spec import plugins
 from slicewise.spec.blocks import BLOCKS
+from slicewise.spec.config_file import load_config
 from slicewise.spec.plugins import load_plugin
+from slicewise.studies.grid import read_grid
 from slicewise.studies.worker import run_trial
 
 BLOCK = """import jax.numpy as jnp
@@ -133,6 +138,109 @@ def test_code_with_no_file_and_the_numbers_that_it_captures_count_too():
         register_block("own", dict, partial(scaled, by=by))
         digests.add(BLOCKS.code("own").digest)
     assert len(digests) == 2
+
+
+SCRIPT = """import argparse, dataclasses, sys
+from slicewise.extend import register_block
+from slicewise.spec.blocks import BLOCKS
+
+@dataclasses.dataclass(slots=True)
+class Sizes:
+    scale: float = 1.0
+
+given = argparse.Namespace(mode="a", steps=1)
+SIZES, TABLE, CALLS = Sizes(), {"taps": (1, 2), "rate": 3}, []
+
+def helper(x):
+    return x + 1
+
+def first(x, layer):
+    CALLS.append(x)
+    return helper(x) * SIZES.scale * TABLE["taps"][0] if given.mode == "a" else x
+
+def second(x, layer):
+    return x
+
+register_block("own", dict, first)
+pass
+print(BLOCKS.code("own").digest)
+"""
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "matters"),
+    [
+        ("pass", "import slicewise; slicewise.train  # run.steps=4 run.accept_code=1", False),
+        ("pass", "given.steps = TABLE['rate'] = 9; CALLS.append(1)", False),
+        ("pass", "given.mode = 'b'", True),
+        ("pass", "SIZES.scale = 2.0", True),
+        ("pass", "helper = second", True),
+        ("(1, 2)", "(2, 2)", True),
+        ("x + 1", "x - 1", True),
+        ("dict, first", "dict, second", True),
+    ],
+)
+def test_of_a_script_only_what_its_functions_use_counts(old, new, matters):
+    def digest(text):
+        Path("script.py").write_text(text)
+        return subprocess.check_output([sys.executable, "script.py"])
+
+    assert (digest(SCRIPT.replace(old, new)) != digest(SCRIPT)) == matters
+
+
+def test_a_library_of_the_users_own_counts_wherever_it_lies(monkeypatch):
+    Path("far").mkdir()
+    monkeypatch.setenv("PYTHONPATH", "far", prepend=":")
+    script = "import mylib\nfrom slicewise.extend import register_block\n"
+    script += "register_block('own', dict, lambda x, layer: mylib.mix(x))"
+    digests = set()
+    for sign in "+-":
+        Path("far/mylib.py").write_text(f"def mix(x):\n    return {sign}x\n")
+        digests.add(digest_in_a_process(script))
+    assert len(digests) == 2
+
+
+def test_two_plugins_with_a_helper_of_one_name_are_refused():
+    for folder in "ab":
+        Path(folder).mkdir()
+        Path(folder, "own.py").write_text("import shared_helper\n")
+        Path(folder, "shared_helper.py").write_text("")
+    refusal = invoke("plan", "--plugin", "a/own.py", "--plugin", "b/own.py", code=2)
+    assert "b/own.py: the shared_helper.py beside it has the name of" in refusal
+
+
+def test_accepted_code_that_never_saved_is_not_what_the_run_was_trained_with():
+    line = ("train", "--plugin", "mine.py", "--devices", 1, *TINY, *KEYS, "run.dir=run")
+    Path("mine.py").write_text(BLOCK)
+    invoke(*line, "run.steps=1")
+    Path("mine.py").write_text(BLOCK.replace("jnp.tanh(x)", "None"))
+    accept = accepting(invoke(*line, "run.steps=2", code=2))
+    assert "must return one array" in invoke(*line, "run.steps=2", accept, code=2)
+    assert "not trained with the edited code" in invoke(*line, "run.steps=1", code=2)
+    Path("mine.py").write_text(BLOCK)
+    assert invoke(*line, "run.steps=2")["steps"] == 2
+
+
+def test_launch_starts_no_host_with_code_that_has_changed_since():
+    Path("mine.py").write_text(BLOCK)
+    load_plugin("mine.py")
+    Path("mine.py").write_text(BLOCK.replace("tanh", "sin"))
+    with pytest.raises(InputError, match="has changed since this command began"):
+        supervise([], load_config(), LaunchOptions(1), Terminal(quiet=True))
+
+
+def test_a_sweep_reads_an_option_by_its_type():
+    class Own(Options):
+        sizes: list[int] = Field([1])
+        weight: float = 1
+
+    register_block("own", dict, print, options=Own)
+    key = "model.options.own."
+    grid = read_grid(None, [f"{key}sizes=[1,2],[3]", f"{key}weight=1"])
+    assert [*grid.axes[f"{key}sizes"]] == ["[1,2]", "[3]"]
+    Path("sweep.yaml").write_text(f"sweep: {{{key}weight: {{from: 1, to: 4, count: 5}}}}")
+    grid = read_grid("sweep.yaml", [f"{key}sizes=[1,2]"])
+    assert [[*axis] for axis in grid.axes.values()] == [["1", "1.41", "2", "2.83", "4"]]
 
 
 def test_a_name_that_is_registered_again_is_not_served_from_compiled_code():

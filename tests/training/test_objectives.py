@@ -10,12 +10,14 @@ import numpy as np
 import plain_model
 import pytest
 from support import (
+    TINY,
     assert_close,
     change_kernels,
     column,
     corpus_of,
     gradients_of,
     mesh_of,
+    no_progress,
     on_mesh,
     packed_batch,
     random_weights,
@@ -32,8 +34,11 @@ from slicewise.data.packing import pack
 from slicewise.extend import Batches, Mean, Options, register_objective
 from slicewise.ops import loss
 from slicewise.parallel.sharding import shard
+from slicewise.runs.folder import RunFolder
 from slicewise.spec.config import ComputeConfig, DataConfig, ObjectiveConfig
 from slicewise.spec.model import ModelConfig
+from slicewise.studies.grid import read_grid
+from slicewise.studies.trials import make_trials
 
 MODEL = ModelConfig(layers=2, width=16, heads=2, mlp_width=12, vocab_size=37, z_loss=0.01)
 SGD = ("optim.name=sgd", "optim.lr=0.3", "optim.schedule=constant", "optim.warmup_steps=0")
@@ -149,6 +154,21 @@ def test_counting_the_terms_ahead_runs_no_model():
     assert products(2) == products(1)
 
 
+def test_the_z_loss_is_added_whatever_is_done_with_the_cross_entropy():
+    def logged(model, batch, options):
+        outputs = model(batch)
+        terms = {"loss": np.float64(0.5) * Mean.of(-2 * outputs.log_probs(), batch.loss_mask)}
+        return terms, {"plain": outputs.cross_entropy()}
+
+    register_objective("logged", logged)
+    weights, batch = random_weights(MODEL), packed_batch(2, 8, 37)
+    compute = ComputeConfig(dtype="float32", attention="blocked")
+    with jax.set_mesh(mesh_of()):
+        step = gradients_of(MODEL, compute, objective=ObjectiveConfig(name="logged"))
+        _, gradients, _ = jax.device_get(step(weights, batch))
+    assert_close(gradients, plain_model.loss_and_gradients(weights, batch, MODEL)[1])
+
+
 def test_no_smoothing_is_the_built_in_objective_and_evaluation_stays_plain():
     use_example("label_smoothing")
     keys = (f"data.train={write_corpus()}", "run.steps=2", *SGD)
@@ -214,7 +234,12 @@ def test_a_frozen_model_of_another_shape_teaches_and_must_stay_as_it_was():
     assert column("many", "loss") == pytest.approx(column("one", "loss"), rel=1e-4)
     with pytest.raises(InputError, match=r"frozen model teacher: model\.layers=1 does not divide"):
         train(*keys, "run.dir=piped", "mesh.ici.pipeline=2", devices=2)
+    grid = read_grid(None, [*TINY, *keys, "run.seed=0,1"])
+    before = make_trials(grid, RunFolder("sweep"), no_progress)
     resume("run.dir=teacher", "run.steps=11")
+    assert (
+        make_trials(grid, RunFolder("sweep"), no_progress)[0].folder.path != before[0].folder.path
+    )
     with pytest.raises(InputError, match="the frozen model teacher has other weights"):
         resume("run.dir=one", "run.steps=7")
 

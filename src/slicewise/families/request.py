@@ -155,7 +155,7 @@ def _request(typed: Keys) -> Request:
     keys = without_nulls(overlay(saved, _as_saved(typed, saved)) | {"run.dir": folder.name})
     if not previous.has_steps:
         return Request(_with_own_tokenizer(keys, saved), open_base(keys), False, typed, previous)
-    plugins.require(folder, previous.info)
+    plugins.require(folder, previous.plugins)
     base, own = _base_to_resume(previous, keys)
     if own:
         keys = {"data.tokenizer": saved["data.tokenizer"]} | keys

@@ -1,12 +1,12 @@
 """From a user's keys to a config: with what `model.load` brings, and as they must have meant it."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from slicewise.data.tokenizer import Tokenizer, load_tokenizer
 from slicewise.families.source import Source, Trained, open_source
 from slicewise.files.paths import copy_of, fetched, in_bucket, locate
-from slicewise.spec.blocks import BLOCKS, block_names
+from slicewise.spec.blocks import BLOCKS, block_names, blocks_of
 from slicewise.spec.config import Config
 from slicewise.spec.config_file import (
     ConfigSource,
@@ -19,7 +19,7 @@ from slicewise.spec.config_file import (
 )
 from slicewise.spec.errors import InputError
 from slicewise.spec.model import ModelConfig
-from slicewise.spec.objectives import with_options
+from slicewise.spec.objectives import OBJECTIVES, with_options
 from slicewise.spec.parameters import parameter_table, trained_table
 
 _TUNING = {"data.batch_size": 8}
@@ -49,6 +49,24 @@ def open_base(keys: Mapping[str, Any]) -> Source | None:
         return open_source(str(keys["model.load"])) if "model.load" in keys else None
     except InputError as error:
         raise InputError(f"model.load={error}") from None
+
+
+def open_frozen(
+    config: Config, check: Callable[[ModelConfig], object] = lambda model: None
+) -> dict[str, Source | None]:
+    """The objective's frozen models, with None for one that is LoRA's base."""
+    frozen, found = OBJECTIVES[config.objective.name].frozen, dict[str, Source | None]()
+    for name, model in (frozen(config) if frozen else {}).items():
+        try:
+            if not model:
+                raise InputError("none is named; set the key that names it")
+            found[name] = None
+            if not (config.lora.rank and model == config.model.load):
+                found[name] = source = open_source(model)
+                check(source.model)
+        except InputError as error:
+            raise InputError(f"the objective's frozen model {name}: {error}") from None
+    return found
 
 
 def config_on(base: Source | None, keys: Mapping[str, Any]) -> Config:
@@ -108,7 +126,9 @@ def _check_shapes(config: Config, base: Source, given: Collection[str]) -> None:
     """Keys that change only the arithmetic, as RoPE's do for a longer context, may differ."""
 
     def shapes(model: ModelConfig) -> Any:
-        return {path: one.shape for path, one in parameter_table(model).items()}
+        """And which layer and head each part of a weight is for."""
+        table = {path: (one.shape, one.layers) for path, one in parameter_table(model).items()}
+        return table, {name: block.heads for name, block in blocks_of(model).items()}
 
     model, stored = config.model, shapes(base.model)
     if model.bias == base.model.bias and shapes(model) == stored:

@@ -33,6 +33,7 @@ from slicewise.files.paths import (
 from slicewise.maxtext.checkpoint import Checkpoint, open_checkpoint
 from slicewise.runs import plugins
 from slicewise.runs.folder import RunFolder
+from slicewise.runs.resume import plugins_at
 from slicewise.spec import limits
 from slicewise.spec.blocks import with_block_options
 from slicewise.spec.config import LoraConfig
@@ -159,12 +160,13 @@ class Trained:
         self.tokenizer = str(folder.path)
         self.address = str(folder.saved[step] if step else folder.path)
         self._info = folder.info()
-        plugins.require(folder, self._info, ["block"])
+        self.step = step or folder.latest_step
+        self.plugins = plugins_at(self._info, self.step)
+        plugins.require(folder, self.plugins, ["block"])
         self.model, self.lora = with_block_options(self.config.model), self.config.lora
         self.context = self.config.context
         self.remarks: list[str] = []
         self.origin: Json = self._info["base"]["origin"]
-        self.step = step or folder.latest_step
         if step and step not in folder.saved.steps():
             steps = ", ".join(map(str, folder.saved.steps())) or "none"
             raise InputError(f"{folder.name} has no checkpoint of step {step}; it has {steps}")

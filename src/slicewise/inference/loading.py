@@ -56,7 +56,7 @@ def weight_reader(source: Source, mesh: Mesh, dtype: Any) -> Callable[[Collectio
     like = describe_weights(table, mesh, dtype)
     if not isinstance(source, Trained):
         return lambda paths: {path: _read_pretrained(source, path, like[path]) for path in paths}
-    warn_of_edits(source.folder, source.model)
+    warn_of_edits(source.folder, source.plugins, source.model)
     if source.lora.rank:
         check_base(source)
         adapters, base = read_adapters(source, mesh), weight_reader(source.base, mesh, jnp.float32)

@@ -27,6 +27,7 @@ from slicewise.spec.errors import (
     RunError,
 )
 from slicewise.spec.hardware import usable_cores
+from slicewise.spec.plugins import check_plugins_unchanged
 
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.5, 30
 _FROZEN_SECONDS = 5
@@ -105,6 +106,7 @@ class _Supervisor:
             out = 2
         while True:
             self._choose_slices()
+            check_plugins_unchanged()
             layout = [f"--layout={key}" for key in self._layouts[len(self._in_use)]]
             arguments = [f"--devices={self._options.devices}", *layout, "--", *settings]
             cores = [self._cores[one] for one in self._in_use]

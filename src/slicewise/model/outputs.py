@@ -38,12 +38,15 @@ class Outputs:
         """After the final norm."""
         return self._outward(self._logits.hidden)
 
-    def cross_entropy(self) -> Mean:
-        """Over the trained tokens, by the fused kernel. `model.z_loss` is in its gradient alone."""
+    def cross_entropy(self, with_z_loss: bool = False) -> Mean:
+        """Over the trained tokens, by the fused kernel. For an objective that is this term alone,
+        the kernel can put `model.z_loss` into its gradient, which saves a pass over the logits."""
         targets, mask = (_inward(x, self.batch) for x in (self.batch.targets, self.batch.loss_mask))
-        hidden, table, cap = self._logits.hidden, self._logits.head, self._logits.cap
-        penalized, nats = loss.cross_entropy(hidden, table, targets, mask, self._z_loss, cap)
-        self._z_loss = 0.0
+        hidden, table, cap = self._logits
+        z_loss = 0.0
+        if with_z_loss:
+            z_loss, self._z_loss = self._z_loss, 0.0
+        penalized, nats = loss.cross_entropy(hidden, table, targets, mask, z_loss, cap)
         zero = penalized - jax.lax.stop_gradient(penalized)
         return Mean(nats + zero, self.batch.loss_mask.sum(dtype=jnp.float32))
 

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable
 from typing import Any
 
 from slicewise.runs.folder import RunFolder
-from slicewise.runs.resume import Previous
+from slicewise.runs.resume import Previous, Recorded
 from slicewise.spec.blocks import BLOCKS, block_names
 from slicewise.spec.config import Config
 from slicewise.spec.errors import InputError
@@ -32,9 +32,9 @@ def record(folder: RunFolder, config: Config) -> dict[str, Any]:
     return entries
 
 
-def require(folder: RunFolder, info: dict[str, Any], kinds: Collection[str] = REGISTRIES) -> None:
+def require(folder: RunFolder, recorded: Recorded, kinds: Collection[str] = REGISTRIES) -> None:
     """Refuse to go on without a plugin that the run had, even if its name is also a built-in."""
-    for label, entry in info.get("plugins", {}).items():
+    for label, entry in (recorded or {}).items():
         kind, _, name = label.partition(" ")
         if kind in kinds and REGISTRIES[kind].code(name) is None:
             copy = f". It has a copy of that code, {_copy(folder, entry)}" if entry["file"] else ""
@@ -45,10 +45,10 @@ def require(folder: RunFolder, info: dict[str, Any], kinds: Collection[str] = RE
 
 
 def edited(previous: Previous, config: Config) -> list[str]:
-    """Those of the config's plugins whose code is not what the run was last trained with."""
+    """Those of the config's plugins whose code is not what the run has its weights from."""
     if not previous.has_steps:
         return []
-    recorded, found = previous.info.get("plugins"), []
+    recorded, found = previous.plugins, []
     for label, code in plugins_in(config).items():
         kind, _, name = label.partition(" ")
         if recorded is None:  # from a release that recorded none, and let none replace a built-in
@@ -64,15 +64,16 @@ def check_edits(runs: Iterable[tuple[Previous, Config]]) -> list[str]:
     """Refuse edited code, unless `run.accept_code` names it. Returns the edits that it allows."""
     digests, refused = {}, []
     for previous, config in runs:
-        if previous.has_steps:
-            require(previous.folder, previous.info)
+        if not previous.step:  # it starts afresh
+            continue
+        require(previous.folder, previous.plugins)
         for label in edited(previous, config):
             digests[label] = plugins_in(config)[label].digest
             if digests[label] not in (config.run.accept_code or "").split("+"):
                 refused.append((previous, label))
     if refused:
         previous, label = refused[0]
-        folder, entry = previous.folder, previous.info.get("plugins", {}).get(label, {})
+        folder, entry = previous.folder, (previous.plugins or {}).get(label, {})
         before = f" (it was {_copy(folder, entry)})" if entry.get("file") else ""
         raise InputError(
             f"the code of the {label} has changed since {folder.name} was trained{before}. Choose "
@@ -83,11 +84,10 @@ def check_edits(runs: Iterable[tuple[Previous, Config]]) -> list[str]:
     return [f"the edited code of the {label}" for label in digests]
 
 
-def warn_of_edits(folder: RunFolder, model: ModelConfig) -> None:
+def warn_of_edits(folder: RunFolder, recorded: Recorded, model: ModelConfig) -> None:
     """For a run whose weights are read with the blocks that the user has chosen to load."""
-    recorded = folder.info().get("plugins", {})
     for name in block_names(model):
-        entry, code = recorded.get(f"block {name}"), BLOCKS.code(name)
+        entry, code = (recorded or {}).get(f"block {name}"), BLOCKS.code(name)
         if code and (entry["digest"] != code.digest if entry else name in BLOCKS.built_in):
             before = _copy(folder, entry) if entry and entry["file"] else "another"
             logging.getLogger("slicewise").warning(

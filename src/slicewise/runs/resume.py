@@ -43,12 +43,23 @@ def settings(config: Config) -> dict[str, Any]:
     return {k: v for k, v in flatten(config.model_dump()).items() if k not in _LOCATIONS}
 
 
+Recorded = dict[str, Any] | None  # run.json's `plugins`, which earlier releases did not keep
+
+
+def plugins_at(info: dict[str, Any], step: int) -> Recorded:
+    """Those of the start that saved `step`, the run's newest checkpoint."""
+    resumed = info.get("resumed") or {}
+    return (resumed if step and resumed.get("step") == step else info).get("plugins")
+
+
 class Previous:
     """What a run folder held when the command began. It is read once, and asked from then on."""
 
     def __init__(self, folder: RunFolder) -> None:
         self.folder, self.has_steps = folder, folder.has_steps
         self.info = folder.info() if folder.exists else {}
+        self.step = folder.latest_step if self.has_steps else 0
+        self.plugins = plugins_at(self.info, self.step)
         self._given = self.info.get("given", ())
         # The keys that a start need not give. Until the first step, only those that were given:
         # the rest follow from them, and a start that failed is tried again with others.
@@ -82,8 +93,9 @@ class Previous:
         return {key: own[key] for key in keys if own.get(key) not in (None, usual.get(key))}
 
     def resumed(self, step: int) -> dict[str, Any]:
-        """The newest checkpoint's own config, which stays that if this start saves no other."""
-        return {"step": step, "config": self.config_at(step).model_dump(mode="json")}
+        """The newest checkpoint's config and plugins, which stay if this start saves no other."""
+        config = self.config_at(step).model_dump(mode="json")
+        return {"step": step, "config": config, "plugins": plugins_at(self.info, step)}
 
     def settle(self, config: Config, step: int) -> None:
         """A start with nothing to train leaves the run with the config that it ended with, and
@@ -92,7 +104,7 @@ class Previous:
         if settings(ended) != settings(self.config):
             info = {key: value for key, value in self.info.items() if key != "version"}
             ended = ended.replace("run", dir=str(self.folder.path))
-            self.folder.describe(ended, info | {"resumed": None}, {})
+            self.folder.describe(ended, info | {"resumed": None, "plugins": self.plugins}, {})
 
     def check_unchanged(self) -> None:
         """Once the folder is locked."""

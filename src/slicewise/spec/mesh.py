@@ -148,14 +148,20 @@ def _split_sizes(model: ModelConfig) -> dict[str, int]:
     """All that tensor parallelism cuts, by the key that sets it where there is one."""
     sizes = {}
     for name, block in blocks_of(model).items():
-        own = dict(heads=block.heads.heads, kv_heads=block.heads.kv_heads) if block.heads else {}
-        for one in block.parameters.values():
-            if "mlp" in one.axes:
-                key = "expert_width" if one.role == "expert" else "mlp_width"
-                own[key] = math.gcd(own.get(key, 0), one.shape[one.axes.index("mlp")])
+        own = {}
+        if block.heads:
+            own = {"heads": block.heads.heads, "kv_heads": block.heads.kv_heads}
+        for part, one in (*block.state.items(), *block.parameters.items()):
+            for axis, size in zip(one.axes, one.shape, strict=False):  # type: ignore[attr-defined]
+                if axis == "mlp" and size in (model.mlp_width, model.expert_width):
+                    own["mlp_width" if size == model.mlp_width else "expert_width"] = size
+                elif axis in ("heads", "mlp"):
+                    own[part] = size
         for key, size in own.items():
-            is_keys = size == getattr(model, key)
-            sizes[f"model.{key}={size}" if is_keys else f"the {size} of the block {name}"] = size
+            if size == getattr(model, key, None):
+                sizes[f"model.{key}={size}"] = size
+            else:
+                sizes[f"the {size} of {key} in the block {name}"] = size
     return sizes | {f"model.width={model.width}": model.width}
 
 

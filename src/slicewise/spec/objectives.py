@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from slicewise.spec.blocks import BLOCKS, block_names, with_block_options
+from slicewise.spec.blocks import BLOCKS, block_names, options_key, with_block_options
 from slicewise.spec.code import Code
 from slicewise.spec.config import Config, ObjectiveConfig
 from slicewise.spec.plugins import Function, Registry
@@ -35,6 +35,9 @@ class Mean(NamedTuple):
     def value(self) -> Any:
         """0 where nothing was counted."""
         return self.sum / (self.count + (self.count == 0))
+
+
+Mean.__array_ufunc__ = None  # type: ignore[attr-defined]  # so a NumPy number can be a weight
 
 
 @dataclass(frozen=True)
@@ -86,6 +89,21 @@ def with_options(config: Config) -> Config:
 
 
 REGISTRIES: dict[str, Registry[Any]] = {one.kind: one for one in (BLOCKS, OBJECTIVES, OPTIMIZERS)}
+
+
+def option_type(key: str) -> Any:
+    """What a plugin has declared for this key, if it is an option of any that is known."""
+    section, _, name = key.rpartition(".")
+    owners: list[Any] = []
+    if section == "objective" and name != "name":
+        owners = list(OBJECTIVES.all().values())
+    elif section == "optim.options":
+        owners = list(OPTIMIZERS.all().values())
+    elif section.startswith("model.options."):
+        blocks = BLOCKS.all().items()
+        owners = [one for own, one in blocks if section == f"model.options.{options_key(own)}"]
+    fields = (owner.options.model_fields for owner in owners)
+    return next((own[name].annotation for own in fields if name in own), None)
 
 
 def plugins_in(config: Config) -> dict[str, Code]:

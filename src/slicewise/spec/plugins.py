@@ -12,14 +12,14 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, Generic, TypeVar
 
-from slicewise.spec.code import Code, code_of
+from slicewise.spec.code import Code, PluginSource, module_texts, without_comments
 from slicewise.spec.errors import InputError
 
 T = TypeVar("T")
 # A function, or "module:name" for one whose module imports JAX, which the planner does without.
 Function = Callable[..., Any] | str
 
-_files: list[Path] = []
+_files: dict[Path, list[str]] = {}  # of --plugin, with the code that each had
 _from_package = ContextVar("from_package", default=False)
 
 
@@ -29,16 +29,16 @@ class Registry(Generic[T]):
 
     def __init__(self, kind: str, built_in: Mapping[str, T]) -> None:
         self.kind, self.built_in = kind, built_in
-        self._added: dict[str, tuple[T, Code]] = {}
+        self._added: dict[str, tuple[T, PluginSource]] = {}
+        self._digests: dict[str, str] = {}  # as they were last seen
 
     def add(self, name: str, thing: T) -> None:
         name = name.lower()
         if name in self.built_in or name in self._added:
             if _from_package.get():
                 return
-            if "jax" in sys.modules:  # its compiled functions know a block only by its name
-                sys.modules["jax"].clear_caches()
-        self._added[name] = thing, code_of(thing)
+            _forget_compiled()
+        self._added[name] = thing, PluginSource(thing)
 
     def __getitem__(self, name: str) -> T:
         if (found := self.get(name)) is None:
@@ -61,7 +61,19 @@ class Registry(Generic[T]):
     def code(self, name: str) -> Code | None:
         """The plugin's source, or None for a name that is built in or unknown."""
         self.get(name)
-        return self._added[name.lower()][1] if name.lower() in self._added else None
+        if (name := name.lower()) not in self._added:
+            return None
+        code = self._added[name][1].code()
+        if self._digests.get(name, code.digest) != code.digest:
+            _forget_compiled()
+        self._digests[name] = code.digest
+        return code
+
+
+def _forget_compiled() -> None:
+    """A compiled function knows a block only by its name."""
+    if "jax" in sys.modules:
+        sys.modules["jax"].clear_caches()
 
 
 def resolve(function: Function) -> Callable[..., Any]:
@@ -70,7 +82,7 @@ def resolve(function: Function) -> Callable[..., Any]:
 
 def load_plugin(name: str) -> None:
     """Run a `--plugin` file. As a script can, it may import the modules that lie beside it."""
-    path = Path(os.path.abspath(os.path.expanduser(name)))
+    path = Path(os.path.realpath(os.path.expanduser(name)))
     try:
         source = path.read_bytes()
     except OSError as error:
@@ -79,7 +91,7 @@ def load_plugin(name: str) -> None:
         ) from None
     if str(path.parent) not in sys.path:
         sys.path.append(str(path.parent))
-    module = ModuleType(f"plugin_{len(_files)}")
+    module = ModuleType(f"plugin_{len(sys.modules)}")
     module.__file__, sys.modules[module.__name__] = str(path), module
     try:
         exec(compile(source, path, "exec", dont_inherit=True), vars(module))
@@ -89,7 +101,29 @@ def load_plugin(name: str) -> None:
         place = f"{name}, line {lines[-1]}" if lines else name
         cause = error if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
         raise InputError(f"--plugin {place}: {cause}") from None
-    _files.append(path)
+    for file in list(module_texts(path))[1:]:
+        taken = sys.modules.get(
+            file.removesuffix(".py").removesuffix("/__init__").replace("/", ".")
+        )
+        if taken and os.path.realpath(taken.__file__ or "") != os.path.realpath(path.parent / file):
+            raise InputError(
+                f"--plugin {name}: the {file} beside it has the name of {taken.__file__}, which "
+                "Python imports instead; rename it"
+            )
+    _files[path] = _code_in(path)
+
+
+def check_plugins_unchanged() -> None:
+    """Before starting a process that is to compute what an earlier one did."""
+    for path, code in _files.items():
+        if _code_in(path) != code:
+            raise InputError(
+                f"--plugin {path} has changed since this command began; give the command again"
+            )
+
+
+def _code_in(path: Path) -> list[str]:
+    return [without_comments(text) for text in module_texts(path).values()]
 
 
 def plugin_options() -> list[str]:

@@ -7,7 +7,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import product
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_origin
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from slicewise.spec import limits
 from slicewise.spec.config import Config
 from slicewise.spec.config_file import config_path, flatten, given_keys
 from slicewise.spec.errors import InputError
+from slicewise.spec.objectives import option_type
 from slicewise.spec.yaml_file import read_yaml
 
 Keys = dict[str, Any]
@@ -50,11 +51,11 @@ def read_grid(source: str | None, overrides: Sequence[str]) -> Grid:
     for override in overrides:
         name, _, text = override.partition("=")
         key = name.strip().lower().replace("-", "_")
-        bracketed = key not in _LISTS and text[:1] + text[-1:] == "[]"
+        bracketed = not _takes_list(key) and text[:1] + text[-1:] == "[]"
         typed[key] = (override, text[1:-1] if bracketed else text)
     several = {key: text for key, (_, text) in typed.items() if _several(key, text)}
     fixed = [override for key, (override, _) in typed.items() if key not in several]
-    listed = {key: one for key, one in keys.items() if key not in _LISTS and _several(key, one)}
+    listed = {key: one for key, one in keys.items() if not _takes_list(key) and _several(key, one)}
     seed = str(given_keys(keys, fixed).get("run.seed", 0))
     written = [*_axes({**listed, **(section or {})}, seed)]
     axes = [*(one for one in written if one[0] not in typed), *_axes(several, seed)]
@@ -99,6 +100,11 @@ def _axes(section: Mapping[str, Any], seed: str) -> Iterator[tuple[str, Axis]]:
                 yield key, _axis(key, _range(key, own) if isinstance(own, Mapping) else listed)
 
 
+def _takes_list(key: str) -> bool:
+    declared = option_type(key)
+    return key in _LISTS or (get_origin(declared) or declared) in (list, tuple)
+
+
 def _is_setting(value: Any) -> bool:
     """And not a mixture of data, which is a mapping too."""
     return isinstance(value, Mapping) and any(
@@ -125,7 +131,8 @@ def _range(key: str, ends: Mapping[str, Any]) -> list[str]:
             f"{key}: a range is {{from: a, to: b, count: 5}}, with ends above 0"
         ) from None
     limits.check(int(count), limits.TRIALS, f"{key}: a count of {ends['count']}")
-    whole = start.is_integer() and stop.is_integer() and not isinstance(_DEFAULTS.get(key), float)
+    is_float = isinstance(_DEFAULTS.get(key), float) or option_type(key) in (float, float | None)
+    whole = start.is_integer() and stop.is_integer() and not is_float
     return [f"{x:.0f}" if whole else f"{x:.3g}" for x in np.geomspace(start, stop, int(count))]
 
 

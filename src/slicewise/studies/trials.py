@@ -11,7 +11,7 @@ from slicewise.data.corpus import make_datasets, open_corpora, with_vocabulary
 from slicewise.data.datasets import EvalSet
 from slicewise.data.prepare import Progress
 from slicewise.families.request import Request, new_request
-from slicewise.families.resolve import check_intent
+from slicewise.families.resolve import check_intent, open_frozen
 from slicewise.families.source import Trained, identity
 from slicewise.files.paths import in_bucket
 from slicewise.runs.folder import RunFolder
@@ -47,7 +47,7 @@ class Inputs(NamedTuple):
     """What is known once a run's data and its base have been read."""
 
     keys: dict[str, Any]  # those that follow from them
-    fingerprints: list[str]  # of the tokenizer, the data and the base
+    fingerprints: list[str]  # of the tokenizer, the data, the base and any frozen models
     identity: str | None  # of the base
     evaluation: EvalSet
 
@@ -88,7 +88,7 @@ def _trials(
     for values, overrides, request in points:
         data, model = request.config.data, request.config.model
         shape = model.model_dump(include={"vocab_size", "load", "positions", "max_positions"})
-        read = repr((data, shape, sorted(request.keys)))
+        read = repr((data, shape, request.config.objective, sorted(request.keys)))
         with error_context(" ".join(overrides)):
             inputs = known[read] = known.get(read) or read_inputs(request, progress)
         request = request.with_keys(inputs.keys)
@@ -123,9 +123,12 @@ def read_inputs(request: Request, progress: Progress) -> Inputs:
     fitted = fitted.holding(corpora)
     _, evaluation = make_datasets(corpora, fitted.config.data, seed=0)
     fingerprints = [tokenizer.fingerprint, *(corpus.fingerprint for corpus in corpora)]
+    if base:
+        fingerprints.append(base.fingerprint)
+    fingerprints += [identity(one) for one in open_frozen(request.config).values() if one]
     return Inputs(
         {key: value for key, value in fitted.keys.items() if value != request.keys.get(key)},
-        [*fingerprints, base.fingerprint] if base else fingerprints,
+        fingerprints,
         identity(base) if base else None,
         evaluation,
     )

@@ -39,26 +39,26 @@ class BatchFeed:
         self.position(step)  # a state that can't be saved is refused now, and not hours later
         return batch
 
-    def examples_by(self, step: int) -> int:
+    def _examples_by(self, step: int) -> int:
         return self._skipped + self._run.config.data.examples_by(step)
 
     def position(self, step: int) -> dict[str, Any]:
-        """After that step, which is the last one that was read."""
+        """After that step. The state is as the last batch that was read has left it."""
         if self._source.state is None:
-            return {"examples": self.examples_by(step)}
+            return {"examples": self._examples_by(step)}
         try:
             state = json.loads(json.dumps(self._source.state))
         except (TypeError, ValueError) as error:
             raise self._refusal(f"has a state that is not JSON ({error})") from None
         if not self._in_order:
             raise self._refusal("gained a state while it was read ahead; set one in __init__")
-        return {"examples": self.examples_by(step), "state": state}
+        return {"examples": self._examples_by(step), "state": state}
 
     def close(self) -> None:
         self._ahead.close()
 
     def _batch(self, step: int, model: Any = None) -> Any:
-        size, first = self._run.config.data.batch_size_at(step), self.examples_by(step - 1)
+        size, first = self._run.config.data.batch_size_at(step), self._examples_by(step - 1)
         like, own = self._like[size], self._own[size]
         rows = range(size) if self._in_order else own
         batch = self._source.read([first + row for row in rows], model)

@@ -4,6 +4,7 @@ import math
 import statistics
 from collections import deque
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 
@@ -24,8 +25,8 @@ _LEARNT = 0.1  # nats below chance
 
 
 class Spike(Exception):
-    def __init__(self, step: int, examples: int) -> None:
-        self.step, self.examples = step, examples  # those up to its end
+    def __init__(self, step: int, position: dict[str, Any]) -> None:
+        self.step, self.position = step, position  # in the data, after it
 
 
 class Guard:
@@ -67,7 +68,7 @@ class Guard:
         if not math.isfinite(row.get("eval_loss", 0)):
             raise Diverged(f"eval_loss is {row['eval_loss']} at step {step}")
         if row["skipped"] and not bad and self._faults.spikes == "rollback":
-            raise Spike(step, self._batches.examples_by(step))
+            raise Spike(step, self._batches.position(step))
         if row["skipped"]:
             metrics = " and ".join(f"{key} {row[key]:.4g}" for key in _KEYS)
             self._terminal.say(f"Step {step:,} changed no weights, since it had {metrics}")

@@ -67,10 +67,10 @@ def take_steps(
 def train_to_end(run: Run, stop: StopRequest) -> Weights:
     """From the newest checkpoint to the last step, the target loss or a signal."""
     rollbacks: list[int] = []  # the checkpoint that each went back to
-    first_example = 0
+    past_spike = None
     while True:
         try:
-            return _from_newest_checkpoint(run, stop, first_example)
+            return _from_newest_checkpoint(run, stop, past_spike)
         except Spike as spike:
             with run.timeline.timed("rollback", spike=spike.step):
                 run.checkpoints.wait()
@@ -78,18 +78,19 @@ def train_to_end(run: Run, stop: StopRequest) -> Weights:
             if rollbacks.count(back) == (most := run.config.faults.bad_steps):
                 raise Diverged(f"step {spike.step} spiked, after {most} rollbacks") from None
             rollbacks.append(back)
-            first_example = spike.examples
+            past_spike = spike.position
             run.terminal.say(
                 f"Step {spike.step:,} spiked; back to step {back:,}, with the data after it"
             )
 
 
-def _from_newest_checkpoint(run: Run, stop: StopRequest, first_example: int) -> Weights:
+def _from_newest_checkpoint(
+    run: Run, stop: StopRequest, past_spike: dict[str, Any] | None
+) -> Weights:
     done = run.checkpoints.latest
     state, frozen, position = _load(run)
-    position["examples"] = max(position["examples"], first_example)
     with ExitStack() as stack:
-        batches = stack.enter_context(closing(BatchFeed(run, frozen, done, position)))
+        batches = stack.enter_context(closing(BatchFeed(run, frozen, done, past_spike or position)))
         compiled, guard = _compiled(run), Guard(run, batches)
         stack.enter_context(stop)
         log = stack.enter_context(StepLog.opened(run, done, guard.see))

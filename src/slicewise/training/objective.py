@@ -23,7 +23,7 @@ Frozen = dict[str, Weights]  # those, and each of the objective's frozen models 
 
 def lm(model: Forward, batch: Batch[Array], options: ObjectiveConfig) -> dict[str, Mean]:
     """The cross-entropy of the next token."""
-    return {"loss": model(batch).cross_entropy()}
+    return {"loss": model(batch).cross_entropy(with_z_loss=True)}
 
 
 class Examples(NamedTuple):

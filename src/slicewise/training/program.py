@@ -9,7 +9,8 @@ from typing import Any, Self
 from jax.sharding import Mesh
 
 from slicewise.data.batch import Batches
-from slicewise.families.source import Source, open_source
+from slicewise.families.resolve import open_frozen
+from slicewise.families.source import Source
 from slicewise.parallel.devices import Device, device_memory
 from slicewise.parallel.mesh import count_slices, describe_batch, make_mesh
 from slicewise.parallel.platforms import hardware_of, speeds_up
@@ -36,7 +37,10 @@ class Program:
     def on(cls, config: Config, devices: Sequence[Device]) -> Self:
         """Refuses a mesh that the model or the objective can't use."""
         shape = mesh_shape(config, len(devices), count_slices(config.mesh, devices))
-        program = cls(config, make_mesh(shape, devices), _open_frozen(config, shape))
+        frozen = open_frozen(
+            config, lambda model: check_model(model, shape, config.compute.interleave)
+        )
+        program = cls(config, make_mesh(shape, devices), frozen)
         if (program.batches.uses_model or program.objective.evaluate) and not program.can_decode:
             raise InputError(
                 f"the objective {config.objective.name} runs the model between steps, which the "
@@ -153,18 +157,3 @@ class Program:
         shape = self.mesh.shape
         chosen = choose_compute(self.config.compute, self.hardware, model, shape["context"])
         return chosen.model_copy(update={"microbatches": microbatches(self.config, shape)})
-
-
-def _open_frozen(config: Config, shape: Mapping[str, int]) -> dict[str, Source | None]:
-    frozen, found = OBJECTIVES[config.objective.name].frozen, dict[str, Source | None]()
-    for name, model in (frozen(config) if frozen else {}).items():
-        try:
-            if not model:
-                raise InputError("none is named; set the key that names it")
-            found[name] = None
-            if not (config.lora.rank and model == config.model.load):
-                found[name] = source = open_source(model)
-                check_model(source.model, shape, config.compute.interleave)
-        except InputError as error:
-            raise InputError(f"the objective's frozen model {name}: {error}") from None
-    return found

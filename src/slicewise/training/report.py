@@ -13,6 +13,7 @@ from slicewise.runs.goodput import on_goodput
 from slicewise.spec.config import Config, DataConfig
 from slicewise.spec.mesh import bubble, describe_mesh, microbatches, stages
 from slicewise.spec.parameters import active_parameters, adapter_table, parameter_count
+from slicewise.spec.plugins import plugin_options
 
 _NOISE = 0.01  # nats, between one evaluation and the next
 _OVERLONG = {"trim": "keep only the answers that fit", "refuse": "can't be trained on"}
@@ -149,6 +150,9 @@ def show_next_steps(result: Mapping[str, Any], config: Config, terminal: Termina
         "  See curves": f"{shlex.quote(folder.rstrip('/') + '/report.html')}, "
         f"or tensorboard --logdir {run}",
     }
+    if plugins := plugin_options():
+        for name in commands.keys() - {"  See curves"}:
+            commands[name] += f" {shlex.join(plugins)}"
     if config.data.train in ("stdlib", "synthetic"):
         commands["  Use your text"] = "slicewise train data.train=PATH"
     terminal.say("\nNext", style="bold")
