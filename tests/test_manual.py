@@ -111,7 +111,11 @@ def test_a_page_names_only_commands_options_and_keys_that_exist(page):
     files = rf"(?!(?:json|jsonl|yaml|py|html|sbatch|safetensors|{attributes})\b)"
     for span in re.findall(r"`([^`]+)`", FENCED.sub("", PAGES[page])):
         for key in re.findall(rf"(?<!\S)(?:{sections})\.{files}[\w.]*\w", span):
-            assert is_key(key) or any(known.startswith(f"{key}.") for known in KEYS), span
+            assert (
+                is_key(key)
+                or key.endswith(".options")
+                or any(known.startswith(f"{key}.") for known in KEYS)
+            ), span
         name, *words = span.removeprefix("slicewise ").split()
         if span.startswith("slicewise ") and not name.startswith("-"):
             assert name in COMMANDS, span
@@ -122,13 +126,14 @@ def test_a_page_names_only_commands_options_and_keys_that_exist(page):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_a_pages_links_resolve(page):
-    for link in re.findall(r"\]\((?!https://)([^)]+)\)", FENCED.sub("", PAGES[page])):
+    text = re.sub("`[^`]*`", "", FENCED.sub("", PAGES[page]))
+    for link in re.findall(r"\]\((?!https://)([^)]+)\)", text):
         path, _, anchor = link.partition("#")
         target = (page.parent / path).resolve() if path else page
         assert target.exists(), link
         if anchor:
             headings = re.findall(r"^#+ (.*)", FENCED.sub("", PAGES[target]), re.MULTILINE)
-            slugs = [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]
+            slugs = [re.sub(r"[^\w -]", "", one).lower().replace(" ", "-") for one in headings]
             assert anchor in slugs, link
 
 

@@ -196,12 +196,12 @@ def test_a_window_holds_in_the_cache_and_a_batch_samples_as_its_rows_do_alone():
 def test_prompts_of_other_lengths_and_other_settings_compile_nothing_new():
     model = random_model("data.seq_len=512")
     model.generate("a", max_tokens=3, top_k=3)
-    before = sampling._read._cache_size(), sampling._pick._cache_size()
+    before = sampling._forward._cache_size(), sampling._sample._cache_size()
     for length in (2, 17, 64, 65, 150):
         model.generate(
             "a" * length, max_tokens=1 + length // 4, top_p=0.5, temperature=length, seed=1
         )
-    assert (sampling._read._cache_size(), sampling._pick._cache_size()) == before
+    assert (sampling._forward._cache_size(), sampling._sample._cache_size()) == before
 
 
 @pytest.mark.parametrize(
@@ -209,8 +209,8 @@ def test_prompts_of_other_lengths_and_other_settings_compile_nothing_new():
 )
 def test_top_k_and_then_top_p_keep_the_likeliest_tokens(top_k, top_p, kept):
     chances = np.array([0.1, 0.4, 0.05, 0.3, 0.15])
-    choice = sampling.Choice(1.0, top_k, float(top_p), np.uint32(0))
-    draws = sampling._pick(choice, 5, False, True, np.log([chances] * 4000), 0)
+    choice = sampling.SamplingParams(1.0, top_k, float(top_p), np.uint32(0))
+    draws = sampling._sample(choice, 5, False, True, np.log([chances] * 4000), 0)
     expected = np.where(chances >= np.sort(chances)[-kept], chances, 0)
     assert np.bincount(draws[:, 0], minlength=5) / 4000 == pytest.approx(
         expected / expected.sum(), rel=0.15
