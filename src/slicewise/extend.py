@@ -6,7 +6,7 @@ from typing import Any
 from slicewise.data.batch import Batch, Batches
 from slicewise.families.catalogue import FAMILIES
 from slicewise.families.family import Family
-from slicewise.spec.blocks import BLOCKS, OPTIONAL_AXES, Block, Parameter, State
+from slicewise.spec.blocks import BLOCKS, OPTIONAL_AXES, Block, Parameter, State, norm_parameters
 from slicewise.spec.config import Config, OptimConfig
 from slicewise.spec.errors import InputError
 from slicewise.spec.model import ModelConfig
@@ -21,6 +21,7 @@ __all__ = [
     "Options",
     "Parameter",
     "State",
+    "norm_parameters",
     "register_block",
     "register_family",
     "register_objective",
@@ -48,6 +49,10 @@ def register_block(
     """
     if not set(mesh_axes or ()) <= set(OPTIONAL_AXES):
         raise InputError(f"mesh_axes of {name} must be a list of any of {', '.join(OPTIONAL_AXES)}")
+    functions = {"state": state, "update": update, "flops": flops, "memory": memory}
+    for keyword, function in ({"parameters": parameters} | functions).items():
+        if function is not None and not callable(function):
+            raise InputError(f"{keyword} of the block {name} must be a function")
     own = _checked(options, name)
     BLOCKS.add(
         name, Block(parameters, apply, own, attends, state, update, flops, memory, mesh_axes)

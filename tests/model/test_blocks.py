@@ -20,7 +20,15 @@ from support import (
 
 import slicewise
 from slicewise import InputError
-from slicewise.extend import Options, Parameter, State, register_block
+from slicewise.extend import (
+    Mean,
+    Options,
+    Parameter,
+    State,
+    norm_parameters,
+    register_block,
+    register_objective,
+)
 from slicewise.inference import sampling
 from slicewise.inference.bandwidth import bytes_per_step
 from slicewise.model.cache import empty_cache
@@ -216,6 +224,82 @@ def test_buffers_and_metrics_are_the_same_on_any_mesh_and_after_a_resume(layout)
         assert column("many", key) == pytest.approx(column("one", key), rel=1e-4)
 
 
+def register_plain_jax():
+    """A block and an objective with what explicit axes refuse: gathers, products, scans."""
+
+    def parameters(model):
+        return norm_parameters("own_norm", model) | {
+            "gain": Parameter((32,), ("width",), "scale", mean=1),
+            "table": Parameter((256, 32), (None, "width"), "scale", std=0.1),
+            "inward": matrix(32, 16, ("width", "mlp")),
+            "outward": matrix(16, 32, ("mlp", "width")),
+        }
+
+    def apply(x, layer):
+        weights = layer.weights
+        x = layer.norm(x * weights["gain"] + weights["table"][layer.positions], "own_norm")
+
+        def decay(total, now):
+            total = jnp.where(now[1][:, None] == 0, 0, total / 2) + now[0]
+            return total, total
+
+        start = jnp.zeros((len(x), 32)) + layer.state["total"]
+        layer.state["total"], x = jax.lax.scan(decay, start, (x.swapaxes(0, 1), layer.positions.T))
+        hidden = jax.nn.relu(x.swapaxes(0, 1) @ weights["inward"])
+        layer.add_loss("size", jnp.square(hidden).mean(-1), 0.1)
+        project = jax.checkpoint(lambda y: layer.linear(y, "outward")[0])
+        return jax.lax.cond(layer.index > 0, project, lambda y: y @ weights["outward"], hidden)
+
+    def loss(model, batch, options):
+        outputs, query = model(batch), model.weights["layers.query"][0]
+        by_class = jnp.linspace(0.5, 2, 257)[batch.targets] * batch.loss_mask
+        last = outputs.hidden[jnp.arange(len(batch.tokens)), batch.loss_mask.sum(-1) - 1]
+        near = (model.weights["embedding"][batch.targets] * outputs.hidden).sum(-1)
+        return {
+            "weighted": -Mean.of(outputs.log_probs(), by_class),
+            "last": Mean.of(jnp.square(last[:, 0])),
+            "near": Mean.of(jnp.tanh(near), batch.loss_mask) / 2,
+            "orthogonal": Mean(jnp.square(query.T @ query).mean(), 1),
+        }
+
+    def state(model):
+        return {"total": State((32,), ("width",), "float32")}
+
+    register_block("plain", parameters, apply, state=state)
+    register_objective("plain", loss)
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        "mesh.ici.tensor=2",
+        pytest.param(
+            "mesh.ici.data=2 mesh.ici.tensor=2 optim.accumulate=2", marks=pytest.mark.slow
+        ),
+        pytest.param("mesh.ici.pipeline=2 mesh.ici.tensor=2", marks=pytest.mark.slow),
+        pytest.param(
+            "mesh.ici.data=2 mesh.ici.tensor=2 optim.accumulate=2 data.batch_size=16",
+            marks=pytest.mark.slow,
+        ),
+        pytest.param(
+            "mesh.ici.data=2 mesh.ici.tensor=2 compute.dtype=bf16", marks=pytest.mark.slow
+        ),
+    ],
+)
+def test_code_that_is_written_for_one_device_runs_on_a_mesh(layout):
+    register_plain_jax()
+    keys = [f"data.train={write_corpus()}", "model.mlp_block=plain", "objective.name=plain"]
+    keys += ["run.steps=2", "optim.name=sgd", "optim.lr=0.1", "model.norm=layernorm"]
+    train(*keys, "run.dir=one", *(key for key in layout.split() if key.startswith("data.")))
+    train(*keys, "run.dir=many", *layout.split(), devices=8)
+    for key in ("loss", "grad_norm", "size"):
+        tolerance = 5e-2 if "bf16" in layout else 1e-4
+        assert column("many", key) == pytest.approx(column("one", key), rel=tolerance)
+    model = slicewise.load("many", devices=4)
+    new = model.generate("the", max_tokens=4, temperature=0)["token_ids"]
+    assert model.logits([[*b"the", *new]])[0, 2:-1].argmax(-1).tolist() == new
+
+
 def test_random_numbers_differ_by_token_layer_call_and_step():
     def apply(x, layer):
         first, second = (layer.random(jax.random.normal) for _ in range(2))
@@ -321,8 +405,17 @@ def test_bad_settings_are_refused_by_name(keys, message):
     [
         (Parameter((2,), ("wide",), "scale"), None, "w of the block own has the axes"),
         (Parameter((2,), (None,), "weight"), None, "has the role weight"),
+        (Parameter((2.0,), (None,), "scale"), None, "give a tuple of whole numbers"),
+        (None, lambda x, layer: layer.linear(x, "qeury"), "has no qeury; it has .*query"),
+        (None, lambda x, layer: layer.options, "has no options; register it with"),
+        (None, lambda x, layer: layer.attend(x, x, x), "must give layer.attend"),
+        (None, lambda x, layer: layer.attend(*[x[:, :, None]] * 3), r"model: \(1, 1, 32\)"),
         (None, lambda x, layer: [x], "one array of its input's shape"),
-        (None, lambda x, layer: layer.state.update(past=x) or x, "leave layer.state as it"),
+        (
+            None,
+            lambda x, layer: layer.state.update(past=x) or x,
+            r"declares the state .*\(8, 2\).*leaves .*\(8, 16, 32\)",
+        ),
         (None, lambda x, layer: layer.log("lr", 1.0) or x, "already has the name lr"),
         (None, lambda x, layer: layer.log("size", x[0]) or x, r"start with the axes \[batch, seq"),
     ],

@@ -110,6 +110,13 @@ def test_pairs_stay_together_and_each_term_has_its_own_count_in_any_layout(layou
     assert_close((gradients, {name: term.value for name, term in sums.terms.items()}), expected)
 
 
+def test_a_mask_of_numbers_weights_a_mean_and_what_it_hides_may_be_anything():
+    mean = Mean.of(jnp.array([1.0, 4.0, jnp.nan]), jnp.array([2, 0.5, 0]))
+    assert (mean.sum, mean.count, (-mean / 2).value) == pytest.approx((4, 2.5, -0.8))
+    with pytest.raises(InputError, match="return each as a term"):
+        mean + mean
+
+
 def test_a_function_of_the_logits_never_holds_them_all():
     def total(hidden, head):
         entropy = loss.map_logits(

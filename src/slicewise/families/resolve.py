@@ -59,7 +59,7 @@ def open_frozen(
     for name, model in (frozen(config) if frozen else {}).items():
         try:
             if not model:
-                raise InputError("none is named; set the key that names it")
+                raise InputError("none is named; set the key that names it, such as model.load")
             found[name] = None
             if not (config.lora.rank and model == config.model.load):
                 found[name] = source = open_source(model)

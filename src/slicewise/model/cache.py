@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float, Int
 
 from slicewise.ops.attention import masked_attention
@@ -53,7 +54,9 @@ class Cache(NamedTuple):
 
     def with_state(self, block: str, place: Array, state: dict[str, Array]) -> "Cache":
         def put(stack: Array, new: Array) -> Array:
-            new = jax.sharding.reshard(new[None].astype(stack.dtype), layout_of(stack))
+            new = jax.sharding.reshard(new, PartitionSpec(*layout_of(stack)[1:]))[None].astype(
+                stack.dtype
+            )
             return jax.lax.dynamic_update_slice_in_dim(stack, new, place, 0)
 
         stacks = jax.tree.map(put, self.states[block], state)
@@ -78,5 +81,6 @@ def cache_dtype(dtype: str) -> str:
 
 
 def zeros(state: State, dtype: Any, **leading: int) -> Array:
-    shape, axes = (*leading.values(), *state.shape), (*leading, *state.axes)
+    own = ["features" if axis == "width" else axis for axis in state.axes]  # as in activations
+    shape, axes = (*leading.values(), *state.shape), (*leading, *own)
     return jnp.zeros(shape, state.dtype or dtype, out_sharding=layout(axes, shape))

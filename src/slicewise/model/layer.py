@@ -1,6 +1,6 @@
 """What a block has to work with: its layer's weights, and the operations that use them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -16,8 +16,15 @@ from slicewise.ops.attention import Scoring, attention
 from slicewise.ops.matmul import matmul
 from slicewise.ops.matvec import cast
 from slicewise.parallel.context import stripe_count
-from slicewise.parallel.sharding import layout_of, per_device, shard
-from slicewise.spec.blocks import blocks_of, options_key
+from slicewise.parallel.sharding import (
+    as_on_one_device,
+    for_plugin,
+    layout_of,
+    per_device,
+    shard,
+    sharded,
+)
+from slicewise.spec.blocks import BLOCKS, blocks_of, options_key
 from slicewise.spec.config import ComputeConfig
 from slicewise.spec.errors import InputError
 from slicewise.spec.model import LayerKind, ModelConfig
@@ -28,6 +35,20 @@ Weights = dict[str, Array]
 Hidden = Float[Array, "batch seq width"]
 Heads = Float[Array, "batch seq heads head_dim"]
 Ids = Int[Array, "batch seq"]
+
+
+_sharded = sharded("batch", None, "features")
+
+
+class Named(dict[str, Any]):
+    """A dict for users' code, which says what it has when it lacks a name."""
+
+    def __init__(self, what: str, values: Mapping[str, Any]) -> None:
+        super().__init__(values)
+        self._what = what
+
+    def __missing__(self, name: str) -> Any:
+        raise InputError(f"{self._what} has no {name}; it has {', '.join(self) or 'nothing'}")
 
 
 class Rows(NamedTuple):
@@ -68,8 +89,7 @@ class Layer:
         rows: Rows,
         cache: Cache | None,
     ) -> None:
-        self.model, self.compute, self.kind, self.index = model, compute, kind, index
-        self.positions, self.segments, self.loss_mask = rows[:3]
+        self.model, self.compute, self.kind, self._index = model, compute, kind, index
         self.training = rows.keys is not None
         self.cache, self.logs = cache, Logs({}, {})
         self._rows, self._blocks, self._draws = rows, blocks_of(model), 0
@@ -77,44 +97,60 @@ class Layer:
         self._unused_caches = [name for name in kind if self._blocks[name].heads]
         self._block = ""  # the one that is running
         self.state: dict[str, Array] = {}
+        self._expose()
 
     def run(self, name: str, x: Hidden) -> Hidden:
         """One of the layer's blocks, with its state in `self.state`."""
         block, self._block = self._blocks[name], name
         if self.cache is None:
-            self.state = {k: zeros(one, x.dtype, batch=len(x)) for k, one in block.state.items()}
+            before = {key: zeros(one, x.dtype, batch=len(x)) for key, one in block.state.items()}
         else:
-            self.state = self.cache.state(name, self._place(name))
-        shapes = jax.tree.map(jnp.shape, self.state)
+            before = self.cache.state(name, self._place(name))
+        effects = self.cache, self.logs, self._draws, self._unused_caches
+
+        def apply() -> Hidden:
+            self.cache, self.logs, self._draws, self._unused_caches = effects
+            self._expose()
+            self.state = Named(f"the state of the block {name}", for_plugin(before, "batch"))
+            return resolve(block.block.apply)(for_plugin(x, "batch"), self)
+
         with jax.named_scope(name):
-            y = resolve(block.block.apply)(x, self)
+            y = as_on_one_device(apply, BLOCKS.is_plugin(name))
         if getattr(y, "shape", None) != x.shape:
             raise InputError(f"the block {name} must return one array of its input's shape")
-        if jax.tree.map(jnp.shape, self.state) != shapes:
-            raise InputError(f"the block {name} must leave layer.state as it declares it: {shapes}")
+        declared, left = (jax.tree.map(jnp.shape, dict(one)) for one in (before, self.state))
+        if left != declared:
+            raise InputError(f"the block {name} declares the state {declared}, and leaves {left}")
         if self.cache is not None:
-            self.cache = self.cache.with_state(name, self._place(name), self.state)
+            self.cache = self.cache.with_state(name, self._place(name), dict(self.state))
         self._block = ""
-        return jax.sharding.reshard(y.astype(x.dtype), layout_of(x))
+        self._expose()
+        return _like(y, x)
 
-    @property
-    def weights(self) -> Weights:
-        """The whole layer's, by name. Of two with one name, the running block's."""
+    def _expose(self) -> None:
+        """Set what a block reads. Of two weights with one name, it gets its own."""
+        self.index, self._exposed = for_plugin((self._index, self._own))
+        self.positions, self.segments, self.loss_mask = for_plugin(self._rows[:3], "batch")
         owners = (*self.kind, "", self._block)
-        return {name: w for owner in owners for name, w in self._own.get(owner, {}).items()}
+        found = {name: w for owner in owners for name, w in self._exposed.get(owner, {}).items()}
+        self.weights: Weights = Named(f"the layer of the block {self._block}", found)
 
     @property
     def options(self) -> Any:
-        return getattr(self.model.options, options_key(self._block))
+        if (key := options_key(self._block)) not in self.model.options.given:
+            raise InputError(f"the block {self._block} has no options; register it with options=")
+        return self.model.options.given[key]
 
+    @_sharded
     def linear(self, x: Array, *names: str) -> list[Array]:
         """Project `x` by each named matrix, with its adapter and its bias if it has them."""
-        outputs = matmul(x, [self.weights[name] for name in names], self.compute.quantize)
+        outputs = matmul(x, [self._weight(name, name) for name in names], self.compute.quantize)
         for index, name in enumerate(names):
-            weights = self._beside(name)
-            if (a := weights.get(f"{name}_lora_a")) is not None:
-                outputs[index] += matmul(matmul(x, [a])[0], [weights[f"{name}_lora_b"]])[0]
-            if (bias := weights.get(f"{name}_bias")) is not None:
+            if (a := self._weight(f"{name}_lora_a", name)) is not None:
+                outputs[index] += matmul(matmul(x, [a])[0], [self._weight(f"{name}_lora_b", name)])[
+                    0
+                ]
+            if (bias := self._weight(f"{name}_bias", name)) is not None:
                 # Added in float32, so that its gradient is summed over tokens in float32.
                 outputs[index] = (outputs[index] + shard(bias, "features")).astype(x.dtype)
         return [checkpoint_name(output, name) for output, name in zip(outputs, names, strict=True)]
@@ -122,29 +158,31 @@ class Layer:
     def norm(self, x: Array, name: str) -> Array:
         return norm(x, self.weights, name, self.model)
 
+    @_sharded
     def rotate(self, x: Heads) -> Heads:
         found = self._rows.rotations
         if x.shape[-1] != self.model.head_dim:
-            found = rotations(self.positions, x.shape[-1], self.model)
+            found = rotations(self._rows.positions, x.shape[-1], self.model)
         if len(found) < 2:
             return rotate(x, found[0]) if found else x
         usual, local = found
         return rotate(x, jax.tree.map(partial(jnp.where, self._window > 0), local, usual))
 
+    @_sharded
     def attend(self, q: Heads, k: Heads, v: Heads) -> Heads:
         """A token sees those before it in its segment, or in the cache, as far as the window."""
         model, cap = self.model, self.model.attention_softcap
         if model.attention_scale:
             q = (q.astype(jnp.float32) * model.attention_scale * q.shape[-1] ** 0.5).astype(q.dtype)
         if model.scale_attention_by_depth:
-            q = (q.astype(jnp.float32) / (self.index + 1)).astype(q.dtype)
-        block = self._take_cache(k)
+            q = (q.astype(jnp.float32) / (self._index + 1)).astype(q.dtype)
+        block = self._take_cache(q, k)
         if self.cache is not None:
             place = self._place(block)
             out, self.cache = self.cache.attend(block, place, q, k, v, self._window, cap)
             return out
         # However deep the model, it has at most two windows, and each is compiled once.
-        attend = partial(attention, q, k, v, self.segments, self.compute.attention)
+        attend = partial(attention, q, k, v, self._rows.segments, self.compute.attention)
         length = q.shape[1] * stripe_count()
         windows = sorted({window if window < length else 0 for window in model.windows})
         if len(windows) == 1:
@@ -152,13 +190,14 @@ class Layer:
         whole, local = (partial(attend, Scoring(window, cap)) for window in windows)
         return jax.lax.cond(self._window > 0, local, whole)
 
+    @_sharded
     def random(self, draw: Callable[..., Array], shape: tuple[int, ...] = ()) -> Array:
         """`draw(key, shape)` for each token. Its key follows from the seed, the step, the layer and
         the token's place in the whole batch, so no mesh changes it. Each call has another."""
         self._draws += 1
-        salt, keys = self.index * 1024 + self._draws, self._rows.keys
+        salt, keys = self._index * 1024 + self._draws, self._rows.keys
         if keys is None:
-            keys = jnp.stack([self.positions.astype(jnp.uint32)] * 2, axis=-1)
+            keys = jnp.stack([self._rows.positions.astype(jnp.uint32)] * 2, axis=-1)
 
         def one(key: Array, salt: Array) -> Array:
             key = jax.random.wrap_key_data(key, impl="threefry2x32")
@@ -167,11 +206,13 @@ class Layer:
         each = jax.vmap(jax.vmap(one, (0, None)), (0, None))
         return per_device(each, PartitionSpec(layout_of(keys)[0]))(keys, salt)
 
+    @_sharded
     def log(self, name: str, values: Float[Array, "batch seq ..."]) -> None:
         """Log the mean of `values` over the trained tokens."""
         mean = jax.lax.stop_gradient(self._over_tokens(name, values))
         self.logs = self.logs.plus(Logs({}, {name: mean}))
 
+    @_sharded
     def add_loss(self, name: str, values: Float[Array, "batch seq"], weight: float = 1.0) -> None:
         """Add that mean, over this block's layers too and times `weight`, to what is minimized."""
         self.log(name, values)
@@ -180,40 +221,55 @@ class Layer:
         self.logs = self.logs.plus(Logs({name: loss}, {}))
 
     def _over_tokens(self, name: str, values: Array) -> Mean:
-        mask, values = self.loss_mask, jnp.asarray(values, jnp.float32)
+        mask, values = self._rows.loss_mask, jnp.asarray(values, jnp.float32)
         if values.ndim and values.shape[:2] != mask.shape:
             raise InputError(f"{name} must be one number, or start with the axes [batch, seq]")
         kept = jnp.where(jnp.expand_dims(mask, range(2, values.ndim)), values, 0).sum((0, 1))
         return Mean(shard(kept, *[None] * kept.ndim), mask.sum(dtype=jnp.float32))
 
-    def _beside(self, name: str) -> Weights:
-        """The weights of the block that has this one."""
-        owners = (self._own.get(owner, {}) for owner in (self._block, *self.kind, ""))
-        return next(weights for weights in owners if name in weights)
+    def _weight(self, name: str, beside: str) -> Any:
+        """As it is laid out, from the block that has the matrix `beside`; or None. It comes from a
+        copy of the block's own type, since `linear` may be called inside the block's loops."""
+        self.weights[beside]
+        owner = next(
+            one for one in (self._block, *self.kind, "") if beside in self._own.get(one, {})
+        )
+        if name not in self._own[owner]:
+            return None
+        return jax.sharding.reshard(self._exposed[owner][name], layout_of(self._own[owner][name]))
 
-    def _take_cache(self, k: Heads) -> str:
+    def _take_cache(self, q: Heads, k: Heads) -> str:
         """The block whose KV cache this call uses: the running one's, or else the layer's."""
+        if q.ndim != 4 or q.shape[:2] != self._rows.positions.shape:
+            raise InputError(
+                f"the block {self._block} must give layer.attend [batch, seq, heads, head_dim]"
+            )
         for name in sorted(self._unused_caches, key=lambda name: name != self._block):
             if (heads := self._blocks[name].heads) and k.shape[2:] == heads[1:]:
-                self._unused_caches.remove(name)
+                self._unused_caches = [one for one in self._unused_caches if one != name]
                 return name
-        if self.cache is None:
-            return self._block
         raise InputError(
             f"the block {self._block} has no KV cache for its call of layer.attend; register it "
-            f"with attends=lambda model: (heads, {k.shape[2]}, {k.shape[3]}), and attend only once"
+            f"with attends=lambda model: {(q.shape[2], *k.shape[2:])}, and attend only once"
         )
 
     def _place(self, block: str) -> Array:
         """This layer's, among those that have the block."""
         layers = self._blocks[block].layers
         if len(layers) == self.model.layers:
-            return self.index
-        return (jnp.array(layers) < self.index).sum()
+            return self._index
+        return (jnp.array(layers) < self._index).sum()
 
     @property
     def _window(self) -> Array:
-        return jnp.array(self.model.windows)[self.index]
+        return jnp.array(self.model.windows)[self._index]
+
+
+def _like(y: Hidden, x: Hidden) -> Hidden:
+    """What a block has returned, in the layout and the type of its input."""
+    if jax.typeof(y).sharding.mesh != jax.typeof(x).sharding.mesh:  # the compiler laid it out
+        y = shard(y, "batch", None, None)
+    return jax.sharding.reshard(y, layout_of(x)).astype(x.dtype)
 
 
 def _widened(weight: Array) -> Array:
@@ -229,5 +285,5 @@ def norm(x: Array, weights: Weights, name: str, model: ModelConfig) -> Array:
     scale = weights[name] + 1 if model.norm == "rmsnorm1p" else weights[name]
     y = y * jax.lax.rsqrt(jnp.square(y).mean(-1, keepdims=True) + model.norm_eps) * scale
     if model.norm == "layernorm":
-        y = y + weights[f"{name}_bias"]
+        y = y + weights.get(f"{name}_bias", 0)
     return y.astype(x.dtype)

@@ -11,16 +11,17 @@ from jaxtyping import Array, Float, Int, UInt32
 
 from slicewise.data.batch import Batch
 from slicewise.model.decoder import decoder, head
-from slicewise.model.layer import Logs, Rows, Weights
+from slicewise.model.layer import Logs, Named, Rows, Weights
 from slicewise.ops import loss
 from slicewise.parallel.context import striped, unstriped
-from slicewise.parallel.sharding import shard
+from slicewise.parallel.sharding import for_plugin, shard, sharded
 from slicewise.spec.config import ComputeConfig
 from slicewise.spec.errors import InputError
 from slicewise.spec.model import ModelConfig
 from slicewise.spec.objectives import Mean
 
 PerToken = Float[Array, "examples ... seq"]
+_sharded = sharded("examples")
 
 
 @dataclass
@@ -34,10 +35,12 @@ class Outputs:
     _z_loss: float  # the weight of that which is still to be added
 
     @property
+    @_sharded
     def hidden(self) -> Float[Array, "examples ... seq width"]:
         """After the final norm."""
         return self._outward(self._logits.hidden)
 
+    @_sharded
     def cross_entropy(self, with_z_loss: bool = False) -> Mean:
         """Over the trained tokens, by the fused kernel. For an objective that is this term alone,
         the kernel can put `model.z_loss` into its gradient, which saves a pass over the logits."""
@@ -50,6 +53,7 @@ class Outputs:
         zero = penalized - jax.lax.stop_gradient(penalized)
         return Mean(nats + zero, self.batch.loss_mask.sum(dtype=jnp.float32))
 
+    @_sharded
     def log_probs(self, temperature: float = 1.0) -> PerToken:
         """Of each target."""
 
@@ -59,6 +63,7 @@ class Outputs:
 
         return self.map_logits(of_targets, self.batch.targets)
 
+    @_sharded
     def map_logits(self, function: Callable[..., Any], *arguments: "Array | Outputs") -> Any:
         """`function(logits, *arguments)` for a chunk of tokens at a time. An argument is an array
         with a value for each token, or another model's outputs, which stand for its logits."""
@@ -67,6 +72,10 @@ class Outputs:
             for one in (self, *arguments)
         )
         return jax.tree.map(self._outward, loss.map_logits(function, *inputs))
+
+    @property
+    def logits(self) -> Any:
+        raise InputError("all logits are never held at once; use map_logits or log_probs")
 
     def own_loss(self) -> Mean | None:
         """What the model adds to any objective: its blocks' losses, and its z-loss."""
@@ -85,20 +94,27 @@ class Outputs:
 class Forward:
     """A model with its weights. It keeps each pass, for the losses and metrics of its blocks."""
 
-    weights: Weights
+    _weights: Weights
     config: ModelConfig
     compute: ComputeConfig
     seeds: UInt32[Array, "examples 2"] | None = None  # the step's, and each example's number in it
     frozen: dict[str, "Forward"] = field(default_factory=dict)
     passes: list[Outputs] = field(default_factory=list)
 
+    @property
+    def weights(self) -> Weights:
+        return Named("model.weights", for_plugin(self._weights))
+
+    @_sharded
     def __call__(self, batch: Batch[Array]) -> Outputs:
         """The arrays are [examples, seq], or [examples, rows, seq] for rows that go together."""
+        if not isinstance(batch, Batch):
+            raise InputError("an objective calls the model with a whole Batch, as model(batch)")
         tokens, _, segments, positions, mask = (_inward(x, batch) for x in batch)
         keys = None if self.seeds is None else _inward(self._keys(self.seeds, batch), batch)
         rows = Rows(positions, segments, mask, keys)
-        hidden, _, logs = decoder(self.weights, tokens, rows, self.config, self.compute)
-        logits = loss.Logits(hidden, head(self.weights, self.config), self.config.logit_softcap)
+        hidden, _, logs = decoder(self._weights, tokens, rows, self.config, self.compute)
+        logits = loss.Logits(hidden, head(self._weights, self.config), self.config.logit_softcap)
         self.passes.append(Outputs(batch, logs, logits, self.config.z_loss))
         return self.passes[-1]
 

@@ -1,22 +1,31 @@
 """Logical axes to shardings, on the mesh in use."""
 
+import math
 from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from functools import wraps
+from typing import Any, TypeVar
 
 import jax
 from jax import Array
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from slicewise.spec.axes import mesh_axes
+from slicewise.spec.errors import InputError
 from slicewise.spec.kernels import KERNELS, Kernels
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def degrees() -> dict[str, int]:
     """The mesh's axes, less those that an enclosing `shard_map` has taken."""
+    return _axes_of_type(AxisType.Explicit)
+
+
+def _axes_of_type(kind: AxisType) -> dict[str, int]:
     mesh = jax.sharding.get_abstract_mesh()
     kinds = dict(zip(mesh.axis_names, mesh.axis_types, strict=True))
-    return {name: size for name, size in mesh.shape.items() if kinds[name] == AxisType.Explicit}
+    return {name: size for name, size in mesh.shape.items() if kinds[name] == kind}
 
 
 def layout(axes: Sequence[str | None], shape: Sequence[int]) -> PartitionSpec:
@@ -73,6 +82,82 @@ def per_device(
         )(*(x if whole else summable(x) for x, whole in zip(arrays, split, strict=True)))
 
     return mapped if axes else kernel
+
+
+def as_on_one_device(function: Callable[[], Any], is_plugin: bool = True) -> Any:
+    """Run code that was written with no mesh in mind.
+
+    With explicit axes, much plain JAX fails to type, such as indexing a table. A plugin's function
+    then runs again with the compiler laying out its arrays. These are split by rows alone, since
+    the compiler can crash on more. They come in through `for_plugin`, and our functions that it
+    calls are `sharded`. The function must have no effect that a second call doesn't undo.
+    """
+    try:
+        return function()
+    except Exception as error:
+        alone = max(degrees().values(), default=1) == 1
+        if alone or not is_plugin or isinstance(error, InputError):
+            raise
+    with _with_axis_type(degrees(), AxisType.Auto):
+        return function()
+
+
+def for_plugin(tree: Any, rows: str | None = None) -> Any:
+    """Its arrays as `as_on_one_device` needs them. `rows` is their first axis, if it is split."""
+    if not (automatic := _axes_of_type(AxisType.Auto)):
+        return tree
+    with _with_axis_type(automatic, AxisType.Explicit):
+        tree = _by_rows(tree, rows)
+    return _laid_out(tree, [])
+
+
+def sharded(*axes: str | None) -> Callable[[Function], Function]:
+    """For a function of ours that a plugin calls. Its arrays are given these first axes."""
+
+    def decorate(function: Any) -> Any:
+        @wraps(function)
+        def call(*arguments: Any, **keywords: Any) -> Any:
+            if not (automatic := _axes_of_type(AxisType.Auto)):
+                return function(*arguments, **keywords)
+            with _with_axis_type(automatic, AxisType.Explicit):
+                by_rows = _by_rows((arguments, keywords), axes[0])
+                arguments, keywords = _laid_out(by_rows, axes)
+                result = function(*arguments, **keywords)
+            return for_plugin(result, axes[0])
+
+        return call
+
+    return decorate
+
+
+def _with_axis_type(axes: Collection[str], kind: AxisType) -> AbstractContextManager[Any]:
+    mesh = jax.sharding.get_abstract_mesh()
+    return jax.sharding.use_abstract_mesh(mesh.update_axis_types(dict.fromkeys(axes, kind)))
+
+
+def _by_rows(tree: Any, rows: str | None) -> Any:
+    """Over the tensor axis too. Inside a `shard_map`, XLA aborts on indexing rows that are split
+    along one axis and copied along another, so there they are split along all or none."""
+    mesh = degrees()
+
+    def one(x: Any) -> Any:
+        if not (isinstance(x, Array) and x.ndim and rows):
+            return _laid_out(x, [])
+        axes, tensor = mesh_axes(rows, len(x), mesh), mesh.get("tensor", 1)
+        if tensor > 1 and len(x) // math.prod(mesh[name] for name in axes) % tensor == 0:
+            axes += ("tensor",)
+        elif tensor > 1 and _axes_of_type(AxisType.Manual):
+            axes = ()
+        return jax.sharding.reshard(x, PartitionSpec(axes or None, *[None] * (x.ndim - 1)))
+
+    return jax.tree.map(one, tree)
+
+
+def _laid_out(tree: Any, axes: Sequence[str | None]) -> Any:
+    def one(x: Any) -> Any:
+        return shard(x, *[*axes, *[None] * x.ndim][: x.ndim]) if isinstance(x, Array) else x
+
+    return jax.tree.map(one, tree)
 
 
 def described(

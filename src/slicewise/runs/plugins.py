@@ -34,14 +34,18 @@ def record(folder: RunFolder, config: Config) -> dict[str, Any]:
 
 def require(folder: RunFolder, recorded: Recorded, kinds: Collection[str] = REGISTRIES) -> None:
     """Refuse to go on without a plugin that the run had, even if its name is also a built-in."""
+    missing = {}
     for label, entry in (recorded or {}).items():
         kind, _, name = label.partition(" ")
         if kind in kinds and REGISTRIES[kind].code(name) is None:
-            copy = f". It has a copy of that code, {_copy(folder, entry)}" if entry["file"] else ""
-            raise InputError(
-                f"{folder.name} was trained with a plugin's {kind} {name}; give its file as "
-                f"--plugin FILE.py, import it, or install its package{copy}"
-            )
+            missing[label] = entry
+    if missing:
+        copies = dict.fromkeys(_copy(folder, entry) for entry in missing.values() if entry["file"])
+        kept = f". It has a copy of that code: {' '.join(copies)}" if copies else ""
+        raise InputError(
+            f"{folder.name} was trained with a plugin's {' and '.join(missing)}; give its file as "
+            f"--plugin FILE.py, import it, or install its package{kept}"
+        )
 
 
 def edited(previous: Previous, config: Config) -> list[str]:

@@ -137,6 +137,7 @@ def with_block_options(model: ModelConfig) -> ModelConfig:
 
 
 def norm_parameters(name: str, model: ModelConfig, size: int | None = None) -> Table:
+    """For `layer.norm(x, name)`, of whichever kind the model's norms are."""
     shape = (size or model.width,)
     table = {name: Parameter(shape, (None,), "scale", mean=float(model.norm != "rmsnorm1p"))}
     if model.norm == "layernorm":

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from slicewise.spec.blocks import BLOCKS, block_names, options_key, with_block_options
 from slicewise.spec.code import Code
 from slicewise.spec.config import Config, ObjectiveConfig
+from slicewise.spec.errors import InputError
 from slicewise.spec.plugins import Function, Registry
 from slicewise.spec.section import OpenSection, Options, check_options
 
@@ -20,10 +21,19 @@ class Mean(NamedTuple):
 
     @classmethod
     def of(cls, values: Any, mask: Any = True) -> "Mean":
-        """Of the `values` where `mask` is true."""
+        """Of the `values` where `mask` is true. A mask of numbers gives a weighted mean."""
         arrays = values.__array_namespace__()
-        kept = arrays.where(mask, arrays.ones_like(values, dtype="float32"), 0)
-        return cls(arrays.where(mask, values, 0).astype("float32").sum(), kept.sum())
+        weights = mask * arrays.ones_like(values, dtype="float32")
+        return cls((weights * arrays.where(weights != 0, values, 0)).sum(), weights.sum())
+
+    def __add__(self, other: Any) -> "Mean":  # type: ignore[override]
+        raise InputError("two means have counts of their own; return each as a term, by its name")
+
+    def __neg__(self) -> "Mean":
+        return self * -1
+
+    def __truediv__(self, divisor: Any) -> "Mean":
+        return self * (1 / divisor)
 
     def __mul__(self, weight: Any) -> "Mean":  # type: ignore[override]
         return Mean(weight * self.sum, self.count)

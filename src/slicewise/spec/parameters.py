@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from dataclasses import replace
+from numbers import Integral
 from typing import get_args
 
 from slicewise.spec.axes import RULES
@@ -135,6 +136,8 @@ def _check(block: str, table: Table) -> None:
         fault = None
         if not isinstance(one, Parameter):
             fault = "is no Parameter"
+        elif not _is_shape(one.shape):
+            fault = f"has the shape {one.shape}; give a tuple of whole numbers"
         elif one.role not in get_args(Role):
             fault = f"has the role {one.role}; use matrix, scale, bias or buffer"
         elif len(one.axes) != len(one.shape) or not set(one.axes) <= RULES.keys():
@@ -143,6 +146,10 @@ def _check(block: str, table: Table) -> None:
             fault = "has the name of another's LoRA adapter; rename it"
         if fault:
             raise InputError(f"the parameter {name} of the block {block} {fault}")
+
+
+def _is_shape(shape: object) -> bool:
+    return isinstance(shape, tuple | list) and all(isinstance(size, Integral) for size in shape)
 
 
 def _with_mup(table: Table, model: ModelConfig, blocks: dict[str, BlockInUse]) -> Table:

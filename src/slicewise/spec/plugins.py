@@ -58,6 +58,9 @@ class Registry(Generic[T]):
         _import_packages()
         return {**self.built_in, **{name: thing for name, (thing, _) in self._added.items()}}
 
+    def is_plugin(self, name: str) -> bool:
+        return name.lower() in self._added
+
     def code(self, name: str) -> Code | None:
         """The plugin's source, or None for a name that is built in or unknown."""
         self.get(name)

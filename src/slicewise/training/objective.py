@@ -11,6 +11,7 @@ from slicewise.data.batch import Batch
 from slicewise.model.layer import Logs, Weights
 from slicewise.model.outputs import Forward
 from slicewise.model.weights import with_frozen
+from slicewise.parallel.sharding import as_on_one_device, for_plugin, shard
 from slicewise.spec.config import ComputeConfig, LoraConfig, ObjectiveConfig
 from slicewise.spec.errors import InputError
 from slicewise.spec.model import ModelConfig
@@ -57,9 +58,16 @@ def objective_sums(
     """A frozen model with no weights of its own is LoRA's base."""
     base = frozen.get(BASE, {})
     others = {name: Forward(frozen.get(name, base), *one) for name, one in frozen_models.items()}
-    forward = Forward(with_frozen(weights, base, lora), model, compute, examples.seeds, others)
-    result = resolve(OBJECTIVES[objective.name].loss)(forward, examples.batch, objective)
-    terms, metrics = _checked(result, objective.name)
+    weights = with_frozen(weights, base, lora)
+
+    def run() -> tuple[Forward, Any]:
+        forward = Forward(weights, model, compute, examples.seeds, others)
+        batch = for_plugin(examples.batch, "examples")
+        result = resolve(OBJECTIVES[objective.name].loss)(forward, batch, objective)
+        return forward, _checked(result, objective.name)
+
+    forward, means = as_on_one_device(run, OBJECTIVES.is_plugin(objective.name))
+    terms, metrics = jax.tree.map(shard, means)
     logs = Logs({}, {})
     for outputs in forward.passes:
         logs = logs.plus(outputs.logs)
@@ -79,6 +87,7 @@ def _checked(result: Any, name: str) -> tuple[dict[str, Mean], dict[str, Mean]]:
         if not isinstance(mean, Mean) or jnp.ndim(mean.sum) or jnp.ndim(mean.count):
             raise InputError(
                 f"{key} of the objective {name} must be a sum and its count: Mean.of(values, mask)"
+                ", or Mean(value, 1) for one that does not depend on the batch"
             )
     terms, metrics = jax.tree.map(jnp.float32, [dict(part) for part in parts])
     return terms, metrics

@@ -10,7 +10,7 @@ import numpy as np
 import optax
 from jax import Array
 
-from slicewise.model.layer import Weights
+from slicewise.model.layer import Named, Weights
 from slicewise.parallel.pipeline import stage_count, stage_order
 from slicewise.parallel.sharding import degrees, layout_of, precision, shard
 from slicewise.runs.history import FIXED_KEYS
@@ -105,6 +105,9 @@ def _updated_buffers(buffers: Weights, logged: dict[str, Mean], program: Program
     """Each block's own rule, for each of its layers, from what that layer has logged."""
     model, table, stages = program.config.model, program.table, stage_count()
 
+    def apply_rule(rule: Any, buffers: Weights, means: Weights) -> Weights:
+        return dict(rule(Named("buffers", buffers), Named("means", means), model))
+
     def update(buffers: Weights, logged: dict[str, Mean]) -> Weights:
         for name, block in blocks_of(model).items():
             paths = {table[path].name: path for path in buffers if table[path].block == name}
@@ -115,9 +118,11 @@ def _updated_buffers(buffers: Weights, logged: dict[str, Mean], program: Program
                 layers = stage_order(layers, stages, program.compute.interleave)
             means = {key: _by_layer(mean)[layers] for key, mean in logged.items()}
             own = {key: buffers[path] for key, path in paths.items()}
-            new = jax.vmap(lambda *given, rule=block.block.update: rule(*given, model))(own, means)
+            new = jax.vmap(partial(apply_rule, block.block.update))(own, means)
             if any(key not in own or x.shape != own[key].shape for key, x in new.items()):
-                raise InputError(f"the update of the block {name} must return its buffers by name")
+                raise InputError(
+                    f"the update of the block {name} must return its buffers, in their shapes"
+                )
             buffers = buffers | {paths[key]: jnp.float32(x) for key, x in new.items()}
         return buffers
 
