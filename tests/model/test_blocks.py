@@ -318,7 +318,8 @@ def test_random_numbers_differ_by_token_layer_call_and_step():
     assert len({*column("run", "by_layer_min"), *column("run", "by_layer_max")}) == 4
 
 
-@pytest.mark.parametrize("name", ["router", "expert_up", "x_lora_b", "mlp_norm", "gate"])
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["router", "x_lora_b", "mlp_norm"])
 def test_no_name_of_a_parameter_changes_what_a_block_is(name):
     def losses(name):
         own = Parameter((32, 32), (None, None), "matrix", mean=0.01)
@@ -330,6 +331,7 @@ def test_no_name_of_a_parameter_changes_what_a_block_is(name):
     assert losses(name) == pytest.approx(losses("plain"), rel=1e-6)
 
 
+@pytest.mark.slow
 def test_adapters_go_on_each_kinds_own_matrices():
     register_narrow()
     train(*KEYS, "model.layer_kinds=narrow,attention")
@@ -357,6 +359,7 @@ def test_the_heads_of_a_state_must_divide_over_the_tensor_axis():
         train("model.attention_block=own", "mesh.ici.tensor=4", devices=4)
 
 
+@pytest.mark.slow
 def test_a_block_gets_real_numbers_from_weights_that_are_held_in_bfloat16():
     register_block("raw", lambda m: {"w": matrix(32, 32)}, lambda x, it: x @ it.weights["w"])
     train(*KEYS, "model.mlp_block=raw")

@@ -31,7 +31,8 @@ def starts(rate):
 def test_a_sweep_outlives_a_diverged_trial_a_crashed_one_and_its_own_death(monkeypatch):
     write_corpus()
     monkeypatch.delenv("JAX_COMPILATION_CACHE_DIR")
-    monkeypatch.setenv("JAX_DEBUG_LOG_MODULES", "jax._src.compiler")
+    for variable in ("JAX_EXPLAIN_CACHE_MISSES", "JAX_LOG_COMPILES"):
+        monkeypatch.setenv(variable, "1")
     # The last two trials never end on their own, since a target is all that can stop them.
     keys = [*SMALL, "run.steps=1e6", "eval.every=20", "eval.target_loss=3", "optim.warmup_steps=0"]
     sweep = start_command("sweep", *keys, "optim.lr=1e30,0.02,0.005,1e-9,2e-9")

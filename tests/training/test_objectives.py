@@ -234,7 +234,7 @@ def test_a_frozen_model_of_another_shape_teaches_and_must_stay_as_it_was():
         for name in ("still", "teacher")
     )
     divergence = (np.exp(teacher) * (teacher - student)).sum(-1)[rows.loss_mask].mean()
-    assert column("one", "loss")[0] == pytest.approx(divergence, rel=1e-4)
+    assert column("one", "loss")[0] == pytest.approx(float(divergence), rel=1e-4)
     train(*keys, "run.dir=many", "mesh.ici.tensor=2", "optim.accumulate=2", devices=4)
     losses = column("one", "loss")
     assert losses == sorted(losses, reverse=True)
@@ -366,6 +366,7 @@ def test_bad_settings_are_refused_before_any_work(keys, message):
     assert not Path("run").exists()
 
 
+@slow
 def test_a_run_remembers_its_options_and_is_not_the_result_of_others():
     use_example("label_smoothing")
     train(

@@ -79,7 +79,7 @@ def check_blocks(model: ModelConfig) -> None:
     """Refuse a new model in which a block that was asked for would have no part."""
     used = block_names(model)
     for name, setting in model.named_blocks.items():
-        BLOCKS[name]
+        BLOCKS[name]  # which refuses an unknown one
         if name not in used and not (name == "mlp" and model.sparse_layers):
             raise InputError(
                 f"{setting} names the block {name}, and no layer would have it: model.layer_kinds "

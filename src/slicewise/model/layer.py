@@ -147,9 +147,8 @@ class Layer:
         outputs = matmul(x, [self._weight(name, name) for name in names], self.compute.quantize)
         for index, name in enumerate(names):
             if (a := self._weight(f"{name}_lora_a", name)) is not None:
-                outputs[index] += matmul(matmul(x, [a])[0], [self._weight(f"{name}_lora_b", name)])[
-                    0
-                ]
+                b = self._weight(f"{name}_lora_b", name)
+                outputs[index] += matmul(matmul(x, [a])[0], [b])[0]
             if (bias := self._weight(f"{name}_bias", name)) is not None:
                 # Added in float32, so that its gradient is summed over tokens in float32.
                 outputs[index] = (outputs[index] + shard(bias, "features")).astype(x.dtype)
@@ -230,7 +229,7 @@ class Layer:
     def _weight(self, name: str, beside: str) -> Any:
         """As it is laid out, from the block that has the matrix `beside`; or None. It comes from a
         copy of the block's own type, since `linear` may be called inside the block's loops."""
-        self.weights[beside]
+        self.weights[beside]  # which refuses a name that the layer lacks
         owner = next(
             one for one in (self._block, *self.kind, "") if beside in self._own.get(one, {})
         )

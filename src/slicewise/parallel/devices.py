@@ -59,7 +59,7 @@ def start_devices(
     devices = list(jax.devices("cpu" if simulated else None))
     if jax.process_count() > 1:
         # A save's barrier is Orbax's. If that is first imported while the step is being compiled,
-        # several CPU processes often hang in an early collective.
+        # several CPU processes often hang in an early collective, though their programs are equal.
         importlib.import_module("orbax.checkpoint")
         if devices[0].platform == "cpu":
             # With several CPU processes, a step that is loaded from this cache hangs.
