@@ -56,7 +56,9 @@ def test_edited_code_is_refused_until_it_is_accepted_and_each_version_is_kept(ca
     Path("mine.py").write_text(BLOCK)
     line = ("train", "--plugin", "mine.py", "--devices", 1, *TINY, *KEYS, "run.dir=run")
     invoke(*line, "run.steps=1")
-    Path("mine.py").write_text("# More remarks.\r\n\r\n" + BLOCK.replace("a remark", "another"))
+    Path("mine.py").write_text(
+        "\ufeff# More remarks.\r\n\r\n" + BLOCK.replace("a remark", "another")
+    )
     invoke(*line, "run.steps=2")
 
     Path("mine.py").write_text(BLOCK.replace("tanh", "sin"))
