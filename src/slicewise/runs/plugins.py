@@ -1,11 +1,11 @@
 """A run's record of its plugins' source, which is kept to be read and compared, and never run."""
 
-import hashlib
 import logging
 import shlex
 from collections.abc import Collection, Iterable
 from typing import Any
 
+from slicewise.files.paths import digest
 from slicewise.runs.folder import RunFolder
 from slicewise.runs.resume import Previous, Recorded
 from slicewise.spec.blocks import BLOCKS, block_names
@@ -18,7 +18,7 @@ from slicewise.spec.objectives import REGISTRIES, plugins_in
 def code_digest(config: Config) -> str:
     """Of all plugins that the config uses."""
     digests = sorted((name, code.digest) for name, code in plugins_in(config).items())
-    return hashlib.sha256(repr(digests).encode()).hexdigest()[:8]
+    return digest(digests)[:8]
 
 
 def record(folder: RunFolder, config: Config) -> dict[str, Any]:

@@ -1,12 +1,12 @@
 """What a run remembers, and whether a config may continue it."""
 
-import hashlib
 import re
 from collections.abc import Collection, Mapping
 from functools import cached_property
 from pathlib import PurePath
 from typing import Any
 
+from slicewise.files.paths import digest
 from slicewise.runs.folder import RunFolder
 from slicewise.spec.config import Config
 from slicewise.spec.config_file import flatten, make_config
@@ -206,10 +206,10 @@ def default_folder(config: Config) -> str:
     keys = flatten(config.model_dump(include=sections, exclude_defaults=True))
     for key in ("optim.warmup_steps", "optim.accumulate", "data.cache", "data.version"):
         keys.pop(key, None)
-    digest = hashlib.sha256(repr((sorted(keys.items()), config.run.seed)).encode()).hexdigest()
+    mark = digest((sorted(keys.items()), config.run.seed))[:6]
     source = config.data.train
     words = re.findall(r"[\w-]+", PurePath(source).name) if isinstance(source, str) else []
-    return f"runs/{words[0] if words else 'run'}-{digest[:6]}"
+    return f"runs/{words[0] if words else 'run'}-{mark}"
 
 
 def _changes(before: Config, after: Config) -> dict[str, str]:

@@ -24,10 +24,10 @@ from slicewise.spec.mesh import mesh_shape
 from slicewise.spec.objectives import plugins_in
 from slicewise.studies.slurm import JobScript, srun
 from slicewise.studies.trials import (
-    digest,
     error_context,
     read_inputs,
     study_folder,
+    trial_key,
 )
 
 _STEPS = 20  # enough for a median
@@ -72,7 +72,7 @@ def scale(
     inputs = read_inputs(request, terminal.progress)
     # Times compare only within one study, so a change of any setting starts another.
     code = [one.digest for one in plugins_in(base).values()]
-    key = digest(base, [*inputs.fingerprints, *code, repr((counts[0], devices, slurm, cores))])
+    key = trial_key(base, [*inputs.fingerprints, *code, repr((counts[0], devices, slurm, cores))])
     folder = RunFolder(top.path / f"{'strong' if strong else 'weak'}_{key}")
     runs = {hosts: RunFolder(folder.path / f"hosts-{hosts}") for hosts in counts}
     left = {hosts: f"hosts-{hosts}" for hosts, run in runs.items() if not _is_complete(run)}

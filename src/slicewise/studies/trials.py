@@ -1,6 +1,5 @@
 """From a grid to trials that have all been checked, each with a folder of its own."""
 
-import hashlib
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -13,7 +12,7 @@ from slicewise.data.prepare import Progress
 from slicewise.families.request import Request, new_request
 from slicewise.families.resolve import check_intent, open_frozen
 from slicewise.families.source import Trained, identity
-from slicewise.files.paths import in_bucket
+from slicewise.files.paths import digest, in_bucket
 from slicewise.runs.folder import RunFolder
 from slicewise.runs.plugins import code_digest
 from slicewise.runs.resume import Previous, settings
@@ -92,11 +91,11 @@ def _trials(
         with error_context(" ".join(overrides)):
             inputs = known[read] = known.get(read) or read_inputs(request, progress)
         request = request.with_keys(inputs.keys)
-        key = digest(request.config, inputs.fingerprints, version)
+        key = trial_key(request.config, inputs.fingerprints, version)
         own = inputs.identity, data.version
         if (run := earlier.get(key)) and run.has_steps:
             began = run.info()["base"].get("identity", inputs.identity), _data_version(run)
-            key = key if began == own else digest(request.config, [key, repr(own)])
+            key = key if began == own else trial_key(request.config, [key, repr(own)])
         if key in trials:
             raise InputError(
                 f"{trials[key].label} and {' '.join(overrides)} are the same run; keep one"
@@ -134,13 +133,13 @@ def read_inputs(request: Request, progress: Progress) -> Inputs:
     )
 
 
-def digest(config: Config, contents: list[str], version: int = DATA_VERSION) -> str:
+def trial_key(config: Config, contents: list[str], version: int = DATA_VERSION) -> str:
     """Of what a trial is, however it was asked for. It is then found again when an axis is added,
     and never stands in for another. Defaults are left out, since a later version has more keys.
     `version` is the default of `data.version`."""
     usual = settings(Config()) | {"data.version": version}
     own = {key: value for key, value in settings(config).items() if value != usual.get(key)}
-    return hashlib.sha256(repr((sorted(own.items()), contents)).encode()).hexdigest()[:8]
+    return digest((sorted(own.items()), contents))[:8]
 
 
 def trial_flops(trial: Trial, step: int | None = None) -> int:
