@@ -159,6 +159,7 @@ def test_a_users_file_changes_and_adds_hardware():
     )
     where = {"slices": 4, "hardware": "ours.csv"}
     (listed,), (ours,) = layouts(on="h100-8", slices=4), layouts(on="h100-8", **where)
+    assert (listed["dcn_gbps"], ours["dcn_gbps"]) == (100, 10)
     assert ours["step_seconds"] > listed["step_seconds"]
     assert ours["cost_usd"] == pytest.approx(ours["hours"] * 32 * 2.5)
     assert layouts(on="gb200-64", **where)[0]["cost_usd"] is None

@@ -106,6 +106,18 @@ def test_a_run_whose_time_cannot_be_read_is_still_predicted():
     assert "'slow' (step_seconds, line 2)" in run["notes"][0]
 
 
+def test_a_run_keeps_its_own_network_whatever_machine_the_catalogue_prices():
+    def gbps(runs):
+        return [run.job.placement.cluster.chip.dcn_bandwidth * 8 / 1e9 for run in runs]
+
+    rows = [ROWS[name] for name in ("maxtext-a3-05", "megatron-a100-08", "llm-foundry-h100-01")]
+    unsaid = [row | {"dcn_Gbps_per_chip": ""} for row in rows]
+    assert gbps(runs_of(*unsaid)) == [100, 200, 400]
+    assert gbps(runs_of(rows[1] | {"dcn_Gbps_per_chip": "50"}, unsaid[2])) == [50, 400]
+    Path("ours.csv").write_text("name,dcn_Gbps_per_chip\nh100,25\na100,25\n")
+    assert gbps(read_runs("runs.csv", Catalogue("ours.csv"))) == [50, 25]
+
+
 def test_zero_stage_0_is_not_an_empty_cell():
     runs = runs_of(*(ROWS["megatron-a100-03"] | {"zero_stage": text} for text in ("", "0")))
     assert [run.job.zero_stage for run in runs] == [1, 0]

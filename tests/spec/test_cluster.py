@@ -2,7 +2,7 @@ import pytest
 
 from slicewise import InputError
 from slicewise.spec.config_file import load_config
-from slicewise.spec.hardware import parse_slice
+from slicewise.spec.hardware import find_accelerator, parse_slice
 from slicewise.spec.parameters import parameter_count
 from slicewise.spec.yaml_file import RECIPES
 
@@ -14,6 +14,7 @@ from slicewise.spec.yaml_file import RECIPES
         ("Trillium-256", 256, (16, 16)),
         ("v4-8", 4, (2, 2, 1)),
         ("v5p-4096", 2048, (8, 16, 16)),
+        ("tpu7x-128", 64, (4, 4, 4)),
         ("v5p-12288", 6144, (16, 16, 24)),
     ],
 )
@@ -28,6 +29,40 @@ def test_a_slices_name_gives_its_chips_and_shape(name, chips, torus):
 def test_a_slice_that_does_not_exist_is_refused(name, message):
     with pytest.raises(InputError, match=message):
         parse_slice(name)
+
+
+@pytest.mark.parametrize(
+    ("name", "nvidia_smi_mib", "machine_gbps"),
+    [
+        ("a100", 81_920, 100),
+        ("h100", 81_559, 1000),
+        ("h200", 143_771, 3600),
+        ("b200", 183_359, 3200),
+    ],
+)
+def test_a_gpu_has_its_real_memory_and_its_share_of_the_priced_machines_network(
+    name, nvidia_smi_mib, machine_gbps
+):
+    chip = find_accelerator(name)
+    assert chip.memory / 2**20 == pytest.approx(nvidia_smi_mib, abs=1)
+    assert 0.8 <= 8 * chip.dcn_bandwidth * 8 / 1e9 / machine_gbps <= 1
+
+
+@pytest.mark.parametrize("name", ["v4", "v5e", "v5p", "v6e", "v7x"])
+def test_a_tpus_peaks_are_those_that_jax_lists(name):
+    from jax.experimental.pallas import tpu
+
+    chip = find_accelerator(name)
+    version = tpu.ChipVersion(name.replace("v7x", "7x"))
+    core = tpu.get_tpu_info_for_chip(version, 1)
+    for precision, rate in {
+        "bfloat16": core.bf16_ops_per_second,
+        "int8": core.int8_ops_per_second,
+        "fp8": core.fp8_ops_per_second,
+    }.items():
+        # Where a chip has no faster unit, JAX lists none.
+        listed = rate * version.num_physical_tensor_cores_per_chip or chip.peak_flops["bfloat16"]
+        assert chip.peak_flops.get(precision, listed) == pytest.approx(listed, rel=0.005)
 
 
 def test_each_recipe_loads_by_name_with_its_size():

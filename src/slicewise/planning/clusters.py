@@ -140,6 +140,7 @@ class Catalogue:
 
     def __init__(self, file: Any = None, prices: Mapping[str, Any] | None = None) -> None:
         self.chips = hardware.catalogue() | {"cpu": cpu_cluster(1).chip}
+        self.own_networks: set[str] = set()  # the accelerators whose network the file gives
         rows = read_sheet(file, _FORM).rows if file else {}
         for line, row in rows.items():
             try:
@@ -147,6 +148,8 @@ class Catalogue:
             except InputError as error:
                 raise InputError(f"{file}, line {line}: {error}") from None
             self.chips[chip.name] = chip
+            if "dcn_Gbps_per_chip" in row:
+                self.own_networks.add(chip.name)
         for name, usd in by_accelerator("--price", prices).items():
             chip = self.find(name) or hardware.find_accelerator(name)
             self.chips[chip.name] = replace(chip, price=Price(usd, "given by --price"))

@@ -80,6 +80,7 @@ def forecast(job: Job, keys: Keys, assumptions: Assumptions) -> Row:
         "capacity_gib": cluster.memory / _GIB,
         "host_gib": host_bytes(job) / _GIB,
         "dcn_bytes": round(dcn_bytes(job)),
+        "dcn_gbps": None if cluster.is_cpu else cluster.chip.dcn_bandwidth * 8 / 1e9,
         "diloco_step_seconds": _with_diloco(job, slower),
         "tokens": round(tokens),
         "extra_tokens": extra - 1 if assumptions.critical else None,

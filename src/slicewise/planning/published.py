@@ -20,7 +20,7 @@ from slicewise.spec.blocks import Table
 from slicewise.spec.config import Config
 from slicewise.spec.config_file import make_config
 from slicewise.spec.errors import InputError
-from slicewise.spec.hardware import precision_name
+from slicewise.spec.hardware import Accelerator, precision_name
 from slicewise.spec.kernels import KEPT
 from slicewise.spec.parameters import parameter_table
 
@@ -56,7 +56,7 @@ _FORM = Form(
         *("accelerator", "remat", "attention", "precision", "notes"),
     ),
     whole=_WHOLE,
-    real=["step_seconds"],
+    real=["step_seconds", "dcn_Gbps_per_chip"],
     needed=[[column] for column in _NEEDED],
     remedy=f"a table of runs needs the columns {', '.join(_NEEDED)}",
     may_be_none=("remat", *_WHOLE),
@@ -80,6 +80,7 @@ _WORDS = {
 }
 _FUSED_ATTENTION_SINCE = "2023-07"  # before, a trainer that doesn't name its kernel had none
 _SEQUENCE_PARALLEL_SINCE = "2023"
+_DGX_GBPS = {"a100-80": 200, "h100-sxm": 400}  # for each GPU, as on most clusters that publish
 
 
 class PublishedRun(NamedTuple):
@@ -122,6 +123,7 @@ def _job(given: dict[str, Any], catalogue: Catalogue, notes: list[str]) -> Job:
     # For GPUs a slice is a host, whatever the table says.
     fewest = -(-row["chips"] // chip.largest_slice)
     slices = row.get("slices", fewest) if chip.torus_axes else fewest
+    chip = replace(chip, dcn_bandwidth=_network(row, chip, catalogue))
     cluster = Cluster(chip, max(row["chips"] // slices, 1), slices)
     stack = re.sub(r"[^a-z]", "", row.get("framework", ""))
     stack = "megatron" if re.search("megatron|nemo", stack) else stack
@@ -158,6 +160,13 @@ def _job(given: dict[str, Any], catalogue: Catalogue, notes: list[str]) -> Job:
     if remat:
         notes.append(f"remat {remat!r} is taken as {'full' if full else 'none'}, by its memory")
     return job.with_remat("full" if full else "none")
+
+
+def _network(row: dict[str, Any], chip: Accelerator, catalogue: Catalogue) -> float:
+    """A run had its own cluster's network, whatever machine the catalogue prices."""
+    listed = chip.name in catalogue.own_networks or "gcp" in row.get("notes", "")
+    gbps = row.get("dcn_Gbps_per_chip", None if listed else _DGX_GBPS.get(chip.name))
+    return gbps * 1e9 / 8 if gbps else chip.dcn_bandwidth
 
 
 def _with_remat(job: Job, text: str) -> Job | None:

@@ -171,6 +171,9 @@ def _notes(plan: Plan) -> Iterator[str]:
     )
     prices = {row["accelerator"]: row["price_basis"] for row in rows}
     yield from (f"{name}: {basis}." for name, basis in prices.items() if basis)
+    networks = {row["accelerator"]: row["dcn_gbps"] for row in rows if row["slices"] > 1}
+    if rates := [f"{gbps:g} Gbps for each {name}" for name, gbps in networks.items() if gbps]:
+        yield f"Between slices, the network has {', '.join(rates)}. --hardware FILE gives yours."
     for name, ratio in assumptions.corrections.items():
         yield f"On {name}, times are calibrated: your runs took {ratio:.2f} times the prediction."
     if "cpu" in prices.keys() - assumptions.corrections.keys():

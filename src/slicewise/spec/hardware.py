@@ -148,7 +148,7 @@ def parse_slice(name: str, accelerator: Accelerator | None = None) -> Slice:
     if not (family and (count := limits.whole(number))):
         raise InputError(f"{name!r} is not a slice's name, such as v6e-256 or v5p-4096")
     accelerator = accelerator or find_accelerator(family)
-    # v4 and v5p are named by their cores, two to a chip.
+    # v4, v5p and v7x are named by their cores, two to a chip.
     units = accelerator.name_units_per_chip
     sizes = [chips * units for chips in tori(accelerator)]
     if sizes and count not in sizes:
