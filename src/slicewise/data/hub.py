@@ -1,68 +1,189 @@
-"""Files from the Hugging Face hub."""
+"""Files from the Hugging Face hub: all that were asked for, with as few requests as can be."""
 
+import os
+import random
 import re
-from collections.abc import Sequence
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cache
 from pathlib import Path
+from urllib.parse import unquote
 
-from slicewise.spec.errors import InputError
+from filelock import FileLock
 
-_COMMIT = r"@[0-9a-f]{40}\b"
+from slicewise.data.hub_errors import asked_pause, describe, lasting_cause
+from slicewise.files.clients import patience
+from slicewise.files.paths import write_whole
+from slicewise.spec.errors import InputError, Unavailable
+
+_COMMIT = r"[0-9a-f]{40}"
+_PATIENCE = "SLICEWISE_HUB_PATIENCE"
+_PATIENCE_SECONDS = 600  # the hub counts requests over five minutes
+_LONGEST_PAUSE = 30
+_FRESH_SECONDS = 30  # for which the hub's word on a branch holds, for all who share the cache
+_HOSTS_A_SECOND = 8
+_JOB_SIZES = ("SLICEWISE_HOSTS", "SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE")
+_jitter = random.SystemRandom()  # a program may have seeded all its hosts alike
 
 
 def is_hub_id(name: str) -> bool:
     """`org/name`, with an optional `@revision`."""
-    return bool(re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?(@[\w./-]+)?", name))
+    return bool(re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?(@[\w.%+/-]+)?", name))
 
 
 def pinned(name: str, files: Sequence[str], kind: str = "model") -> str:
     """With the commit that its revision stands for today, at which the files are fetched."""
-    if re.search(_COMMIT, name):
+    if name != unpinned(name):
         return name
     return f"{name.partition('@')[0]}@{download(name, files, kind=kind).name}"
 
 
 def unpinned(name: str) -> str:
-    return re.sub(_COMMIT, "", name)
+    return re.sub(rf"@{_COMMIT}\b", "", name)
 
 
 def download(name: str, files: Sequence[str], progress: bool = False, kind: str = "model") -> Path:
-    """The cached folder, named after its commit, with those of the files that it has."""
-    from huggingface_hub import errors, snapshot_download
-    from huggingface_hub.utils import are_progress_bars_disabled, tqdm
+    """The cached folder, named after its commit, with all its files that match these patterns."""
+    from huggingface_hub import is_offline_mode
+    from huggingface_hub.errors import RevisionNotFoundError
 
-    class Bar(tqdm):
-        def __init__(self, *arguments: object, **options: object) -> None:
-            shown = progress and not are_progress_bars_disabled()
-            super().__init__(*arguments, **options | {"disable": None if shown else True})
+    snapshot, allowed = _Snapshot(name, files, kind), patience(_PATIENCE, _PATIENCE_SECONDS)
+    waited, backoff = 0.0, 1.0
+    while True:
+        try:
+            if is_offline_mode():
+                return snapshot.as_cached()
+            return snapshot.whole(_FRESH_SECONDS) or snapshot.fetched(progress)
+        except Exception as error:  # those of HTTP, of Xet and of the disk share no base class
+            if not isinstance(error, RevisionNotFoundError) and (older := snapshot.whole()):
+                return older
+            if cause := lasting_cause(error, snapshot.revision, kind):
+                raise InputError(f"{name} {cause}") from None
+            pause = asked_pause(error) + _jitter.uniform(backoff / 2, backoff + _spread())
+            if waited + pause > allowed:
+                raise Unavailable(
+                    f"{name} was not downloaded, since the hub keeps failing ({describe(error)}); "
+                    f"the same command goes on from what it has. To wait longer than {allowed:g} "
+                    f"s, raise {_PATIENCE}"
+                ) from None
+            print(f"{name}: {describe(error)}; trying again in {pause:.0f} s", file=sys.stderr)
+        time.sleep(pause)
+        waited, backoff = waited + pause, min(2 * backoff, _LONGEST_PAUSE)
 
-    model, _, revision = name.partition("@")
-    try:
+
+class _Snapshot:
+    """Some of a repository's files at one revision, in the cache that the hub's tools share."""
+
+    def __init__(self, name: str, files: Sequence[str], kind: str) -> None:
+        from huggingface_hub.constants import HF_HUB_CACHE
+
+        self._id, _, revision = name.partition("@")
+        self.revision, self._files, self._kind = unquote(revision) or "main", [*files], kind
+        if {"", ".", ".."} & {*self.revision.split("/")}:
+            raise InputError(f"{name} has no revision {revision}; give a branch, a tag or a commit")
+        self._cache = Path(HF_HUB_CACHE).expanduser().resolve()
+        self._folder = self._cache / f"{kind}s--{self._id.replace('/', '--')}"
+        self._ref = self._folder / "refs" / self.revision
+
+    def whole(self, age: float = float("inf")) -> Path | None:
+        """If the cache has the commit's list of files, and each one that is wanted. No request."""
+        from huggingface_hub import get_cached_repo_tree
+        from huggingface_hub.errors import CachedRepoTreeNotFoundError
+
+        with suppress(CachedRepoTreeNotFoundError, OSError, ValueError):
+            if commit := self._known_commit(age):
+                listed = get_cached_repo_tree(self._id, repo_type=self._kind, revision=commit)
+                return self._holding(commit, [file.path for file in listed])
+        return None
+
+    def as_cached(self) -> Path:
+        """Where the cache has no list of files, the user vouches for it with HF_HUB_OFFLINE."""
+        return self._download(self.revision, progress=False)
+
+    def fetched(self, progress: bool) -> Path:
+        from huggingface_hub import list_repo_files
+
+        _wait_for_turn()
+        with self._one_at_a_time():
+            commit = self._known_commit(_FRESH_SECONDS) or self._current_commit()
+            folder = self._download(commit, progress)
+        if self.whole() == folder:
+            return folder
+        # Where its request for the list fails, the library returns whatever the cache holds.
+        listed = list_repo_files(self._id, repo_type=self._kind, revision=commit)
+        if not self._holding(commit, listed):
+            raise ConnectionError("some files did not arrive")
+        return folder
+
+    def _known_commit(self, age: float) -> str | None:
+        if re.fullmatch(_COMMIT, self.revision):
+            return self.revision
+        with suppress(OSError):
+            if abs(time.time() - self._ref.stat().st_mtime) < age:
+                return self._ref.read_text()
+        return None
+
+    def _current_commit(self) -> str:
+        from huggingface_hub import repo_info
+
+        about = repo_info(self._id, repo_type=self._kind, revision=self.revision, timeout=30)
+        if not re.fullmatch(_COMMIT, commit := str(about.sha)):
+            raise ValueError("the answer names no commit")
+        with suppress(OSError):  # a cache that can only be read may still have the files
+            write_whole(self._ref, commit.encode())
+        return commit
+
+    def _holding(self, commit: str, listed: list[str]) -> Path | None:
+        from huggingface_hub.utils import filter_repo_objects
+
+        folder = self._folder / "snapshots" / commit
+        wanted = filter_repo_objects(listed, allow_patterns=self._files)
+        return folder if all((folder / name).is_file() for name in wanted) else None
+
+    def _download(self, revision: str, progress: bool) -> Path:
+        from huggingface_hub import snapshot_download
+        from huggingface_hub.utils import are_progress_bars_disabled, tqdm
+
+        class Bar(tqdm):
+            def __init__(self, *arguments: object, **options: object) -> None:
+                shown = progress and not are_progress_bars_disabled()
+                super().__init__(*arguments, **options | {"disable": None if shown else True})
+
         return Path(
             snapshot_download(
-                model,
-                repo_type=kind,
-                revision=revision or None,
-                allow_patterns=list(files),
+                self._id,
+                repo_type=self._kind,
+                revision=revision,
+                allow_patterns=self._files,
                 tqdm_class=Bar,
             )
         )
-    except (OSError, ValueError) as error:
-        causes = (error, error.__cause__)
-        status = {getattr(getattr(one, "response", None), "status_code", 0) for one in causes}
-        if any(isinstance(one, errors.GatedRepoError) for one in causes):
-            remedy = "is gated; accept its terms on its hub page, and set HF_TOKEN"
-        elif any(isinstance(one, errors.RevisionNotFoundError) for one in causes):
-            remedy = f"has no revision {revision}; give a branch, a tag or a commit"
-        elif status & {401, 403, 404} or isinstance(error, errors.HFValidationError):
-            remedy = (
-                "is not on this disk, and the hub does not offer it; check the spelling, "
-                f"and for a private {kind} set HF_TOKEN"
-            )
-        elif getattr(error, "errno", None):
-            remedy = f"can't be downloaded ({error}); HF_HOME moves the cache"
-        else:
-            remedy = (
-                "is not on this disk, and the hub can't be reached; check the path, the network "
-                "and HF_HUB_OFFLINE, or download it elsewhere and give its folder"
-            )
-        raise InputError(f"{name} {remedy}") from None
+
+    @contextmanager
+    def _one_at_a_time(self) -> Iterator[None]:
+        """Of hosts that share the cache, one asks and the others find its answer there. The library
+        has locks of its own, so where this one can't be had, only requests are lost."""
+        lock = self._cache / ".locks" / self._folder.name / "slicewise.lock"
+        with ExitStack() as stack:
+            with suppress(OSError, NotImplementedError):
+                stack.enter_context(FileLock(lock, timeout=_PATIENCE_SECONDS))
+            yield
+
+
+def _spread() -> float:
+    """The seconds over which a job's hosts spread their requests. The first are made before the
+    hosts have joined, when only their launcher's variables tell how many they are."""
+    told = [os.getenv(name, "") for name in _JOB_SIZES]
+    in_a_slice = len(os.getenv("TPU_WORKER_HOSTNAMES", "").split(","))
+    slices = os.getenv("MEGASCALE_NUM_SLICES", "")
+    sizes = [int(size) for size in told if size.isdecimal()]
+    hosts = max([*sizes, in_a_slice * (int(slices) if slices.isdecimal() else 1), 1])
+    return min((hosts - 1) / _HOSTS_A_SECOND, 2 * _LONGEST_PAUSE)
+
+
+@cache
+def _wait_for_turn() -> None:
+    if spread := _spread():
+        time.sleep(_jitter.uniform(0, spread))

@@ -24,7 +24,9 @@ _WHOLE_NAME = re.compile(r"(validation|valid|val|test|eval)([-_.]?\d+(-of-\d+)?)
 _SHARD = re.compile(r"[-._ ]*(\d+(-of-\d+)?(-[\da-f]{8,})?)?")
 _PROSE = re.compile(r"\.(md|markdown|rst)\b")
 
-_ON_HUB = re.compile(r"hf://(?:datasets/)?([\w.-]+/[\w.-]+(?:@[\w.-]+)?)(?:/(.*)|:(.*))?")
+# As the hub reads it: its own two kinds of ref keep their slashes, and any other is written %2F.
+_REVISION = r"refs/convert/[\w.-]+|refs/pr/\d+|[\w.%+-]+"
+_ON_HUB = re.compile(rf"hf://(?:datasets/)?([\w.-]+/[\w.-]+(?:@(?:{_REVISION}))?)(?:/(.*)|:(.*))?")
 
 
 def split_named(name: str) -> str | None:

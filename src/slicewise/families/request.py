@@ -96,6 +96,19 @@ class Request:
         pins = {key: renamed(names, pinned_data_set) for key, names in sources.items() if names}
         return self.with_keys({key: names for key, names in pins.items() if names != sources[key]})
 
+    def pins(self) -> dict[str, str]:
+        """Each name that was given with a branch or a tag, and the same with that one's commit."""
+        saved = self.saved_config()
+        data, pins = saved.data, dict(self.previous.info.get("pins", {})) if self.previous else {}
+        own = {"data.train": data.train, "data.eval": data.eval, "model.load": saved.model.load}
+        for key, source in own.items():
+            if source and isinstance(typed := self.typed.get(key), str | list | dict):
+                for name, pin in zip(map(str, names_in(typed)), names_in(source), strict=False):
+                    repository, at, _ = unpinned(name).partition("@")
+                    if at and pin != unpinned(pin) and pin.startswith(f"{repository}@"):
+                        pins[name] = pin
+        return pins
+
     def holding(self, corpora: list[Corpus]) -> "Request":
         """Unless the length is set, with one that holds every example."""
         config = self.config
@@ -152,7 +165,8 @@ def _request(typed: Keys) -> Request:
     folder = RunFolder(config_on(None, {"run.dir": name}).run.dir or "")
     previous = Previous(folder)
     saved = previous.keys
-    keys = without_nulls(overlay(saved, _as_saved(typed, saved)) | {"run.dir": folder.name})
+    spelt = _as_saved(typed, saved, previous.info.get("pins", {}))
+    keys = without_nulls(overlay(saved, spelt) | {"run.dir": folder.name})
     if not previous.has_steps:
         return Request(_with_own_tokenizer(keys, saved), open_base(keys), False, typed, previous)
     plugins.require(folder, previous.plugins)
@@ -191,22 +205,22 @@ def _default_folder(keys: Keys) -> str:
     return name
 
 
-def _as_saved(typed: Keys, saved: Keys) -> dict[str, Any]:
+def _as_saved(typed: Keys, saved: Keys, pins: Mapping[str, str]) -> dict[str, Any]:
     """A name that stands for what the run has saved, spelt as it is saved: a path from the root,
     and a hub id with its commit."""
     keys = dict(typed)
     for key in SOURCES:
         if saved.get(key) and keys.get(key) and isinstance(keys[key], str | list | dict):
-            keys[key] = _with_pins(keys[key], saved[key])
+            keys[key] = _with_pins(keys[key], saved[key], pins)
     for key in ("model.load", "data.tokenizer", "data.chat_template"):
         if saved.get(key) and isinstance(name := keys.get(key), str):
-            same = name == unpinned(saved[key]) or absolute(name) == saved[key]
+            same = name == unpinned(saved[key]) or saved[key] in (absolute(name), pins.get(name))
             keys[key] = saved[key] if same else name
     return keys
 
 
-def _with_pins(source: Any, saved: Any) -> Any:
-    pins = {unpinned(name): name for name in names_in(saved)}
+def _with_pins(source: Any, saved: Any, named: Mapping[str, str]) -> Any:
+    pins = {unpinned(name): name for name in names_in(saved)} | dict(named)
     return renamed(source, lambda name: pins.get(str(name), name))
 
 

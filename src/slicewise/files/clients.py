@@ -26,12 +26,20 @@ class StorageError(RunError):
     """No OSError, which callers take for a missing or a damaged file."""
 
 
-def patience() -> float:
-    """The seconds for which a bucket may fail before the command does."""
-    given = os.environ.get(_PATIENCE, "120")
+def patience(variable: str = _PATIENCE, usual: int = 120) -> float:
+    """The seconds for which a service may fail before the command does."""
+    given = os.environ.get(variable, str(usual))
     if not re.fullmatch(r"\d+(\.\d*)?", given):
-        raise InputError(f"{_PATIENCE}={given} should be a number of seconds")
+        raise InputError(f"{variable}={given} should be a number of seconds")
     return float(given)
+
+
+def causes(error: BaseException) -> list[BaseException]:
+    """The error, and each that led to it. Clients wrap the one that tells what happened."""
+    chain = [error]
+    while (earlier := chain[-1].__cause__ or chain[-1].__context__) and earlier not in chain:
+        chain.append(earlier)
+    return chain
 
 
 def request(method: str, url: str, *arguments: Any, **options: Any) -> Any:

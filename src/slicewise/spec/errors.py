@@ -31,6 +31,12 @@ class HostLost(RunError):
     cause, code = "lost", 75
 
 
+class Unavailable(RunError):
+    """A service that the command needs has been failing for longer than it waits."""
+
+    cause, code = "unavailable", 75
+
+
 class Hung(RunError):
     cause, code = "hang", 76
 

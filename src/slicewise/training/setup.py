@@ -223,6 +223,7 @@ def _describe(
         "id": previous.info["id"] if request.resumes else uuid.uuid4().hex[:12],
         "plugins": plugins.record(folder, request.config),
         "given": previous.given(request.typed),
+        "pins": request.pins(),
         "resumed": previous.resumed(folder.latest_step) if request.resumes else None,
     }
     files = {name: tokenizer.files.get(name) for name in TOKENIZER_FILES}

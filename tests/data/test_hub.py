@@ -1,0 +1,258 @@
+"""The hub's own client, against a server on loopback that fails as it is told to."""
+
+import hashlib
+import json
+import os
+import re
+import shutil
+import socket
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from email.utils import formatdate
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from types import SimpleNamespace
+from urllib.parse import unquote, urlsplit
+
+import pytest
+from huggingface_hub import constants, file_download, hf_api, hf_hub_download, utils
+from support import documents_of, finish, start_command, train
+
+from slicewise import InputError
+from slicewise.data import hub as ours
+from slicewise.data.hub import download
+from slicewise.spec.errors import Unavailable
+
+FIRST, SECOND = "a" * 40, "b" * 40
+FILES = ["train/0.jsonl", "train/1.jsonl", "train/2.jsonl"]
+DROPPED = (0, {})
+_REQUEST = re.compile(r".*org/set/(revision|tree|resolve)/([^/]+)/?(.*)")
+
+
+def content(commit, name):
+    return json.dumps({"text": f"{commit[0]} {name}"}).encode()
+
+
+class Handler(BaseHTTPRequestHandler):
+    def answer(self):
+        kind, revision, name = map(unquote, _REQUEST.fullmatch(urlsplit(self.path).path).groups())
+        hub = self.server
+        hub.requests.append(kind)
+        commit = hub.refs.get(revision, revision)
+        status, headers, body = 200, {}, content(commit, name)
+        if failures := hub.failures.get(kind) or hub.failures.get((self.command, name)):
+            (status, headers), body = failures.pop(0), b""
+            if not status:
+                return
+        elif commit not in (FIRST, SECOND):
+            status, headers = 404, {"X-Error-Code": "RevisionNotFound"}
+        elif kind == "revision":
+            body = json.dumps({"id": "org/set", "sha": commit}).encode()
+        elif kind == "tree":
+            files = [{"type": "file", "path": one, "size": 1, "oid": FIRST} for one in FILES]
+            body = json.dumps(files).encode()
+        else:
+            headers = {"X-Repo-Commit": commit, "ETag": hashlib.sha1(body).hexdigest()}
+        self.send_response(status)
+        for header, value in (headers | {"Content-Length": len(body)}).items():
+            self.send_header(header, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    do_GET = do_HEAD = answer
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture(autouse=True)
+def hub(monkeypatch, tmp_path):
+    """`failures` has the next answers to a kind of request, and `pauses` what we have waited."""
+    server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+    server.requests, server.failures, server.pauses = [], {}, []
+    server.refs = dict.fromkeys(("main", "refs/convert/parquet", "refs/pr/7", "team/new"), FIRST)
+    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    endpoint, cache = f"http://127.0.0.1:{server.server_port}", str(tmp_path / "hub")
+    own = {"HF_ENDPOINT": endpoint, "HF_HUB_CACHE": cache, "HF_HOME": cache, "HF_HUB_OFFLINE": "0"}
+    for name, value in (own | {"no_proxy": "127.0.0.1"}).items():
+        monkeypatch.setenv(name, value)
+    for name in ("HF_TOKEN", "SLURM_STEP_ID", "KUBERNETES_SERVICE_HOST", *ours._JOB_SIZES):
+        monkeypatch.delenv(name, raising=False)
+    template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, endpoint)
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+    monkeypatch.setattr(constants, "ENDPOINT", endpoint)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", cache)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+    monkeypatch.setattr(hf_api.api, "endpoint", endpoint)
+    for module, sleep in ((ours, server.pauses.append), (file_download, id), (utils._http, id)):
+        monkeypatch.setattr(module, "time", SimpleNamespace(**vars(time) | {"sleep": sleep}))
+    ours._wait_for_turn.cache_clear()
+    yield server
+    server.shutdown()
+    server.server_close()
+
+
+def fetch(name="org/set"):
+    folder = download(name, ["train/*"], kind="dataset")
+    assert [(folder / one).read_bytes() for one in FILES] == [
+        content(folder.name, one) for one in FILES
+    ]
+    return folder.name
+
+
+def an_hour_passes():
+    for ref in Path("hub").glob("*/refs/**/*"):
+        os.utime(ref, (time.time() - 3600,) * 2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("failure", [(429, {}), (503, {}), DROPPED])
+@pytest.mark.parametrize("kind", ["revision", "tree", "resolve", ("GET", FILES[1])])
+def test_a_passing_failure_of_any_request_is_waited_out(hub, kind, failure):
+    hub.failures[kind] = [failure] * (22 if kind == "resolve" else 7)  # past the library's tries
+    assert fetch() == FIRST
+    assert hub.pauses and len(set(hub.pauses)) == len(hub.pauses)
+
+
+@pytest.mark.parametrize(
+    "headers",
+    [
+        lambda: {"Retry-After": "100"},
+        lambda: {"Retry-After": formatdate(time.time() + 200, usegmt=True)},
+        lambda: {"RateLimit": '"api";r=0;t=100'},
+    ],
+)
+def test_the_pause_is_at_least_what_the_hub_asks_for(hub, headers):
+    hub.failures["revision"] = [(429, headers())]
+    fetch()
+    assert len(hub.pauses) == 1 and 100 < hub.pauses[0] < 202
+
+
+@pytest.mark.parametrize("status", [400, 401, 403, 404])
+def test_a_refusal_is_bad_input_at_once(hub, status):
+    hub.failures["revision"] = [(status, {})]
+    with pytest.raises(InputError, match="HF_TOKEN"):
+        fetch()
+    assert not hub.pauses
+
+
+@pytest.mark.slow
+def test_an_outage_has_an_exit_code_that_schedulers_try_again(hub, monkeypatch):
+    monkeypatch.setenv("SLICEWISE_HUB_PATIENCE", "0")
+    hub.failures["revision"] = [(429, {})]
+    _, errors = finish(start_command("prepare", "data.train=hf://datasets/org/set"), 75)
+    assert "HTTP 429" in errors and errors.count("\n") == 1
+
+
+def test_no_name_server_is_bad_input_for_a_person_and_an_outage_for_a_job(monkeypatch):
+    def no_such_name(*_, **__):
+        raise socket.gaierror(socket.EAI_AGAIN, "Temporary failure in name resolution")
+
+    monkeypatch.setattr(socket, "getaddrinfo", no_such_name)
+    with pytest.raises(InputError, match="check the path and the network"):
+        fetch()
+    monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "127.0.0.1")
+    with pytest.raises(Unavailable, match="name resolution"):
+        fetch()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("listed", [False, True])
+def test_a_part_of_the_files_is_never_taken_for_all(hub, monkeypatch, listed):
+    if listed:
+        download("org/set", FILES[:1], kind="dataset")
+    else:  # as transformers fills the cache
+        hf_hub_download("org/set", FILES[0], repo_type="dataset")
+    an_hour_passes()
+    hub.failures = {kind: [(503, {})] * 9999 for kind in ("tree", "resolve")}
+    monkeypatch.setenv("SLICEWISE_HUB_PATIENCE", "3")
+    with pytest.raises(Unavailable, match="HTTP 503"):
+        fetch()
+    if listed:
+        with monkeypatch.context() as offline, pytest.raises(InputError, match="only in part"):
+            offline.setattr(constants, "HF_HUB_OFFLINE", True)
+            fetch()
+    hub.failures = {}
+    assert fetch() == FIRST
+
+
+def test_a_host_that_has_the_files_asks_at_most_whether_the_branch_has_moved(hub):
+    fetch()
+    hub.requests.clear()
+    assert fetch() == FIRST
+    an_hour_passes()
+    assert fetch(f"org/set@{FIRST}") == FIRST and not hub.requests
+    assert fetch() == FIRST and hub.requests == ["revision"]
+    an_hour_passes()
+    hub.refs["main"], hub.failures["revision"] = SECOND, [(429, {})]
+    assert fetch() == FIRST and not hub.pauses
+    assert fetch() == SECOND
+
+
+@pytest.mark.slow
+def test_hosts_that_share_a_cache_ask_as_one(hub):
+    fetch()
+    alone = sorted(hub.requests)
+    hub.requests.clear()
+    shutil.rmtree("hub")
+    program = (
+        "from huggingface_hub import snapshot_download; from slicewise.data.hub import download;"
+        "print(flush=True); input(); download('org/set', ['train/*'], kind='dataset')"
+    )
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    environment = os.environ | {"HF_HUB_DISABLE_TELEMETRY": "1"}
+    hosts = [
+        subprocess.Popen([sys.executable, "-c", program], env=environment, **pipes) for _ in "abc"
+    ]
+    for host in hosts:
+        host.stdout.readline()
+    with ThreadPoolExecutor(len(hosts)) as pool:
+        list(pool.map(lambda host: host.communicate(b"\n"), hosts))
+    assert [host.returncode for host in hosts] == [0, 0, 0] and sorted(hub.requests) == alone
+
+
+@pytest.mark.parametrize(
+    "job",
+    [
+        {"SLICEWISE_HOSTS": "256"},
+        {"SLURM_STEP_NUM_TASKS": "256"},
+        {"TPU_WORKER_HOSTNAMES": ",".join(["localhost"] * 64), "MEGASCALE_NUM_SLICES": "4"},
+    ],
+)
+def test_the_hosts_of_a_large_job_spread_their_first_requests(hub, monkeypatch, job):
+    for name, value in job.items():
+        monkeypatch.setenv(name, value)
+    for _ in range(12):
+        ours._wait_for_turn.cache_clear()
+        with suppress(InputError):
+            fetch("org/set@absent")
+    assert len(set(hub.pauses)) == 12 and 5 < max(hub.pauses) < 32
+
+
+@pytest.mark.parametrize(
+    "revision", ["refs/convert/parquet", "refs%2Fconvert%2Fparquet", "refs/pr/7", "team%2Fnew"]
+)
+@pytest.mark.parametrize("choice, files", [("", FILES), (":train", FILES), ("/*/1.*", FILES[1:2])])
+def test_a_revision_may_have_slashes(hub, revision, choice, files):
+    hub.refs["main"] = SECOND
+    found = documents_of(f"hf://datasets/org/set@{revision}{choice}")
+    assert [bytes(one[:-1]).decode() for one in found] == [f"a {name}" for name in files]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("revision", ["", "@refs/convert/parquet"])
+def test_a_resume_stays_on_its_commit_and_asks_nothing(hub, revision):
+    keys = ["run.dir=run", f"data.train=hf://datasets/org/set{revision}", "data.eval=synthetic"]
+    train(*keys, "run.steps=1")
+    hub.refs, hub.requests = dict.fromkeys(hub.refs, SECOND), []
+    an_hour_passes()
+    assert train(*keys, "run.steps=2")["steps"] == 2 and not hub.requests
+    with pytest.raises(InputError, match=SECOND):
+        train("run.dir=run", "data.train=hf://datasets/org/set@refs/pr/7", "run.steps=3")
