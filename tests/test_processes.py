@@ -124,6 +124,19 @@ def test_a_second_signal_ends_a_process_whose_main_thread_never_returns():
         assert process.wait(60) in (130, 143)
 
 
+def test_hangups_ask_for_a_stop_however_many_come_except_under_nohup(start):
+    code = """
+signal.signal(signal.SIGHUP, signal.{})
+with StopRequest(parent) as stop:
+    for number in (signal.SIGHUP, signal.SIGHUP, signal.SIGTERM, signal.SIGHUP):
+        signal.raise_signal(number)
+parent.send(saved=stop.signal)
+"""
+    for before, first in (("SIG_DFL", signal.SIGHUP), ("SIG_IGN", signal.SIGTERM)):
+        child = start(code.format(before))
+        assert (exit_code(child), child.report) == (0, {"saved": first})
+
+
 def hooks():
     wakeup = signal.set_wakeup_fd(-1)
     signal.set_wakeup_fd(wakeup)

@@ -26,8 +26,8 @@ def train(
     """Train, or resume `run.dir`, and return what `slicewise train --json` prints.
 
     `config` is a YAML file or a mapping. `overrides` is a list of `section.key=value`, or a
-    mapping. `devices` simulates N devices on the CPU. After Ctrl-C or SIGTERM the run saves, and
-    then raises KeyboardInterrupt.
+    mapping. `devices` simulates N devices on the CPU. After Ctrl-C, SIGTERM or SIGHUP the run
+    saves, and then raises KeyboardInterrupt.
     """
     began = time.time()
     from slicewise.families.request import resolve_run

@@ -15,8 +15,8 @@ import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from typing import IO, Any, Self
 
 from slicewise.spec.plugins import plugin_options
@@ -24,7 +24,7 @@ from slicewise.spec.plugins import plugin_options
 Message = dict[str, Any]
 Stream = IO[bytes] | int | None  # as `subprocess` takes it
 
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 POLL_SECONDS = 0.05
 _HEARTBEAT_SECONDS = 0.5
 _SLICEWISE = (sys.executable, "-m", "slicewise")
@@ -173,11 +173,12 @@ class Parent:
 
 
 class StopRequest:
-    """Ctrl-C and SIGTERM, put off until the run has saved.
+    """Ctrl-C, SIGTERM and a hangup, put off until the run has saved.
 
     While this is entered, a first signal only asks for a stop, and a second ends the process at
-    once. The handlers are put back on leaving. The parent's requests still come here after that,
-    since the last save is then being written.
+    once. A hangup is never the second, since a dropped connection sends several. The handlers are
+    put back on leaving. The parent's requests still come here after that, since the last save is
+    then being written.
     """
 
     def __init__(self, parent: Parent | None = None) -> None:
@@ -188,11 +189,8 @@ class StopRequest:
         if self._parent:
             self._parent.on_stop = self.ask
         if threading.current_thread() is threading.main_thread():
-            arrivals, wakeup = socket.socketpair()
-            self._undo.enter_context(wakeup).setblocking(False)
-            self._undo.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(wakeup.fileno()))
-            threading.Thread(target=_exit_at_second_signal, args=[arrivals], daemon=True).start()
-            for number in STOP_SIGNALS:
+            self._undo.enter_context(_exiting_after(1))
+            for number in _heeded(STOP_SIGNALS):
                 before = signal.signal(number, self._on_signal)
                 self._undo.callback(signal.signal, number, before or signal.SIG_DFL)
         return self
@@ -209,16 +207,51 @@ class StopRequest:
 
     def _on_signal(self, number: int, _: object) -> None:
         self.ask(number)
-        for each in STOP_SIGNALS:
-            signal.signal(each, signal.SIG_DFL)
+        if number != signal.SIGHUP and os.getpid() != 1:  # where the default is to drop it
+            for each in (signal.SIGINT, signal.SIGTERM):
+                signal.signal(each, signal.SIG_DFL)
 
 
-def _exit_at_second_signal(arrivals: socket.socket) -> None:
-    """Python runs no handler while the main thread waits for a long step, or one that hangs."""
-    count = 0
-    with arrivals:
-        while byte := arrivals.recv(1):
-            if byte[0] in STOP_SIGNALS:
-                count += 1
-                if count == 2:
+@contextmanager
+def exit_on_signals() -> Iterator[None]:
+    """Linux ends any process at a SIGTERM or a hangup that it has no handler for, except the first
+    of a container. This makes that one end too, unless a `StopRequest` puts it off."""
+    with ExitStack() as stack:
+        if os.getpid() == 1:
+            numbers = _heeded([signal.SIGTERM, signal.SIGHUP])
+            for number in numbers:
+                signal.signal(number, lambda number, _: os._exit(128 + number))
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, numbers)
+            stack.enter_context(_exiting_after(0, numbers))
+        yield
+
+
+def _heeded(numbers: Sequence[int]) -> list[int]:
+    """Under `nohup`, a hangup stays ignored."""
+    nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    return [number for number in numbers if not (nohup and number == signal.SIGHUP)]
+
+
+@contextmanager
+def _exiting_after(
+    spared: int, numbers: Sequence[int] = (signal.SIGINT, signal.SIGTERM)
+) -> Iterator[None]:
+    """From a thread: Python runs no handler while the main one waits for a step or another host."""
+
+    def watch() -> None:
+        count = 0
+        with arrivals:
+            while byte := arrivals.recv(1):
+                count += byte[0] in numbers
+                if count > spared:
                     os._exit(128 + byte[0])
+
+    arrivals, wakeup = socket.socketpair()
+    with wakeup:
+        wakeup.setblocking(False)
+        before = signal.set_wakeup_fd(wakeup.fileno())
+        threading.Thread(target=watch, daemon=True).start()
+        try:
+            yield
+        finally:
+            signal.set_wakeup_fd(before)

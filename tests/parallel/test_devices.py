@@ -1,20 +1,24 @@
 """Which job is joined, and where it listens. A process here is given only loopback addresses."""
 
+import inspect
 import logging
 import os
 import socket
 import subprocess
 import sys
+from pathlib import Path
 
 import jax
 import psutil
 import pytest
+from jax._src.clusters import cloud_tpu_cluster
 from support import wait_until
 
 from slicewise import InputError
 from slicewise.parallel import devices
 from slicewise.parallel.devices import HostOptions, bind_address, find_job, join_job
 from slicewise.parallel.hosts import gather
+from slicewise.spec.errors import HostLost
 
 EXPLICIT = {"SLICEWISE_COORDINATOR": "a:1", "SLICEWISE_HOSTS": "4", "SLICEWISE_HOST_ID": "3"}
 MPI = {"OMPI_COMM_WORLD_SIZE": "4", "OMPI_COMM_WORLD_RANK": "3"}
@@ -60,11 +64,74 @@ def test_each_option_wins_over_its_variable():
     assert find_job(EXPLICIT, HostOptions(host_id=0)) == JOINED | {"process_id": 0}
 
 
-def test_a_tpu_host_leaves_the_search_to_jax_unless_it_simulates(monkeypatch):
+@pytest.fixture
+def tpu_host(monkeypatch):
+    """In a pod of GKE's, where JAX reads only the environment. Gives the jobs that are joined."""
+    joined = []
     monkeypatch.setattr(devices, "glob", lambda pattern: ["/dev/vfio/0"])
     monkeypatch.setattr(devices, "find_spec", lambda name: object())
-    assert find_job({}) == {}
+    monkeypatch.setattr(devices, "_stay_on_loopback", lambda address: None)
+    monkeypatch.setattr(cloud_tpu_cluster, "running_in_cloud_tpu_vm", True)
+    monkeypatch.setattr(cloud_tpu_cluster, "get_metadata", lambda key: pytest.fail("it asked"))
+    monkeypatch.setattr(jax.distributed, "initialize", lambda **job: joined.append(job))
+    monkeypatch.setattr(jax.config, "update", lambda name, value: None)
+    monkeypatch.setenv("JAX_PLATFORMS", "tpu")
+    monkeypatch.setenv("TPU_WORKER_ID", "1")
+    for name, value in {"COORDINATOR_ADDRESS": "", "NUM_SLICES": "1", "SLICE_ID": "0"}.items():
+        monkeypatch.setenv(f"MEGASCALE_{name}", value)
+    return joined
+
+
+def test_a_tpu_host_leaves_the_search_to_jax_unless_it_simulates_or_has_one_chip(tpu_host):
+    assert find_job({}) == find_job({"TPU_PROCESS_BOUNDS": "1,1,1"}) == {}
     assert find_job({"JAX_PLATFORMS": "cpu"}) is None
+    assert find_job({"TPU_PROCESS_BOUNDS": "1,1,1", "TPU_VISIBLE_CHIPS": "2"}) is None
+
+
+@pytest.mark.parametrize(
+    "variable", ["TPU_WORKER_HOSTNAMES", "TPU_PROCESS_ADDRESSES", "TPU_PROCESS_ADDRESSES_PATH"]
+)
+def test_a_tpu_pod_joins_the_workers_that_any_of_jaxs_variables_names(
+    tpu_host, monkeypatch, variable
+):
+    workers = "127.0.0.1:8471,127.0.0.2:8471"
+    if variable.endswith("PATH"):
+        if "TPU_PROCESS_ADDRESSES_PATH" not in inspect.getsource(cloud_tpu_cluster):
+            pytest.skip("this version of JAX does not read that variable")
+        Path("workers").write_text(workers)
+        workers = "workers"
+    monkeypatch.setenv(variable, workers)
+    join_job()
+    assert [(job["process_id"], job["num_processes"]) for job in tpu_host] == [(1, 2)]
+
+
+def test_a_tpu_vm_on_its_own_opens_no_port(tpu_host, monkeypatch):
+    monkeypatch.setenv("TPU_WORKER_HOSTNAMES", "127.0.0.1")
+    monkeypatch.setenv("TPU_WORKER_ID", "0")
+    join_job()
+    assert tpu_host == []
+
+
+def test_a_coordinator_that_is_late_is_a_reason_to_start_again(tpu_host, monkeypatch):
+    monkeypatch.setenv("TPU_WORKER_HOSTNAMES", "127.0.0.1,127.0.0.2")
+    monkeypatch.setattr(devices, "_JOIN_SECONDS", 0)
+    with pytest.raises(HostLost, match="Failed to recognize coordinator"):
+        join_job()
+
+
+def test_so_is_a_pods_name_that_is_late_but_not_another_machines(monkeypatch):
+    def resolve(name, *_, **__):
+        if name == "unpublished.job":
+            raise socket.gaierror
+        return [(socket.AF_INET, socket.SOCK_STREAM, 0, "", (ABSENT.partition(":")[0], 0))]
+
+    monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "127.0.0.1")
+    monkeypatch.setattr(devices, "_POD_NAME_SECONDS", 0)
+    monkeypatch.setattr(socket, "getaddrinfo", resolve)
+    monkeypatch.setattr(socket, "gethostname", lambda: "stale")
+    for name, error in {"unpublished": HostLost, "stale": HostLost, "service": InputError}.items():
+        with pytest.raises(error, match=name):
+            bind_address(f"{name}.job:8476", False)
 
 
 @pytest.mark.parametrize(

@@ -23,6 +23,7 @@ from slicewise.cli.shared import Command
 from slicewise.cli.sweep import sweep, sweep_worker
 from slicewise.cli.train import train
 from slicewise.parallel.backend import restart_with_huge_pages
+from slicewise.processes import exit_on_signals
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -88,7 +89,8 @@ def main() -> None:
     if computes and not {"-h", "--help"} & set(sys.argv):
         restart_with_huge_pages()
     try:
-        app(prog_name="slicewise")
+        with exit_on_signals():
+            app(prog_name="slicewise")
     except SystemExit as ending:
         # An error may come while the step is being compiled, which can't be cancelled.
         if ending.code and any(one.name.startswith("compiler") for one in threading.enumerate()):

@@ -15,16 +15,17 @@ from typing import Any, NamedTuple
 
 import jax
 
-from slicewise.files.paths import cache_root
 from slicewise.parallel.backend import set_compiler_flags
+from slicewise.parallel.compile_cache import keep_compiled_programs
 from slicewise.parallel.hosts import lost_touch
 from slicewise.spec import limits
 from slicewise.spec.errors import HostLost, InputError
 
 Device = Any  # `jax.Device` is not a type to a checker
-_CACHE_BYTES = 2**32
 _EXPLICIT = ("SLICEWISE_COORDINATOR", "SLICEWISE_HOSTS", "SLICEWISE_HOST_ID")
 _DETECTED = ("coordinator_address", "num_processes", "process_id", "local_device_ids")
+_TPU_WORKERS = ("TPU_PROCESS_ADDRESSES_PATH", "TPU_PROCESS_ADDRESSES", "TPU_WORKER_HOSTNAMES")
+_TPU_CHIPS = ("TPU_VISIBLE_CHIPS", "TPU_VISIBLE_DEVICES")
 _JOIN_SECONDS = 300
 _BIND = "JAX_COORDINATOR_BIND_ADDRESS"
 _POD_NAME_SECONDS = 120  # Kubernetes publishes a pod's name some time after it has started
@@ -53,7 +54,6 @@ def start_devices(
         with suppress(RuntimeError):  # if JAX has started, its devices are fixed
             jax.config.update("jax_num_cpu_devices", simulated)
             jax.config.update("jax_platforms", "cpu")
-    keep_compiled_programs()
     if join:
         join_job(simulated is not None, options)
     devices = list(jax.devices("cpu" if simulated else None))
@@ -61,9 +61,8 @@ def start_devices(
         # A save's barrier is Orbax's. If that is first imported while the step is being compiled,
         # several CPU processes often hang in an early collective, though their programs are equal.
         importlib.import_module("orbax.checkpoint")
-        if devices[0].platform == "cpu":
-            # With several CPU processes, a step that is loaded from this cache hangs.
-            jax.config.update("jax_enable_compilation_cache", False)
+    keep_compiled_programs(devices[0].platform)
+    if jax.process_count() > 1:
         return devices
     if len(devices) < (simulated or 0):
         raise InputError(
@@ -71,18 +70,6 @@ def start_devices(
             f"ask for {simulated} before anything else in the process uses it"
         )
     return devices[:simulated]
-
-
-def keep_compiled_programs() -> None:
-    """JAX's persistent cache, unless the user has placed it. Rates and seeds are arguments of the
-    programs, so a run that differs only in those compiles nothing."""
-    folder = cache_root() / "compiled"
-    if jax.config.values["jax_compilation_cache_dir"] is None:
-        with suppress(OSError):  # as in a read-only home
-            folder.mkdir(parents=True, exist_ok=True)
-            jax.config.update("jax_compilation_cache_dir", str(folder))
-            jax.config.update("jax_compilation_cache_max_size", _CACHE_BYTES)
-            jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
 
 
 def device_memory(device: Device) -> int | None:
@@ -108,6 +95,8 @@ def find_job(
         if not (name and 0 < limits.whole(port) < 2**16):
             raise InputError(f"the coordinator {address!r} should be HOST:PORT, host 0's address")
         given["coordinator_address"] = address
+    if hosts == "1" and host in ("", "0"):
+        return None
     if hosts or host:
         limits.check(limits.whole(hosts), limits.CHIPS, f"--hosts {hosts}")
         if not (address and host.isdecimal() and limits.whole(host) < limits.whole(hosts)):
@@ -115,8 +104,6 @@ def find_job(
                 "an explicit job needs --coordinator HOST:PORT, --hosts N and --host-id from 0 to "
                 f"N-1, or the same in {', '.join(_EXPLICIT)}"
             )
-        if int(hosts) == 1:
-            return None
         given |= {"num_processes": int(hosts), "process_id": int(host)}
         return given | {"cluster_detection_method": "deactivate"}
     if int(environment.get("OMPI_COMM_WORLD_SIZE", 1)) > 1:
@@ -158,11 +145,13 @@ def join_job(simulated: bool = False, options: HostOptions | None = None) -> Non
     log = logging.getLogger("jax._src.distributed")
     try:
         job = _with_addresses(job, spans_machines)
+        if job["num_processes"] == 1:  # a TPU VM on its own, where each chip may have a run
+            return
         if _is_loopback(job["coordinator_address"]):
             _stay_on_loopback(job["coordinator_address"])
             log.addFilter(_not_about_proxies)  # JAX warns of them, and none is used now
         jax.distributed.initialize(**job, initialization_timeout=_JOIN_SECONDS)
-    except InputError:
+    except (InputError, HostLost):
         raise
     except (RuntimeError, ValueError) as error:
         if lost_touch(error):
@@ -189,10 +178,18 @@ def _with_addresses(job: dict[str, Any], spans_machines: bool) -> dict[str, Any]
         from jax._src.clusters import ClusterEnv
 
         address = job.get("coordinator_address") or os.getenv("JAX_COORDINATOR_ADDRESS")
-        found = ClusterEnv.auto_detect_unset_distributed_params(
-            address, None, None, None, method, _JOIN_SECONDS
-        )
+        try:
+            found = ClusterEnv.auto_detect_unset_distributed_params(
+                address, None, None, None, method, _JOIN_SECONDS
+            )
+        except (RuntimeError, ValueError, OSError) as error:
+            if method:  # a scheduler's variables, which will be no different next time
+                raise
+            # The coordinator's name, the list of workers or the metadata server is late.
+            raise HostLost(f"the job's hosts were not found: {str(error).strip()}") from None
         job = dict(zip(_DETECTED, found, strict=True), cluster_detection_method="deactivate")
+        if method == "slurm" and not address and _is_loopback(found[0] or ""):
+            spans_machines = False  # a Slurm whose first node is `localhost` has one machine
         if os.getenv("JAX_LOCAL_DEVICE_IDS"):
             del job["local_device_ids"]
     if not (address := job["coordinator_address"]):
@@ -205,7 +202,11 @@ def _is_tpu_host(environment: Mapping[str, str]) -> bool:
     wanted = "tpu" in (environment.get("JAX_PLATFORMS") or "tpu")
     chips = glob("/dev/accel[0-9]*") or glob("/dev/vfio/[0-9]*")
     # A machine that says it is outside the cloud, and names no other workers, is on its own.
-    alone = "TPU_SKIP_MDS_QUERY" in environment and "TPU_WORKER_HOSTNAMES" not in environment
+    alone = "TPU_SKIP_MDS_QUERY" in environment and environment.keys().isdisjoint(_TPU_WORKERS)
+    # So is a process that is given some of a host's chips as a whole slice.
+    if environment.get("TPU_PROCESS_BOUNDS") == "1,1,1":
+        one_slice = environment.get("MEGASCALE_NUM_SLICES", "1") == "1"
+        alone = alone or (one_slice and not environment.keys().isdisjoint(_TPU_CHIPS))
     return bool(wanted and chips and not alone and find_spec("libtpu"))
 
 
@@ -223,12 +224,14 @@ def bind_address(address: str, spans_machines: bool) -> str:
     """
     chosen = address if _is_loopback(address) else os.getenv(_BIND) or address
     name, port = _name(chosen), chosen.rpartition(":")[2]
-    deadline = time.monotonic()
-    if "KUBERNETES_SERVICE_HOST" in os.environ:
-        deadline += _POD_NAME_SECONDS
+    in_pod = "KUBERNETES_SERVICE_HOST" in os.environ
+    deadline = time.monotonic() + (_POD_NAME_SECONDS if in_pod else 0)
     while not (own := _own_addresses(name)) and time.monotonic() < deadline:
         time.sleep(1)
     remedy = f"give --coordinator host 0's own address, or set {_BIND}=ADDRESS:{port} there"
+    # After a restart, the pod's own name may still stand for the pod before it.
+    if not own and in_pod and (name.split(".")[0] == socket.gethostname() or not _resolve(name)):
+        raise HostLost(f"Kubernetes has not published {name} as host 0's name; start the job again")
     if not own:
         raise InputError(f"host 0 can't listen on {name}, which is not its address; {remedy}")
     # Debian's /etc/hosts gives a machine's own name a loopback address.
@@ -253,12 +256,18 @@ def _name(address: str) -> str:
 def _own_addresses(name: str) -> list[str]:
     """Those of the name's addresses that this machine can listen on."""
     own = []
-    with suppress(OSError, UnicodeError):
-        for family, kind, _, _, address in socket.getaddrinfo(name, 0, type=socket.SOCK_STREAM):
-            with suppress(OSError), socket.socket(family, kind) as probe:
-                probe.bind(address)
-                own.append(str(address[0]))
+    for family, kind, _, _, address in _resolve(name):
+        with suppress(OSError), socket.socket(family, kind) as probe:
+            probe.bind(address)
+            own.append(str(address[0]))
     return own
+
+
+def _resolve(name: str) -> list[Any]:
+    try:
+        return socket.getaddrinfo(name, 0, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError):
+        return []
 
 
 def _scheduler_spans_machines() -> bool:

@@ -1,5 +1,6 @@
 """Lines and progress, for a terminal or for a pipe."""
 
+import errno
 import os
 import re
 import time
@@ -39,6 +40,15 @@ class _Console(Console):
     def on_broken_pipe(self) -> None:
         """Ctrl-C also ends the `tee` that reads this. The run must still get to save."""
         os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
+
+    def _write_buffer(self) -> None:
+        """The same for a terminal that has hung up, which Rich has no hook for."""
+        try:
+            super()._write_buffer()
+        except OSError as error:
+            if error.errno != errno.EIO:
+                raise
+            self.on_broken_pipe()
 
 
 class Terminal:

@@ -16,7 +16,7 @@ from slicewise.report.terminal import Terminal, amount
 from slicewise.runs.metrics import recent_rows
 from slicewise.runs.trials import Outcome, Trial
 from slicewise.spec.errors import InputError
-from slicewise.spec.hardware import usable_cores
+from slicewise.spec.hardware import find_device_kind, usable_cores
 from slicewise.spec.mesh import divisors, mesh_shape
 from slicewise.spec.parameters import parameter_count
 from slicewise.studies.trials import error_context, trial_flops
@@ -28,6 +28,8 @@ _PROBE = (
     "print(json.dumps([d[0].platform, len(d), d[0].device_kind, m.get('bytes_limit')]))"
 )
 WORKER_COMMAND = "sweep-worker"
+# A trial joins no job, though the machine is a TPU VM or the sweep is one task of a scheduler's.
+_ALONE = {"SLICEWISE_HOSTS": "1", "SLICEWISE_HOST_ID": "0"}
 # The compiled step is the same whatever these are.
 _AT_RUN_TIME: Any = {
     **dict.fromkeys(("run", "eval", "checkpoint"), True),
@@ -69,7 +71,7 @@ def split_devices(
     total = local.devices
     counts = divisors(total)[::-1]
     if local.platform == "tpu":  # where a process has one chip, or all
-        counts = [total, 1]
+        counts = [total // _devices_per_chip(local), 1]
     if parallel and parallel not in counts:
         raise InputError(
             f"--parallel {parallel} does not divide the {total} devices; "
@@ -100,10 +102,16 @@ def _device_groups(local: LocalDevices, trials: list[Trial], count: int) -> list
     ]
 
 
+def _devices_per_chip(local: LocalDevices) -> int:
+    chip = find_device_kind(local.kind)
+    return chip.devices_per_chip if chip else 1
+
+
 def _visible(local: LocalDevices, first: int, size: int) -> dict[str, str]:
     if local.platform == "cpu":
         return {}
     variable = "TPU_VISIBLE_CHIPS" if local.platform == "tpu" else "CUDA_VISIBLE_DEVICES"
+    first, size = (count // _devices_per_chip(local) for count in (first, size))
     ours = os.getenv(variable) or ",".join(map(str, range(local.devices)))
     visible = {variable: ",".join(ours.split(",")[first : first + size])}
     if local.platform == "tpu":
@@ -127,7 +135,7 @@ class Worker:
                 WORKER_COMMAND,
                 self._arguments,
                 stdout=subprocess.DEVNULL,
-                environment=self._group.environment,
+                environment=self._group.environment | _ALONE,
                 cores=self._group.cores,
             )
         self.trial = trial
