@@ -18,5 +18,5 @@ on_every_host "python3 -m venv ~/venv && ~/venv/bin/pip install $shared/'slicewi
 # The job outlives the connection. Its two commands meet on different ports, since one host may
 # start the second while another is still in the first.
 job='JAX_COORDINATOR_PORT=8477 ~/venv/bin/slicewise check "$@" && exec ~/venv/bin/slicewise train "$@"'
-on_every_host "cd $shared && setsid --fork bash -c $(printf '%q ' "$job" slicewise "$@") \
+on_every_host "cd $shared && trap '' HUP && setsid --fork bash -c $(printf '%q ' "$job" slicewise "$@") \
   </dev/null >>~/slicewise.log 2>&1"
