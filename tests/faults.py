@@ -44,7 +44,7 @@ def change_replica(state, device):
 
 
 def hang():
-    from slicewise.training.timeline import Watchdog
+    from slicewise.training.watchdog import Watchdog
 
     def hang_for_ever():
         Watchdog._exit = end

@@ -10,6 +10,7 @@ from typing import Annotated
 import typer
 
 from slicewise.cli.analyze import analyze
+from slicewise.cli.check import check
 from slicewise.cli.compile import compile_step
 from slicewise.cli.evaluate import evaluate
 from slicewise.cli.export import export
@@ -33,6 +34,7 @@ app = typer.Typer(
 )
 _COMMANDS: dict[str, Callable[..., None]] = {
     "train": train,
+    "check": check,
     "launch": launch,
     "prepare": prepare,
     "eval": evaluate,

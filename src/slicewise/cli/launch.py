@@ -5,7 +5,8 @@ from typing import Annotated
 import typer
 
 from slicewise.cli.from_maxtext import translated
-from slicewise.cli.shared import Json, MaxText, Settings, command, read_request
+from slicewise.cli.shared import Json, MaxText, SaveRates, Settings, command, read_request
+from slicewise.spec.errors import InputError
 
 
 def launch(
@@ -25,6 +26,10 @@ def launch(
         str | None,
         typer.Option(metavar="COMMAND", help="Exits 0 if slice $SLICEWISE_SLICE can be used."),
     ] = None,
+    check: Annotated[
+        bool, typer.Option("--check", help="Run slicewise check on the hosts, and don't train.")
+    ] = False,
+    save: SaveRates = None,
     maxtext: MaxText = False,
     as_json: Json = False,
 ) -> None:
@@ -38,12 +43,18 @@ def launch(
       slicewise launch --hosts 2 --devices 2 run.dir=runs/two run.steps=50
     """
     with command(as_json) as output:
-        from slicewise.launch.supervisor import LaunchOptions, supervise
+        from slicewise.launch.supervisor import LaunchOptions, supervise, supervise_check
         from slicewise.training.report import show_next_steps
 
         options = LaunchOptions(hosts, devices, cores, restarts, min_hosts, health_check)
         if maxtext:  # once, so that the batch stays the same when slices are lost
             settings, _ = translated(settings, output, devices=max(hosts * devices, 1))
+        if check:
+            verdict = supervise_check(settings or [], options, save, output)
+            output.result(verdict)
+            raise typer.Exit(0 if verdict["passed"] else 1)
+        if save:
+            raise InputError("--save writes the rates that a check measures; add --check")
         config = read_request(settings).laid_out(options.check).running
         result = supervise(settings or [], config, options, output)
         show_next_steps(result, config, output)

@@ -56,6 +56,14 @@ Prices = Annotated[
     Repeated, typer.Option(metavar="CHIP=USD", help="A chip-hour's price, not the list price.")
 ]
 MaxText = Annotated[bool, typer.Option("--maxtext", help="Take a MaxText command line.")]
+Coordinator = Annotated[
+    str | None, typer.Option(metavar="HOST:PORT", help="Host 0's address, in a job of many.")
+]
+Hosts = Annotated[int | None, typer.Option(help="The number of hosts in the job.")]
+HostId = Annotated[int | None, typer.Option(help="This host's number, from 0.")]
+SaveRates = Annotated[
+    str | None, typer.Option(metavar="FILE", help="Write the measured rates, for plan --hardware.")
+]
 Supervised = Annotated[bool, typer.Option("--supervised", hidden=True)]  # see slicewise.processes
 
 
@@ -196,6 +204,13 @@ def command(as_json: bool, parent: Parent | None = None) -> Iterator[Output]:
             traceback.print_exc()
             _leave_job(1)
         raise
+
+
+def reserve_standard_output(simulated: int | None) -> None:
+    """Collective libraries write there too: Gloo a greeting for every group, and NCCL its log."""
+    on_cpu = simulated is not None or os.getenv("JAX_PLATFORMS") == "cpu"
+    sys.stdout = os.fdopen(os.dup(1), "w", buffering=1, encoding=sys.stdout.encoding)
+    os.dup2(os.open(os.devnull, os.O_WRONLY) if on_cpu else 2, 1)
 
 
 def _in_job() -> bool:

@@ -1,7 +1,6 @@
 """`slicewise train`."""
 
 import os
-import sys
 import time
 from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated
@@ -10,7 +9,10 @@ import typer
 
 from slicewise.cli.from_maxtext import translated
 from slicewise.cli.shared import (
+    Coordinator,
     Devices,
+    HostId,
+    Hosts,
     Json,
     MaxText,
     Output,
@@ -19,6 +21,7 @@ from slicewise.cli.shared import (
     Supervised,
     command,
     read_request,
+    reserve_standard_output,
 )
 from slicewise.processes import Parent
 
@@ -29,11 +32,9 @@ if TYPE_CHECKING:
 def train(
     settings: Settings = None,
     devices: Devices = None,
-    coordinator: Annotated[
-        str | None, typer.Option(metavar="HOST:PORT", help="Host 0's address, in a job of many.")
-    ] = None,
-    hosts: Annotated[int | None, typer.Option(help="The number of hosts in the job.")] = None,
-    host_id: Annotated[int | None, typer.Option(help="This host's number, from 0.")] = None,
+    coordinator: Coordinator = None,
+    hosts: Hosts = None,
+    host_id: HostId = None,
     layout: Annotated[Repeated, typer.Option(hidden=True)] = None,  # keys for this start only
     supervised: Supervised = False,
     maxtext: MaxText = False,
@@ -59,7 +60,7 @@ def train(
 
         host = HostOptions(coordinator, hosts, host_id)
         if find_job(os.environ, host) is not None:
-            _reserve_standard_output(devices is not None or os.getenv("JAX_PLATFORMS") == "cpu")
+            reserve_standard_output(devices)
         request = request or read_request(_from_maxtext(settings, devices, host, output))
         request = replace(request, layout=dict(key.split("=") for key in layout or ()))
         result = run.train(
@@ -82,9 +83,3 @@ def _from_maxtext(
     if jax.process_index():
         output.mute()
     return translated(words, output, devices=len(devices))[0]
-
-
-def _reserve_standard_output(on_cpu: bool) -> None:
-    """Collective libraries write there too: Gloo a greeting for every group, and NCCL its log."""
-    sys.stdout = os.fdopen(os.dup(1), "w", buffering=1, encoding=sys.stdout.encoding)
-    os.dup2(os.open(os.devnull, os.O_WRONLY) if on_cpu else 2, 1)

@@ -16,6 +16,7 @@ from slicewise.processes import POLL_SECONDS, STOP_SIGNALS, Child, Message, Stop
 from slicewise.report.terminal import Terminal, plural
 from slicewise.runs.folder import RunFolder
 from slicewise.spec import limits
+from slicewise.spec.check import Check
 from slicewise.spec.config import Config
 from slicewise.spec.errors import (
     Corrupted,
@@ -83,6 +84,35 @@ def supervise(
         return _Supervisor(config, options, terminal, stop).run(settings)
 
 
+def supervise_check(
+    settings: Sequence[str], options: LaunchOptions, save: str | None, terminal: Terminal
+) -> dict[str, Any]:
+    """What `check` finds on these hosts. None is started again: one that fails is a finding."""
+    saving = [f"--save={save}"] if save else []
+    arguments = [f"--devices={options.devices}", *saving, "--", *settings]
+    cores = _cores_by_host(options.hosts, options.cores)
+    with StopRequest() as stop:
+        out = _output_of(terminal)
+        report, ending = _run_hosts("check", arguments, cores, out, lambda: stop.signal)
+    terminal.show_cursor()
+    if "result" in report:
+        return dict(report["result"])
+    if not isinstance(ending, Failure):
+        raise KeyboardInterrupt
+    if ending.cause == InputError.cause:
+        raise InputError(ending.message)
+    terminal.say(f"The check did not end: {ending.message}", "red")
+    failed = Check("hosts", False, ending.message)._asdict()
+    return {"passed": False, "checks": [*report.get("checks", []), failed]}
+
+
+def _output_of(terminal: Terminal) -> int | None:
+    """Where host 0 writes."""
+    if terminal.muted:
+        return subprocess.DEVNULL
+    return 2 if terminal.stderr else None
+
+
 class _Supervisor:
     def __init__(
         self, config: Config, options: LaunchOptions, terminal: Terminal, stop: StopRequest
@@ -99,18 +129,14 @@ class _Supervisor:
         self._failures: list[Failure] = []  # since the newest checkpoint, with hosts as slices
 
     def run(self, settings: Sequence[str]) -> dict[str, Any]:
-        out = None
-        if self._terminal.muted:
-            out = subprocess.DEVNULL
-        elif self._terminal.stderr:
-            out = 2
+        out = _output_of(self._terminal)
         while True:
             self._choose_slices()
             check_plugins_unchanged()
             layout = [f"--layout={key}" for key in self._layouts[len(self._in_use)]]
             arguments = [f"--devices={self._options.devices}", *layout, "--", *settings]
             cores = [self._cores[one] for one in self._in_use]
-            report, ending = _run_hosts(arguments, cores, out, self._reason_to_stop)
+            report, ending = _run_hosts("train", arguments, cores, out, self._reason_to_stop)
             self._terminal.show_cursor()  # which host 0 may have died without doing
             self._record(report, ending)
             result = report.get("result")
@@ -199,17 +225,22 @@ def _cores_by_host(hosts: int, each: int | None) -> list[list[int]]:
 
 
 class Host(Child):
-    """One `slicewise train` of a job."""
+    """One `slicewise train` or `slicewise check` of a job."""
 
     def __init__(
-        self, number: int, arguments: Sequence[str], cores: Sequence[int], out: int | None
+        self,
+        command: str,
+        number: int,
+        arguments: Sequence[str],
+        cores: Sequence[int],
+        out: int | None,
     ) -> None:
         """Only host 0 writes to `out` and to standard error."""
         self.number = number
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         stdout, stderr = (self._log, self._log) if number else (out, None)
         arguments = [f"--host-id={number}", *arguments]
-        super().__init__("train", arguments, stdout=stdout, stderr=stderr, cores=cores)
+        super().__init__(command, arguments, stdout=stdout, stderr=stderr, cores=cores)
 
     def close(self) -> None:
         super().close()
@@ -241,6 +272,7 @@ class Host(Child):
 
 
 def _run_hosts(
+    command: str,
     arguments: Sequence[str],
     cores: Sequence[Sequence[int]],
     out: int | None,
@@ -254,7 +286,7 @@ def _run_hosts(
     arguments = [f"--coordinator=127.0.0.1:{_free_port()}", f"--hosts={len(cores)}", *arguments]
     with ExitStack() as stack:
         hosts = [
-            stack.enter_context(closing(Host(number, arguments, own, out)))
+            stack.enter_context(closing(Host(command, number, arguments, own, out)))
             for number, own in enumerate(cores)
         ]
         ending = _watch(hosts, stop)

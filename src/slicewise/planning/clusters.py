@@ -142,6 +142,7 @@ class Catalogue:
         self.chips = hardware.catalogue() | {"cpu": cpu_cluster(1).chip}
         self.own_networks: set[str] = set()  # the accelerators whose network the file gives
         rows = read_sheet(file, _FORM).rows if file else {}
+        self._measured_cpu = any(_own_name(str(row.get("name"))) == "cpu" for row in rows.values())
         for line, row in rows.items():
             try:
                 chip = _accelerator(row, os.path.basename(file))
@@ -167,7 +168,16 @@ class Catalogue:
         )
         if family == "cpu":
             simulated = cpu_cluster(target.chips, slices)
-            return replace(simulated, chip=replace(simulated.chip, price=chip.price))
+            own = replace(simulated.chip, price=chip.price)
+            if self._measured_cpu:  # whose row is the whole machine's, which the devices share
+                count = target.chips * slices
+                own = replace(
+                    own,
+                    peak_flops=dict.fromkeys(own.peak_flops, chip.peak_flops["bfloat16"] / count),
+                    memory=chip.memory // count,
+                    memory_bandwidth=chip.memory_bandwidth / count,
+                )
+            return replace(simulated, chip=own)
         if target.chips > (most := chip.largest_slice):
             hosts = -(-target.chips // most) * slices
             raise InputError(

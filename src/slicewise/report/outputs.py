@@ -86,6 +86,7 @@ PAGE = OutputKind(
     lambda page, checksum: f"{page}\n<!-- {_comment(checksum)} -->\n",
 )
 TABLE = OutputKind("name,series,benchmark,accelerator,submitter,", _as_column, needs_checksum=True)
+RATES = OutputKind("name,bf16_tflops,", _as_column, needs_checksum=True)
 LAYOUT = OutputKind(r"# Planned for \d+ x ", _as_second_line, needs_checksum=True)
 JOB_CONFIG = OutputKind(r"version: \d+\n(#.*\n)?run:\n  dir: ", _as_second_line)
 JOB_SCRIPT = OutputKind(

@@ -25,6 +25,7 @@ from slicewise.parallel.hosts import gather
 from slicewise.runs.checkpoints import (
     CheckpointFolder,
     CheckpointInfo,
+    Checksums,
     best_step,
     checksums,
     kept_steps,
@@ -113,16 +114,16 @@ class Checkpoints:
         self.good = stored.good
         position = json.dumps({"version": VERSION, **data}).encode()  # before the caller changes it
         with self._saving(step, before):
-            items = {"weights": _copy_to_host(weights), "optimizer": _copy_to_host(optimizer)}
+            items = {"weights": copy_to_host(weights), "optimizer": copy_to_host(optimizer)}
 
         def write() -> None:
             with self._saving(step, before):
-                _write_own_files(draft, items)
+                write_own_files(draft, items)
                 self._wait_for_hosts()
                 if self._folder.leads:
-                    for name, leaves in items.items():
-                        orbax_format.finish_item(draft / name, jax.process_count(), leaves)
-                    self._commit(step, position, stored)
+                    files = finish_draft(draft, items, position)
+                    self._folder.flush()  # so that no checkpoint has steps that the log lacks
+                    self._saved.commit(step, files, stored)
             if self._folder.leads:
                 with writing(self._folder.checkpoints):
                     self._saved.prune(kept_steps(self._saved.infos(), self._config, self.good))
@@ -147,18 +148,6 @@ class Checkpoints:
         if pending:
             pending.result()
 
-    def _commit(self, step: int, position: bytes, info: CheckpointInfo) -> None:
-        draft = self._saved.draft(step)
-        write_whole(draft / "data" / "metadata", position)
-        lists = [draft / "hosts" / str(host) for host in range(jax.process_count())]
-        with ThreadPoolExecutor(IO_THREADS) as pool:
-            texts = pool.map(lambda one: one.read_bytes(), lists)
-            found = {name: one for text in texts for name, one in json.loads(text).items()}
-        remove_folder(draft / "hosts")
-        found |= checksums({n: file for n, file in files_in(draft).items() if n not in found})
-        self._folder.flush()  # so that no checkpoint exists whose steps are missing from the log
-        self._saved.commit(step, found, info)
-
     @contextmanager
     def _saving(self, step: int, before: int) -> Iterator[None]:
         try:
@@ -171,7 +160,7 @@ class Checkpoints:
                 remove_folder(draft)  # which on a full disk leaves room to log this
             intact = f"The checkpoint of step {before} is intact" if before else "None was saved"
             raise StorageError(
-                f"the checkpoint {self._saved[step]} was not written: {_cause(error)}. "
+                f"the checkpoint {self._saved[step]} was not written: {brief_cause(error)}. "
                 f"{intact}; once that is put right, the same command goes on"
             ) from error
 
@@ -195,7 +184,7 @@ def restore(folder: AnyPath, **like: Any) -> dict[str, Any]:
     except (jax.errors.JaxRuntimeError, RunError):
         raise
     except Exception as error:
-        raise RunError(f"the checkpoint {folder} can't be read: {_cause(error)}") from error
+        raise RunError(f"the checkpoint {folder} can't be read: {brief_cause(error)}") from error
 
 
 def _read_tree(item: AnyPath, like: Any, subset: bool) -> Any:
@@ -224,7 +213,7 @@ def _read_tree(item: AnyPath, like: Any, subset: bool) -> Any:
         return jax.tree.unflatten(structure, pool.map(read, wanted))
 
 
-def _copy_to_host(tree: Any) -> dict[Keys, Any]:
+def copy_to_host(tree: Any) -> dict[Keys, Any]:
     """This host's share of each array. An empty node stays as it is, since Orbax lists those."""
     paths = jax.tree.leaves_with_path(tree, is_leaf=_is_empty)
     leaves = {_keys(path): leaf for path, leaf in paths}
@@ -274,7 +263,7 @@ def _keys(path: tuple[Any, ...]) -> Keys:
     )
 
 
-def _write_own_files(draft: AnyPath, items: dict[str, dict[Keys, Any]]) -> None:
+def write_own_files(draft: AnyPath, items: dict[str, dict[Keys, Any]]) -> None:
     """And list them with their checksums, for host 0."""
     host = jax.process_index()
     writes = [
@@ -291,6 +280,19 @@ def _write_own_files(draft: AnyPath, items: dict[str, dict[Keys, Any]]) -> None:
     write_whole(draft / "hosts" / str(host), json.dumps(checksums(files)).encode())
 
 
+def finish_draft(draft: AnyPath, items: dict[str, dict[Keys, Any]], position: bytes) -> Checksums:
+    """On host 0, once all hosts have written their files. Returns the checksums of all."""
+    for name, leaves in items.items():
+        orbax_format.finish_item(draft / name, jax.process_count(), leaves)
+    write_whole(draft / "data" / "metadata", position)
+    lists = [draft / "hosts" / str(host) for host in range(jax.process_count())]
+    with ThreadPoolExecutor(IO_THREADS) as pool:
+        texts = pool.map(lambda one: one.read_bytes(), lists)
+        found = {name: one for text in texts for name, one in json.loads(text).items()}
+    remove_folder(draft / "hosts")
+    return found | checksums({n: file for n, file in files_in(draft).items() if n not in found})
+
+
 def _barrier() -> Callable[[], None]:
     """A wait for all hosts through the coordinator, since the devices' collectives belong to the
     main thread. JAX has no public one."""
@@ -304,7 +306,7 @@ def _barrier() -> Callable[[], None]:
         try:
             barrier(key=f"slicewise-save-{next(_barriers)}", timeout_ms=_SLOWEST_HOST_MS)
         except jax.errors.JaxRuntimeError as error:
-            raise HostLost(f"a host was lost during a save: {_cause(error)}") from error
+            raise HostLost(f"a host was lost during a save: {brief_cause(error)}") from error
 
     return wait
 
@@ -323,7 +325,7 @@ def _in_background(work: Callable[[], Any]) -> Future[Any]:
     return future
 
 
-def _cause(error: Exception) -> str:
+def brief_cause(error: Exception) -> str:
     """TensorStore's messages go on for a page, with its whole spec and its own source lines."""
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
         return f"the disk is full ({error.strerror})"

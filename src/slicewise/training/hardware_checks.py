@@ -28,6 +28,7 @@ _CHECKSUM_EVERY = 1000
 _STREAK = 3
 _SLOWER = 1.5
 _SHARE = 0.05  # of the time
+_QUEUED = 8  # matmuls in one timing, so that the wait for the host is a small part of it
 _square = jax.jit(lambda x: x @ x)
 
 
@@ -106,7 +107,7 @@ class Stragglers(Callback):
         before, self._before = self._before, self._clocks()
         wall, *lost = (new - old for new, old in zip(self._before, before, strict=True))
         with self._timeline.timed("verify"):
-            slowest = max(map(_matmul_seconds, self._devices))
+            slowest = max(MatmulProbe(device).best_seconds() for device in self._devices)
             found = outliers(gather([*(seconds / wall for seconds in lost), slowest]))
         self._streaks = {key: self._streaks.get(key, 0) + 1 for key in found}
         for host, cause in (key for key in found if self._streaks[key] % _STREAK == 0):
@@ -134,17 +135,35 @@ def outliers(hosts: list[list[float]]) -> dict[tuple[int, str], str]:
     return found
 
 
-def _matmul_seconds(device: Device) -> float:
-    """The best of a few, on this device alone."""
-    size, dtype = hardware_of(device).kernels.probe
-    times = []
-    with jax.set_mesh(None):
-        x = jnp.ones((size, size), dtype, device=device)
-        for _ in range(6):
+class MatmulProbe:
+    """Times a large matmul on one device alone."""
+
+    def __init__(self, device: Device) -> None:
+        size, self.dtype = hardware_of(device).kernels.probe
+        self._flops = 2 * size**3
+        # A GPU multiplies constants faster than real data, since they draw less power.
+        rows = np.random.default_rng(0).standard_normal((64, size), np.float32)
+        values = np.tile(rows.astype(jnp.dtype(self.dtype)), (size // 64, 1))
+        with jax.set_mesh(None):
+            self._x = jax.device_put(values, device)
+        self._seconds()  # which compiles
+
+    def best_seconds(self) -> float:
+        return min(self._seconds() for _ in range(3))
+
+    def rate(self, seconds: float) -> float:
+        """FLOP/s, kept up for this long."""
+        started, count = time.perf_counter(), 0
+        while (spent := time.perf_counter() - started) < seconds:
+            self._seconds()
+            count += _QUEUED
+        return count * self._flops / spent
+
+    def _seconds(self) -> float:
+        with jax.set_mesh(None):
             started = time.perf_counter()
-            _square(x).block_until_ready()
-            times.append(time.perf_counter() - started)
-    return min(times)
+            jax.block_until_ready([_square(self._x) for _ in range(_QUEUED)])
+        return (time.perf_counter() - started) / _QUEUED
 
 
 def _raise(what: str, found: list[tuple[int, str]]) -> None:

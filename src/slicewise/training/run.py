@@ -53,6 +53,7 @@ def train(
                 result = run.result()
                 folder.record("stop", step=result["steps"], status=result["status"])
             finally:
+                run.timeline.watchdog.stop()
                 _write_reports(run, make_page)
         else:
             on = "raise run.steps" if result["status"] == "finished" else "lower the target"
@@ -68,7 +69,7 @@ def train(
 
 def _recording_failure(run: Run, stop: StopRequest) -> Weights:
     try:
-        with _explained(), run.timeline.watchdog, jax.set_mesh(run.program.mesh):
+        with _explained(), jax.set_mesh(run.program.mesh):
             try:
                 return train_to_end(run, stop)
             finally:

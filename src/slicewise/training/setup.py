@@ -1,5 +1,6 @@
 """From a config to a run that can take steps, checking all that can be checked on the way."""
 
+import os
 import platform
 import statistics
 import time
@@ -28,7 +29,7 @@ from slicewise.families.resolve import check_intent
 from slicewise.families.source import Source, Trained
 from slicewise.inference.trained import Model
 from slicewise.model.layer import Weights
-from slicewise.parallel.devices import HostOptions, start_devices
+from slicewise.parallel.devices import Device, HostOptions, find_job, start_devices
 from slicewise.parallel.hosts import gather, require_agreement, together
 from slicewise.processes import Parent
 from slicewise.report.terminal import Terminal, plural
@@ -42,6 +43,7 @@ from slicewise.spec.hardware import usable_cores
 from slicewise.spec.objectives import plugins_in
 from slicewise.spec.parameters import parameter_count
 from slicewise.storage.checkpoints import Checkpoints
+from slicewise.storage.probe import prove_saving, remove_probes
 from slicewise.training import report
 from slicewise.training.base import (
     check_named_base,
@@ -53,7 +55,9 @@ from slicewise.training.executables import Executables, start_compiling
 from slicewise.training.program import Program
 from slicewise.training.state import bytes_on_device
 from slicewise.training.timeline import Timeline
+from slicewise.training.watchdog import Watchdog
 
+_HANG_SECONDS = 900
 _PACKAGES = ("slicewise", "jax", "jaxlib", "optax", "orbax-checkpoint", "numpy", "tokenizers")
 
 
@@ -117,10 +121,32 @@ def set_up(
     host: HostOptions | None,
     parent: Parent,
 ) -> Iterator[Run]:
+    """The run holds its folder's lock, and is watched for hangs, until this is left."""
+    if (limit := request.config.faults.hang_seconds) is None:
+        # One host has no peer to wait for, and may be a slow laptop.
+        in_job = find_job(os.environ, host) is not None or jax.distributed.is_initialized()
+        limit = _HANG_SECONDS * in_job
+    with Watchdog(limit, parent) as watchdog, ExitStack() as stack:
+        with watchdog.fed_by_work():
+            phases = {"began": began, "imports": time.time()}
+            watchdog.feed("it began to start its devices and join the other hosts")
+            found = start_devices(devices, join=True, options=host)
+            phases["devices"] = time.time()
+            run = _prepare(request, found, terminal, phases, parent, watchdog, stack)
+        yield run
+
+
+def _prepare(
+    request: Request,
+    found: list[Device],
+    terminal: Terminal,
+    phases: dict[str, float],
+    parent: Parent,
+    watchdog: Watchdog,
+    stack: ExitStack,
+) -> Run:
     """Cheap checks come first. A run with steps in it is changed only once all have passed."""
-    phases = {"began": began, "imports": time.time()}
-    found = start_devices(devices, join=True, options=host)
-    phases["devices"] = time.time()
+    watchdog.feed("it began to check its config and compare it with the other hosts'")
     leads = jax.process_index() == 0
     if not leads:
         terminal.mute()
@@ -155,14 +181,21 @@ def set_up(
         program.check_fits(needed, "the weights and the optimizer need", remedy)
         if not request.resumes:
             check_intent(request.config, request.keys, request.base, tokenizer)
+    watchdog.feed("it began to open the models that it loads")
     origin, frozen = describe_base(request, previous), describe_frozen_models(program)
 
     with together():
         previous.check_models(request.config, origin, frozen)
-        # The compiler works while the data is tokenized, unless chats are to decide the length.
+        # The compiler works from here on, unless chats are to decide the length.
         sized = "data.seq_len" in request.keys or request.config.data.field == "text"
         compiling = compile_for(program) if sized else None
-        phases["checks"] = time.time()
+    if gather(leads and folder.latest_step < program.config.steps)[0]:
+        watchdog.feed("it began to write a trial checkpoint")
+        prove_saving(folder, program.mesh, "train")
+    phases["checks"] = time.time()
+
+    watchdog.feed("it began to open its data")
+    with together():
         request, corpora, train_set, eval_set = _open_data(request, tokenizer, terminal)
         sized &= request.config.data.seq_len == program.config.data.seq_len
         if request.running != program.config:  # or it keeps the shapes that it has traced
@@ -174,33 +207,34 @@ def set_up(
     fingerprints = info["data_fingerprint"]
     require_agreement({f"the fingerprint of data.{k}": v for k, v in fingerprints.items()})
 
-    with ExitStack() as stack:
-        with together():
-            if leads:
-                stack.enter_context(folder.locked())
-                previous.check_unchanged()
-                previous.check_data(request.saved_config(), fingerprints)
-                if not request.resumes:
-                    _describe(previous, request, info, tokenizer)
-        checkpoints = _open_checkpoints(folder, program.config, terminal)
-        timeline = Timeline(folder, checkpoints.latest, program.config.faults.hang_seconds, parent)
-        inputs = (_base_to_read(request, folder), tokenizer, train_set, eval_set)
-        run = Run(program, compiling, *inputs, folder, checkpoints, timeline, terminal)
-        phases["folder"] = time.time()
-        goes_on = run.result()["status"] == "interrupted"
-        with together():
-            if leads and not goes_on:
-                dtype = program.compute.dtype
-                previous.check_ended(request.config, dtype, timeline.step, edits)
-                check_named_base(request, previous)
-                previous.settle(request.config, timeline.step)
-            elif leads and request.resumes:
+    watchdog.feed("it began to open its folder and verify its checkpoint")
+    with together():
+        if leads:
+            stack.enter_context(folder.locked())
+            remove_probes(folder, "train")
+            previous.check_unchanged()
+            previous.check_data(request.saved_config(), fingerprints)
+            if not request.resumes:
                 _describe(previous, request, info, tokenizer)
-        if goes_on:
-            terminal.facts(_facts(run, request, changes, corpora))
-            hardware = f"{program.chips} x {program.device.device_kind}"
-            timeline.start(phases, hardware=hardware, changes=changes)
-        yield run
+    checkpoints = _open_checkpoints(folder, program.config, terminal)
+    timeline = Timeline(folder, checkpoints.latest, watchdog, parent)
+    inputs = (_base_to_read(request, folder), tokenizer, train_set, eval_set)
+    run = Run(program, compiling, *inputs, folder, checkpoints, timeline, terminal)
+    phases["folder"] = time.time()
+    goes_on = run.result()["status"] == "interrupted"
+    with together():
+        if leads and not goes_on:
+            dtype = program.compute.dtype
+            previous.check_ended(request.config, dtype, timeline.step, edits)
+            check_named_base(request, previous)
+            previous.settle(request.config, timeline.step)
+        elif leads and request.resumes:
+            _describe(previous, request, info, tokenizer)
+    if goes_on:
+        terminal.facts(_facts(run, request, changes, corpora))
+        hardware = f"{program.chips} x {program.device.device_kind}"
+        timeline.start(phases, hardware=hardware, changes=changes)
+    return run
 
 
 def _open_data(

@@ -1,34 +1,26 @@
-"""What a run spends its time on, as events, and a watchdog that turns a hang into an exit."""
+"""What a run spends its time on, as events."""
 
 import os
-import sys
-import threading
 import time
-import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from itertools import pairwise
-from typing import Any, Self
+from typing import Any
 
 import jax
 
 from slicewise.parallel.hosts import gather
 from slicewise.processes import Parent
 from slicewise.runs.folder import RunFolder
-from slicewise.spec.errors import Hung, RunError
-
-_HANG_SECONDS = 900
+from slicewise.spec.errors import RunError
+from slicewise.training.watchdog import Watchdog
 
 
 class Timeline:
     """The time between two timed events is that of steps. Each event also feeds the watchdog."""
 
-    def __init__(
-        self, folder: RunFolder, step: int, hang_seconds: float | None, parent: Parent
-    ) -> None:
-        if hang_seconds is None:  # one host has no peer to wait for, and may be a slow laptop
-            hang_seconds = _HANG_SECONDS * (jax.process_count() > 1)
-        self.watchdog = Watchdog(hang_seconds, self.failed, parent)
+    def __init__(self, folder: RunFolder, step: int, watchdog: Watchdog, parent: Parent) -> None:
+        self.watchdog, watchdog.record = watchdog, self.failed
         self._parent = parent
         self.step = step  # the last one queued
         self.data_seconds = 0.0  # for which this host's devices had no batch, in all
@@ -97,59 +89,3 @@ class Timeline:
         waited = min(self._waited, seconds)
         self._waited -= waited
         self.record("steps", seconds=seconds, data_seconds=waited)
-
-
-_TICK_SECONDS = 0.1
-_RECORD_SECONDS = 10  # the run folder's disk may be what hangs
-
-
-class Watchdog:
-    """Time is counted in ticks, so a run that was suspended has not hung. A limit of 0 is none."""
-
-    def __init__(self, limit: float, record: Callable[..., None], parent: Parent) -> None:
-        self._parent = parent
-        self.stalled_seconds = 0.0  # in which this process could not run at all
-        self._limit, self._record, self._over = limit, record, threading.Event()
-        self.feed("the start")
-
-    def __enter__(self) -> Self:
-        threading.Thread(target=self._watch, daemon=True, name="watchdog").start()
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._over.set()
-
-    def feed(self, progress: str) -> None:
-        self._progress, self._ticks = progress, 0
-
-    def _watch(self) -> None:
-        before = time.monotonic()
-        while not self._over.wait(_TICK_SECONDS):
-            now = time.monotonic()
-            self.stalled_seconds += max(now - before - 2 * _TICK_SECONDS, 0)
-            before, self._ticks = now, self._ticks + 1
-            if self._limit and self._ticks * _TICK_SECONDS > self._limit:
-                self._exit()
-
-    def _exit(self) -> None:
-        error = Hung(
-            f"the run made no progress for {self._limit:g} seconds after {self._progress}; "
-            "if it is only slow, raise faults.hang_seconds"
-        )
-        names = {thread.ident: thread.name for thread in threading.enumerate()}
-        stacks = "".join(
-            f"Thread {names.get(ident, ident)}:\n{''.join(traceback.format_stack(frame))}\n"
-            for ident, frame in sys._current_frames().items()
-        )
-
-        def report() -> None:
-            with suppress(OSError):
-                message = "" if self._parent.supervised else f"Error: {error}\n"
-                os.write(2, (stacks + message).encode())
-            self._record(error, seconds=self._limit, stacks=stacks)
-
-        self._parent.send(cause=error.cause, error=str(error))
-        reporter = threading.Thread(target=report, daemon=True)
-        reporter.start()
-        reporter.join(_RECORD_SECONDS)
-        os._exit(error.code)

@@ -1,0 +1,1 @@
+"""`slicewise check`: a config's model, cut small, and the machine, tested before a run."""

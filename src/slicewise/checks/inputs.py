@@ -1,0 +1,100 @@
+"""Random weights and batches, the same on every host, in which no fault can hide behind a zero."""
+
+import zlib
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from slicewise.data.batch import Batch
+from slicewise.data.packing import pack
+from slicewise.data.tokenizer import Bytes
+from slicewise.inference.trained import Model
+from slicewise.model.layer import Weights
+from slicewise.model.weights import describe_weights
+from slicewise.parallel.pipeline import stage_order
+from slicewise.spec.blocks import Parameter, Table
+from slicewise.spec.mesh import stages
+from slicewise.spec.parameters import parameter_table
+from slicewise.training.objective import BASE, Frozen
+from slicewise.training.program import Program
+from slicewise.training.state import describe_frozen
+
+_DISTINCT_EXAMPLES = 8
+
+
+def draw(name: str, one: Parameter, shape: Sequence[int], wild: bool = False) -> np.ndarray:
+    """Matrices keep the size of their inputs, however they start. Other weights stay near their
+    start, and on its side of 0 and of 1, for a block that needs that; or if `wild`, they forget
+    it, so that a gate which starts shut is open."""
+    random = np.random.default_rng([zlib.crc32(name.encode()), wild])
+    if one.decays:
+        inputs = shape[-1] if one.role in ("embedding", "head") else shape[-2:][0] if shape else 1
+        return random.standard_normal(shape, np.float32) * np.float32(inputs**-0.5)
+    if wild:
+        values = random.uniform(0.1, 0.9, shape)
+    elif one.std:
+        values = random.normal(one.mean, one.std, shape)
+    else:
+        change = random.uniform(0.02, 0.2, shape)
+        values = one.mean * (1 - change) if one.mean else change
+    return np.asarray(values, np.float32)
+
+
+def random_weights(program: Program, table: Table, like: Any = None, owner: str = "") -> Weights:
+    """On the program's mesh, which does not change them."""
+    like = like or describe_weights(table, program.mesh)
+    return {
+        path: placed(in_stages(program, one, draw(owner + path, one, one.shape)), like[path])
+        for path, one in table.items()
+    }
+
+
+def random_frozen(program: Program) -> Frozen:
+    models = {name: model for name, (model, _) in program.frozen_models.items()}
+    models[BASE] = program.config.model
+    return {
+        name: random_weights(program, parameter_table(models[name]), like, name)
+        for name, like in describe_frozen(program).items()
+    }
+
+
+def in_stages(program: Program, one: Parameter, values: np.ndarray) -> np.ndarray:
+    """With its layers in the order in which a pipeline holds them."""
+    count = stages(program.mesh.shape)
+    if count == 1 or one.axes[:1] != ("layers",):
+        return values
+    return stage_order(values, count, program.config.compute.interleave)
+
+
+def random_batch(alone: Program, seed: int) -> Any:
+    """The objective's own, made of rows of random documents. A few examples are repeated in any
+    order, so that a large job has no more near ties in it than a small one."""
+    config, model = alone.config, None
+    length, vocab_size = config.data.seq_len, config.model.vocab_size
+
+    def row(number: int) -> tuple[np.ndarray, ...]:
+        random = np.random.default_rng(number)
+        size = length + 1 - (number % 2) * random.integers(length // 3 + 1)  # some end in padding
+        return random.integers(vocab_size, size=size), random.random(size) < 2 / length
+
+    def rows(numbers: Sequence[int]) -> Batch[np.ndarray]:
+        return pack([row(number) for number in numbers], length)
+
+    source, size = alone.batches(config, rows, Bytes()), config.data.batch_size
+    if source.uses_model:
+        weights = random_weights(alone, parameter_table(config.model))
+        model = Model(weights, config.model, config.context, alone.compute, Bytes(), alone.mesh)
+    distinct = min(size, _DISTINCT_EXAMPLES)
+    examples = source.read(list(range(seed * distinct, (seed + 1) * distinct)), model)
+    order = np.random.default_rng(seed).permutation(size) % distinct
+    return jax.tree.map(lambda x: np.asarray(x)[order], examples)
+
+
+def placed(tree: Any, like: Any) -> Any:
+    def place(x: np.ndarray, like: jax.ShapeDtypeStruct) -> jax.Array:
+        values = np.asarray(x, like.dtype)
+        return jax.make_array_from_callback(like.shape, like.sharding, values.__getitem__)
+
+    return jax.tree.map(place, tree, like)
