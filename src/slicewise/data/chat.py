@@ -52,6 +52,8 @@ def with_template(tokenizer: Tokenizer, choice: str | None) -> Tokenizer:
             raise InputError(
                 f"data.chat_template={choice} should be simple, none or a Jinja file in UTF-8"
             ) from None
+    for file in tokenizer.template_files.values():  # it takes the place of the named ones too
+        del tokenizer.files[file]
     tokenizer.files[TEMPLATE] = source.encode()
     return tokenizer
 

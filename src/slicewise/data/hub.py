@@ -100,7 +100,7 @@ class _Snapshot:
 
     def as_cached(self) -> Path:
         """Where the cache has no list of files, the user vouches for it with HF_HUB_OFFLINE."""
-        return self._download(self.revision, progress=False)
+        return self._download(self.revision, progress=False, offline=True)
 
     def fetched(self, progress: bool) -> Path:
         from huggingface_hub import list_repo_files
@@ -142,7 +142,7 @@ class _Snapshot:
         wanted = filter_repo_objects(listed, allow_patterns=self._files)
         return folder if all((folder / name).is_file() for name in wanted) else None
 
-    def _download(self, revision: str, progress: bool) -> Path:
+    def _download(self, revision: str, progress: bool, offline: bool = False) -> Path:
         from huggingface_hub import snapshot_download
         from huggingface_hub.utils import are_progress_bars_disabled, tqdm
 
@@ -157,6 +157,7 @@ class _Snapshot:
                 repo_type=self._kind,
                 revision=revision,
                 allow_patterns=self._files,
+                local_files_only=offline,
                 tqdm_class=Bar,
             )
         )

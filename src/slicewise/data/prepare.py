@@ -78,6 +78,8 @@ class Preparation:
         """Named after all that decides the store's contents."""
         data, tokenizer = self._data, self._tokenizer
         chats = [data.prompt_field, tokenizer.chat_template, tokenizer.special_tokens]
+        if version > 1 and tokenizer.tool_template:
+            chats.append(tokenizer.tool_template)
         inputs = json.dumps([version, tokenizer.fingerprint, data.field, chats, self._versions])
         name = hashlib.sha256(inputs.encode()).hexdigest()[:24]
         return locate(data.cache or cache_root()) / "tokens" / name

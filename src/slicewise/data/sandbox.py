@@ -20,29 +20,36 @@ from slicewise.spec import limits
 from slicewise.spec.errors import InputError
 
 _LOCK = threading.Lock()
+_REMEDY = "for training or evaluation, set data.chat_template=simple or name a Jinja file"
 
 
 class Template:
     def __init__(self, tokenizer: Tokenizer, today: date) -> None:
-        if not (source := tokenizer.chat_template):
-            raise InputError(
-                "the tokenizer has no chat template; for training or evaluation, set "
-                "data.chat_template=simple or name a Jinja file"
-            )
+        self._sources = {
+            name: source
+            for name, source in tokenizer.chat_templates.items()
+            if source and name in ("default", "tool_use")
+        }
+        if not self._sources:
+            raise InputError(f"the tokenizer has no chat template; {_REMEDY}")
         portable = tokenizer.portable
         self._settings = [
-            source,
+            self._sources,
             portable.special_tokens,
             marker_tokens(portable),
             today.isoformat(),
         ]
 
-    def ask(self, method: str, *arguments: Any) -> Any:
-        """Call a method of `template.Renderer`."""
+    def ask(self, method: str, *arguments: Any, for_tools: bool = False) -> Any:
+        """Call a method of `template.Renderer`, on the template that transformers would choose."""
+        name = "tool_use" if for_tools and "tool_use" in self._sources else "default"
+        if name not in self._sources:
+            raise InputError(f"the tokenizer has no template for a chat without tools; {_REMEDY}")
         with _LOCK:
             child = _child()
             fresh = None if child.settings == self._settings else self._settings
-            request = json.dumps([fresh, limits.TEMPLATE_SECONDS, method, arguments], default=str)
+            call = [fresh, limits.TEMPLATE_SECONDS, name, method, arguments]
+            request = json.dumps(call, default=str)
             child.settings = self._settings
             try:
                 child.stdin.write(request.encode() + b"\n")

@@ -103,7 +103,10 @@ class Supervised:
         if odd := [one["role"] for one in messages if one["role"] not in _ROLES]:
             raise InputError(f"the role {odd[0]!r} should be one of {', '.join(_ROLES)}")
         first = len(opening) + len(before)
-        examples = self._template.ask("examples", messages, variables, first, question)
+        for_tools = "tools" in variables and self._data.version > 1
+        examples = self._template.ask(
+            "examples", messages, variables, first, question, for_tools=for_tools
+        )
         if not examples:
             raise InputError("the assistant has no turn to train on; add one, or remove the row")
         return [Rendered(text, answers) for text, answers in examples]

@@ -23,6 +23,9 @@ _LISTS = ("tools", "documents")
 # Keys of a message that some templates have for tool use, beside `tool_calls`.
 _TOOL_KEYS = {"functions", "function_calls", "tools", "tool_plan", "tool_responses"}
 _REMEDY = "move or remove it, or set data.chat_template to a Jinja file that writes it"
+_PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "c"}}}
+_FUNCTION = {"name": "f", "description": "d", "parameters": _PARAMETERS | {"required": ["key"]}}
+_TOOL = {"type": "function", "function": _FUNCTION}
 
 # Templates rewrite tags such as <think>, and take out switches such as /no_think.
 _WORDS = re.compile(r"</?\w+>|/\w+|(\w+)")
@@ -30,13 +33,15 @@ _WORDS = re.compile(r"</?\w+>|/\w+|(\w+)")
 
 class Renderer:
     def __init__(
-        self, source: str, named: dict[str, str], tokens: dict[str, bool], today: str
+        self, source: str, named: dict[str, str], tokens: dict[str, bool], today: str, tools: bool
     ) -> None:
+        """A template for `tools` may fail without any, so its made-up chats are given one."""
+        given = {"tools": [_TOOL]} if tools else {}
         self._template = compile_template(source, named, today)
         self._names = set(re.findall(r"\w+", source))
-        self._markers = Markers(Render(self._template, {}), named, tokens)
+        self._markers = Markers(Render(self._template, given), named, tokens)
         self._dialect = lru_cache(64)(
-            lambda kwargs: Dialect(Render(self._template, json.loads(kwargs)))
+            lambda kwargs: Dialect(Render(self._template, given | json.loads(kwargs)))
         )
         self._complete: set[int] = set()  # the hashes of placeholders that were all written
 
@@ -120,15 +125,17 @@ class Renderer:
 def _serve() -> None:
     """A line of JSON in, and one out: the result and an error. Settings come when they change."""
     settings: Any = None
-    renderer = None
+    renderers: dict[str, Renderer] = {}
     for line in sys.stdin.buffer:
-        fresh, seconds, method, arguments = json.loads(line)
+        fresh, seconds, name, method, arguments = json.loads(line)
         signal.setitimer(signal.ITIMER_PROF, seconds)  # whose signal ends the process
         if fresh:
-            settings, renderer = fresh, None
+            settings, renderers = fresh, {}
         try:
-            renderer = renderer or Renderer(*settings)
-            answer = getattr(renderer, method)(*arguments), ""
+            if name not in renderers:
+                sources, named, tokens, today = settings
+                renderers[name] = Renderer(sources[name], named, tokens, today, name == "tool_use")
+            answer = getattr(renderers[name], method)(*arguments), ""
         except MemoryError:
             raise
         except Refusal as error:

@@ -16,14 +16,15 @@ import tokenizers
 
 from slicewise.data import portable
 from slicewise.data.hub import download, is_hub_id
-from slicewise.files.paths import fetched, is_file, is_folder, locate
-from slicewise.spec.errors import InputError
+from slicewise.files.paths import AnyPath, fetched, is_file, is_folder, locate
+from slicewise.spec.errors import InputError, RunError
 
 MODELS = ("tokenizer.json", "tokenizer.model", "spiece.model")
 TEMPLATE = "chat_template.jinja"
-_SETTINGS = "tokenizer_config.json"
+SETTINGS = "tokenizer_config.json"
 _SPECIAL = "special_tokens_map.json"
-FILES = (*MODELS, _SETTINGS, TEMPLATE, _SPECIAL)
+NAMED_TEMPLATES = "additional_chat_templates"  # a folder, with a NAME.jinja for each
+FILES = (*MODELS, SETTINGS, TEMPLATE, _SPECIAL)
 _GENERIC = {"tokenizer_class": "PreTrainedTokenizerFast", "clean_up_tokenization_spaces": False}
 _USUAL_ENDS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
 
@@ -38,7 +39,7 @@ class Tokenizer(ABC):
     def __init__(self, files: dict[str, bytes]) -> None:
         self.files = files  # a folder with these opens as the same tokenizer
         # Older tokenizers name their special tokens in a file of their own.
-        found = (json.loads(files.get(name, b"{}")) for name in (_SPECIAL, _SETTINGS))
+        found = (json.loads(files.get(name, b"{}")) for name in (_SPECIAL, SETTINGS))
         self.settings = {k: v for one in found for k, v in one.items() if v is not None}
 
     @abstractmethod
@@ -62,20 +63,39 @@ class Tokenizer(ABC):
         settings.pop("auto_map", None)
         text = self.files.get(MODELS[0], b"").removeprefix(BOM_UTF8) or model.to_str().encode()
         files = {MODELS[0]: text}
-        if TEMPLATE in self.files:
-            files[TEMPLATE] = self.files[TEMPLATE]
+        if MODELS[1] in self.files:
+            files[MODELS[1]] = self.files[MODELS[1]]
+        if templates := self.template_files.values():
+            files |= {name: self.files[name] for name in templates}
             # Some servers read only the settings, where a replaced template must not live on.
             settings.pop("chat_template", None)
-        return HuggingFace(files | {_SETTINGS: json.dumps(settings, indent=2).encode()}, model)
+        return HuggingFace(files | {SETTINGS: json.dumps(settings, indent=2).encode()}, model)
+
+    @property
+    def template_files(self) -> dict[str, str]:
+        """The name of each chat template that has a file, and that file's."""
+        named = {Path(name).stem: name for name in self.files if name.startswith(NAMED_TEMPLATES)}
+        return ({"default": TEMPLATE} if TEMPLATE in self.files else {}) | named
+
+    @property
+    def chat_templates(self) -> dict[str, str]:
+        """By their names. As in transformers, any file of one hides all those in the settings."""
+        if files := self.template_files.items():
+            texts = {name: self.files[file].decode("utf-8-sig") for name, file in files}
+            return {name: text.replace("\r\n", "\n") for name, text in texts.items()}
+        found = self.settings.get("chat_template")
+        if isinstance(found, list):
+            return {one["name"]: one["template"] for one in found}
+        return {"default": found} if isinstance(found, str) else found or {}
 
     @property
     def chat_template(self) -> str | None:
-        if TEMPLATE in self.files:
-            return self.files[TEMPLATE].decode("utf-8-sig").replace("\r\n", "\n")
-        found = self.settings.get("chat_template")
-        if isinstance(found, list):
-            return next((one["template"] for one in found if one["name"] == "default"), None)
-        return found
+        return self.chat_templates.get("default")
+
+    @property
+    def tool_template(self) -> str | None:
+        """The one for a chat that has tools, where that is another."""
+        return self.chat_templates.get("tool_use")
 
     @property
     def special_tokens(self) -> dict[str, str]:
@@ -86,8 +106,8 @@ class Tokenizer(ABC):
     @property
     def fingerprint(self) -> str:
         digest = hashlib.sha256(repr((self.size, self.start, self.end)).encode())
-        for name in MODELS:
-            digest.update(self.files.get(name, b""))
+        # The first decides the tokens. A SentencePiece model beside it is kept only for exports.
+        digest.update(next((self.files[name] for name in MODELS if name in self.files), b""))
         return digest.hexdigest()[:16]
 
 
@@ -164,11 +184,15 @@ def load_tokenizer(name: str) -> Tokenizer:
     """`bytes`, a file, a folder that holds one, a run folder or a hub id."""
     if name.lower() == "bytes":
         return Bytes()
-    folder, model = _find(name)
+    folder, model, origin = _find(name)
+    named: list[AnyPath] = [*(origin / NAMED_TEMPLATES).glob("*.jinja")]
     try:
-        beside = (folder / one for one in (_SETTINGS, TEMPLATE, _SPECIAL))
+        beside = (folder / one for one in (SETTINGS, TEMPLATE, _SPECIAL))
         files = {file.name: file.read_bytes() for file in beside if file.is_file()}
+        files |= {f"{NAMED_TEMPLATES}/{file.name}": file.read_bytes() for file in named}
         return _parse(model, files) if model else Bytes(files)
+    except RunError:
+        raise
     except Exception as error:  # `tokenizers` raises plain Exception
         raise InputError(
             f"data.tokenizer={name} is not a tokenizer.json or a SentencePiece or tiktoken file, "
@@ -176,23 +200,30 @@ def load_tokenizer(name: str) -> Tokenizer:
         ) from None
 
 
+def files_to_keep(tokenizer: Tokenizer, folder: AnyPath) -> dict[str, bytes | None]:
+    """What makes the folder a copy of the tokenizer: None for each file that it must not have."""
+    left = (f"{NAMED_TEMPLATES}/{file.name}" for file in (folder / NAMED_TEMPLATES).glob("*"))
+    return {name: tokenizer.files.get(name) for name in (*FILES, *left, *tokenizer.files)}
+
+
 def model_file(folder: Path) -> Path | None:
     return next((folder / name for name in MODELS if (folder / name).is_file()), None)
 
 
-def _find(name: str) -> tuple[Path, Path | None]:
-    """A folder on this machine, and the tokenizer's file in it, which a run on bytes lacks."""
+def _find(name: str) -> tuple[Path, Path | None, AnyPath]:
+    """A folder on this machine; the tokenizer's file in it, which a run on bytes lacks; and the
+    folder that the first is a copy of, without its subfolders, or else the same."""
     place = locate(name)
     if is_file(place):
         folder = fetched(place.parent, [place.name, *FILES])
-        return folder, folder / place.name
+        return folder, folder / place.name, place.parent
     if is_file(place / "run.json"):
         folder = fetched(place / "tokenizer", FILES)
-        return folder, model_file(folder)
+        return folder, model_file(folder), place / "tokenizer"
     if is_folder(place):
         folder = fetched(place, FILES)
     elif is_hub_id(name) and not name.lower().endswith((".json", ".model", ".tiktoken")):
-        folder = download(name, FILES)
+        place = folder = download(name, [*FILES, f"{NAMED_TEMPLATES}/*.jinja"])
     else:
         raise InputError(
             f"data.tokenizer={name} does not exist; "
@@ -200,14 +231,16 @@ def _find(name: str) -> tuple[Path, Path | None]:
         )
     if not (model := model_file(folder)):
         raise InputError(f"data.tokenizer={name} holds none of {', '.join(MODELS)}")
-    return folder, model
+    return folder, model, place
 
 
 def _parse(file: Path, settings: dict[str, bytes]) -> Tokenizer:
     content = file.read_bytes()
     if file.suffix.lower() == ".json":
         model = tokenizers.Tokenizer.from_str(content.decode("utf-8-sig"))
-        return HuggingFace(settings | {MODELS[0]: content}, model)
+        pieces_file = file.with_name(MODELS[1])
+        beside = {MODELS[1]: pieces_file.read_bytes()} if pieces_file.is_file() else {}
+        return HuggingFace(settings | beside | {MODELS[0]: content}, model)
     if ranks := re.match(rb"(?:\xef\xbb\xbf)?([\w+/]+=* \d+\s.*)", content, re.S):
         model = portable.from_tiktoken(ranks[1])
         return HuggingFace(settings | {MODELS[0]: model.to_str().encode()}, model)

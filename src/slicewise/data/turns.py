@@ -107,8 +107,19 @@ class Turns:
         whole = self.render([*earlier, last])[0].rpartition(MARK)[2]
         if not (prompt.endswith(asked) and text.endswith(whole)):
             asked, whole = prompt, text
+        elif after := self._after_header(messages[:-1], prompt, asked, whole):
+            return prompt, len(text) - len(whole) + after
         header = _shared(asked, whole)
         return prompt[: len(prompt) - len(asked) + header], len(text) - len(whole) + header
+
+    def _after_header(self, earlier: list[Message], prompt: str, asked: str, whole: str) -> int:
+        """Where the answer starts in `whole`, if that differs from `asked` even before the answer's
+        header. Hermes's template ends a tool's result otherwise once a turn follows it."""
+        unasked = self.render.probe(earlier)
+        header = prompt[len(unasked) :] if unasked and prompt.startswith(unasked) else ""
+        if header.strip() and header in whole and _shared(asked, whole) < len(asked) - len(header):
+            return whole.index(header) + len(header)
+        return 0
 
     def _reasoned(self, messages: list[Message]) -> Marked | None:
         """A last turn whose reasoning the template would strip, as the model wrote it."""

@@ -51,6 +51,7 @@ def _write(model: ModelConfig) -> Json:
     return {theirs: getattr(model, ours) for ours, (theirs, _) in _FIELDS.items()} | {
         "activation_function": write_activation(model).replace("gelu_pytorch_tanh", "gelu_new"),
         "scale_attn_weights": model.attention_scale != 1,
+        "n_ctx": model.max_positions,  # an older name, and the one that llama.cpp reads
     }
 
 

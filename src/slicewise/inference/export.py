@@ -20,13 +20,14 @@ from safetensors.numpy import save_file
 
 from slicewise.data.chat import turn_end
 from slicewise.data.prepare import Progress
-from slicewise.data.tokenizer import TEMPLATE, Tokenizer, load_tokenizer
+from slicewise.data.tokenizer import MODELS, HuggingFace, Tokenizer, load_tokenizer
+from slicewise.data.tokenizer_export import exported_files
 from slicewise.families.catalogue import differences, write_model
 from slicewise.families.family import Family, Json, Tensor
 from slicewise.families.peft import peft_adapter
 from slicewise.families.source import Pretrained, Source, Trained, open_source, stop_tokens
 from slicewise.families.tensor_files import INDEX
-from slicewise.files.paths import cache_root, in_bucket, locate
+from slicewise.files.paths import cache_root, files_in, in_bucket, locate
 from slicewise.inference.loading import check_base, read_adapters, weight_reader
 from slicewise.parallel.devices import start_devices
 from slicewise.parallel.mesh import inference_mesh
@@ -50,7 +51,8 @@ def export(
         model = model.model_copy(update={"max_positions": source.context})
     family, config = write_model(model, source.origin.get("config", {}))
     tokenizer = load_tokenizer(source.tokenizer).portable if source.tokenizer else None
-    notes = _tokenizer_notes(family, tokenizer)
+    tokenizer_files = exported_files(tokenizer) if tokenizer else {}
+    notes = _tokenizer_notes(family, tokenizer, tokenizer_files)
     with _whole_or_nothing(target) as folder:
         # transformers takes 8-bit tensors only with scales, and bf16 holds them exactly.
         dtype = precision_name(dtype or source.dtype)
@@ -63,24 +65,32 @@ def export(
             files |= _settings(source, config | {"dtype": dtype, "torch_dtype": dtype}, tokenizer)
         for file, content in files.items():
             (folder / file).write_text(json.dumps(content, indent=2, sort_keys=True) + "\n")
-        for file, text in tokenizer.files.items() if tokenizer else ():
-            if text or file != TEMPLATE:
-                (folder / file).write_bytes(text)
-        written = sorted(file.name for file in folder.iterdir())
+        for file, text in tokenizer_files.items():
+            (folder / file).parent.mkdir(exist_ok=True)
+            (folder / file).write_bytes(text)
+        written = sorted(files_in(folder))
     about = {"family": family.model_type, "dtype": dtype, "parameters": parameter_count(model)}
     return {"dir": str(locate(target)), **about, "notes": notes, "files": written}
 
 
-def _tokenizer_notes(family: Family, tokenizer: Tokenizer | None) -> list[str]:
+def _tokenizer_notes(
+    family: Family, tokenizer: HuggingFace | None, files: dict[str, bytes]
+) -> list[str]:
     if not tokenizer:
         return ["The model has no tokenizer, so none was written"]
+    notes = []
     loads_as = str(tokenizer.settings.get("tokenizer_class"))
     if family.tokenizer_class and not loads_as.startswith(family.tokenizer_class):
-        return [
+        notes.append(
             f"AutoTokenizer takes {family.tokenizer_class} for any {family.model_type} model, "
             "which may split text otherwise; load this one with PreTrainedTokenizerFast"
-        ]
-    return []
+        )
+    if getattr(tokenizer.model.model, "byte_fallback", False) and MODELS[1] not in files:
+        notes.append(
+            f"llama.cpp splits text otherwise without this tokenizer's {MODELS[1]}, which the "
+            "model did not come with; copy it into the folder before you convert that"
+        )
+    return notes
 
 
 def _check_adapter(run: Trained) -> list[str]:
@@ -196,8 +206,8 @@ def _whole_or_nothing(target: str) -> Iterator[Path]:
         if isinstance(place, Path):
             draft.replace(folder)
         else:  # the config goes last, so that a folder which has it has all
-            for file in sorted(draft.iterdir(), key=lambda file: file.name == "config.json"):
-                (place / file.name).copy_from(file)
+            for name in sorted(files_in(draft), key=lambda name: name == "config.json"):
+                (place / name).copy_from(draft / name)
     except (OSError, SafetensorError) as error:
         raise RunError(f"{target} was not written: {error}") from None
     finally:

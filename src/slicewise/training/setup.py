@@ -22,8 +22,7 @@ from slicewise.data.corpus import (
 )
 from slicewise.data.datasets import EvalSet, TrainSet
 from slicewise.data.sources import absolute
-from slicewise.data.tokenizer import FILES as TOKENIZER_FILES
-from slicewise.data.tokenizer import Tokenizer
+from slicewise.data.tokenizer import Tokenizer, files_to_keep
 from slicewise.families.request import Request
 from slicewise.families.resolve import check_intent
 from slicewise.families.source import Source, Trained
@@ -260,7 +259,7 @@ def _describe(
         "pins": request.pins(),
         "resumed": previous.resumed(folder.latest_step) if request.resumes else None,
     }
-    files = {name: tokenizer.files.get(name) for name in TOKENIZER_FILES}
+    files = files_to_keep(tokenizer, folder.path / "tokenizer")
     folder.describe(request.saved_config(), info | own, files)
     if request.config.lora.rank and not request.base_is_own:
         keep_base(request.base, folder)
