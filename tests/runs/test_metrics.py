@@ -1,51 +1,83 @@
+"""Our event files, as TensorBoard's own readers see them."""
+
 import json
+import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
+from urllib.request import ProxyHandler, build_opener
 
 import pytest
-from support import column, train
+from support import column
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from slicewise import InputError
+from slicewise.runs import metrics
+from slicewise.runs.metrics import MetricsWriter
+from slicewise.runs.tracker import Tracker
+
+FOLDER = SimpleNamespace(metrics=Path("metrics.jsonl"), tensorboard=Path("tensorboard"))
+KEPT = [(1, 1.0), (2, 1.0), (3, 2.0), (4, 2.0)]
 
 
-def sent(file):
-    """The records of an offline run, which is a LevelDB log after a header of 7 bytes."""
-    from wandb.proto.wandb_internal_pb2 import Record
+def write(after, last, loss):
+    writer = MetricsWriter(FOLDER, after, Tracker())
+    for step in range(after + 1, last + 1):
+        writer.write({"step": step, "loss": loss, "mfu": None, "tokens": 10**13 * step})
+    writer.sync()
+    writer.close()
 
-    content, at, held = file.read_bytes(), 7, b""
-    while at + 7 <= len(content):
-        size, kind = int.from_bytes(content[at + 4 : at + 6], "little"), content[at + 6]
-        held, at = held + content[at + 7 : at + 7 + size], at + 7 + size
-        at += -at % 2**15 if -at % 2**15 < 7 else 0
-        if kind in (1, 4):  # a whole record, or the last part of one
-            yield Record.FromString(held)
-            held = b""
+
+def write_over_a_kill():
+    write(0, 6, 1.0)
+    [file] = FOLDER.tensorboard.iterdir()
+    file.write_bytes(file.read_bytes()[:-9])
+    write(2, 4, 2.0)
+
+
+def test_steps_that_were_lost_are_hidden_even_after_a_torn_record():
+    write_over_a_kill()
+    curve = EventAccumulator("tensorboard").Reload().Scalars("loss")
+    assert [(point.step, point.value) for point in curve] == KEPT
 
 
 @pytest.mark.slow
-def test_every_step_reaches_wandb_under_one_id_over_a_resume(monkeypatch, tmp_path):
-    wandb = pytest.importorskip("wandb")
-    settings = {"MODE": "offline", "ERROR_REPORTING": "false", "BASE_URL": "http://127.0.0.1:9"}
-    for name, value in (settings | {"CACHE_DIR": tmp_path, "CONFIG_DIR": tmp_path}).items():
-        monkeypatch.setenv(f"WANDB_{name}", str(value))
-    # Its monitors of the system are no part of the test, and some look for a cloud.
-    wandb.setup(wandb.Settings(x_disable_stats=True, x_disable_meta=True))
-    try:
-        for steps in (2, 4):
-            train("data.train=synthetic", "run.dir=r", f"run.steps={steps}", "run.wandb=team/own")
-    finally:
-        wandb.teardown()
-    files = sorted(Path("r/wandb").glob("offline-run-*/*.wandb"))
-    records = [record for file in files for record in sent(file)]
-    runs = {(r.run.entity, r.run.project, r.run.run_id) for r in records if r.HasField("run")}
-    assert runs == {("team", "own", json.loads(Path("r/run.json").read_text())["id"])}
-    items = [item for record in records for item in record.history.item]
-    losses = [json.loads(i.value_json) for i in items if "loss" in (i.key, *i.nested_key)]
-    assert losses == column("r", "loss") and len(losses) == 4
+@pytest.mark.parametrize("fast", ["true", "false"])
+def test_the_server_shows_the_same_with_either_of_its_readers(fast):
+    write_over_a_kill()
+    options = ["--logdir=tensorboard", "--host=127.0.0.1", "--port=0", f"--load_fast={fast}"]
+    command = [sys.executable, "-m", "tensorboard.main", *options]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
+        try:
+            address = next(w for line in server.stderr for w in line.split() if "//127." in w)
+
+            def ask(path):
+                with build_opener(ProxyHandler({})).open(f"{address}data/{path}") as answer:
+                    return json.load(answer)
+
+            curve = []
+            for _ in range(600):  # it reads in the background
+                if ask("plugin/scalars/tags").get("."):
+                    curve = ask("plugin/scalars/scalars?run=.&tag=loss")
+                if curve and curve[-1][1:] == [4, 2.0]:
+                    break
+                with pytest.raises(subprocess.TimeoutExpired):
+                    server.wait(0.1)
+        finally:
+            server.terminate()
+    assert [(step, value) for _, step, value in curve] == KEPT
 
 
-def test_a_missing_extra_is_named_before_the_run_starts(monkeypatch):
-    monkeypatch.setitem(sys.modules, "wandb", None)
-    with pytest.raises(InputError, match=r"pip install 'slicewise\[wandb\]'"):
-        train("run.dir=r", "run.wandb=own")
-    assert not Path("r").exists()
+@pytest.mark.parametrize("when", ["at the start", "later"])
+def test_the_log_goes_on_without_tensorboards_file(when, monkeypatch, capsys):
+    def record(content, usual=metrics.as_record):
+        if b"loss" in content:
+            raise OSError("Stale file handle")
+        return usual(content)
+
+    if when == "later":
+        monkeypatch.setattr(metrics, "as_record", record)
+    else:
+        FOLDER.tensorboard.write_text("a file in the folder's place")
+    write(0, 3, 1.0)
+    assert column(".", "step") == [1, 2, 3]
+    assert capsys.readouterr().err.count("tensorboard gets no more rows") == 1

@@ -1,52 +1,40 @@
-"""`metrics.jsonl`, with each step once, and the same for TensorBoard and Weights & Biases."""
+"""`metrics.jsonl`, with each step once, and the same for TensorBoard."""
 
 import json
 import math
 import mmap
 import os
+import sys
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from slicewise.files.paths import writing
 from slicewise.files.tfrecord import as_record
 from slicewise.runs.folder import RunFolder
-from slicewise.spec.errors import RunError, import_extra
+from slicewise.runs.tracker import Tracker
 
 Row = dict[str, Any]
 
 
 class MetricsWriter:
-    """tensorboardX's own writer has a thread that a full disk kills, after which a run hangs."""
-
-    def __init__(self, folder: RunFolder, step: int) -> None:
+    def __init__(self, folder: RunFolder, step: int, tracker: Tracker) -> None:
         """Go on after `step`. Later rows are of steps that were lost, and are dropped."""
-        from tensorboardX.proto.event_pb2 import Event
-
-        self._event, self._path = Event, folder.metrics
-        self._tracker = open_tracker(folder)
+        self._path, self._tracker = folder.metrics, tracker
         with writing(self._path):
             self._file = self._path.open("ab")
             self._file.truncate(_end_of(self._path, step))
-            folder.tensorboard.mkdir(exist_ok=True)
-            self._board = (folder.tensorboard / f"events.out.tfevents.{time.time():f}").open("ab")
-            self._show(file_version="brain.Event:2")
-            self._show(step=step + 1, session_log={"status": "START"})  # which hides lost steps
+        self._board = _Board(folder.tensorboard, step)
 
     def write(self, row: Row) -> None:
         row = _finite(row)
-        scalars = [
-            {"tag": key, "simple_value": value}
-            for key, value in row.items()
-            if key != "step" and isinstance(value, int | float)
-        ]
         with writing(self._path):
             self._file.write(json.dumps(row).encode() + b"\n")
             self._file.flush()
-            self._show(step=row["step"], summary={"value": scalars})
-        if self._tracker:
-            self._tracker.log({key: value for key, value in row.items() if value is not None})
+        self._board.write(row)
+        self._tracker.log(row)
 
     def sync(self) -> None:
         """Before a checkpoint, so that none exists whose steps could go missing from the log."""
@@ -54,16 +42,55 @@ class MetricsWriter:
             os.fsync(self._file.fileno())
 
     def close(self) -> None:
-        for file in (self._file, self._board):
-            with suppress(OSError):  # only what `write` has already failed on is left to write
-                file.close()
-        if self._tracker:
-            self._tracker.finish()
+        with suppress(OSError):  # only what `write` has already failed on is left to write
+            self._file.close()
+        self._board.close()
 
-    def _show(self, **fields: Any) -> None:
-        content = self._event(wall_time=time.time(), **fields).SerializeToString()
-        self._board.write(as_record(content))
-        self._board.flush()
+
+class _Board:
+    """TensorBoard's event file, which a run can do without. tensorboardX's own writer has a thread
+    that a full disk kills, after which a run hangs."""
+
+    def __init__(self, folder: Path, step: int) -> None:
+        self._folder = folder
+        self._file: BinaryIO | None = None
+        with self._or_given_up():
+            from tensorboardX.proto.event_pb2 import Event
+
+            self._event = Event
+            folder.mkdir(exist_ok=True)
+            self._file = (folder / f"events.out.tfevents.{time.time():f}").open("ab")
+        self._add(file_version="brain.Event:2")
+        self._add(step=step + 1, session_log={"status": "START"})  # which hides lost steps
+
+    def write(self, row: Row) -> None:
+        scalars = [
+            {"tag": key, "simple_value": value}
+            for key, value in row.items()
+            if key != "step" and isinstance(value, int | float)
+        ]
+        self._add(step=row["step"], summary={"value": scalars})
+
+    def close(self) -> None:
+        file, self._file = self._file, None
+        if file:
+            with suppress(OSError):
+                file.close()
+
+    def _add(self, **fields: Any) -> None:
+        if self._file:
+            with self._or_given_up():
+                content = self._event(wall_time=time.time(), **fields).SerializeToString()
+                self._file.write(as_record(content))
+                self._file.flush()
+
+    @contextmanager
+    def _or_given_up(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # of the disk, or of a protobuf that does not suit tensorboardX
+            self.close()
+            print(f"{self._folder} gets no more rows ({error}); the run goes on", file=sys.stderr)
 
 
 def recent_rows(path: Path, step: int) -> list[Row]:
@@ -102,32 +129,3 @@ def _end_of(path: Path, step: int) -> int:
                 pass  # what a crash left of a row
             end = start
         return end
-
-
-def import_wandb() -> Any:
-    return import_extra("wandb", "wandb", "run.wandb")
-
-
-def open_tracker(folder: RunFolder) -> Any:
-    """A run keeps its id, and so its page, over resumes. W&B's own variables set all else."""
-    if not (config := folder.config()).run.wandb:
-        return None
-    wandb, (entity, _, project) = import_wandb(), config.run.wandb.rpartition("/")
-    try:
-        run = wandb.init(
-            entity=entity or None,
-            project=project,
-            id=folder.info()["id"],
-            resume="allow",
-            name=os.getenv("WANDB_NAME") or folder.path.name,
-            dir=os.getenv("WANDB_DIR") or folder.metrics.parent,
-            config=config.model_dump(mode="json"),
-            settings={"console": "off", "quiet": True},
-        )
-    except wandb.Error as error:
-        raise RunError(
-            f"run.wandb={config.run.wandb}: {error}; run wandb login, or set WANDB_MODE=offline"
-        ) from None
-    # W&B's own count can't go back, as ours does after a failure.
-    run.define_metric("*", step_metric="step")
-    return run

@@ -59,7 +59,8 @@ class Mirror:
             self._lease.confirm()
             for name, version in self._versions().items():
                 if self._sent.get(name) != version:
-                    (self._remote / name).write_bytes((self._local / name).read_bytes())
+                    with suppress(FileNotFoundError):
+                        (self._remote / name).write_bytes((self._local / name).read_bytes())
                     self._sent[name] = version
 
     def _collect(self) -> None:
@@ -76,5 +77,8 @@ class Mirror:
         remove_folder(self._local)
 
     def _versions(self) -> dict[str, tuple[int, int]]:
-        stats = {name: (self._local / name).stat() for name in files_in(self._local)}
+        stats = {}
+        for name in files_in(self._local):
+            with suppress(FileNotFoundError):  # W&B's files come and go
+                stats[name] = (self._local / name).stat()
         return {n: (stat.st_size, stat.st_mtime_ns) for n, stat in stats.items() if n != _HOLDER}

@@ -35,11 +35,12 @@ class StepLog(Callback):
     @contextmanager
     def opened(cls, run: Run, done: int, see: Callable[[Row], None]) -> Iterator[Self]:
         """For the steps after `done`. `see` is shown each row once it is written, on every host."""
+        writer = MetricsWriter(run.folder, done, run.tracker) if run.folder.leads else None
         with (
-            closing(MetricsWriter(run.folder, done)) if run.folder.leads else nullcontext() as file,
+            closing(writer) if writer else nullcontext(),
             run.terminal.progress("Training", run.config.steps, done) as advance,
         ):
-            yield cls(run, file, advance, see)
+            yield cls(run, writer, advance, see)
 
     def add(self, step: int, metrics: Metrics) -> None:
         lr = learning_rate(self._run.config.optim, step, self._run.config.steps)

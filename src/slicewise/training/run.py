@@ -49,9 +49,10 @@ def train(
         folder, result = run.folder, run.result()
         if result["status"] == "interrupted":
             try:
-                weights = _recording_failure(run, stop)
-                result = run.result()
-                folder.record("stop", step=result["steps"], status=result["status"])
+                with run.tracker.sending(folder, lambda: stop.signal):
+                    weights = _recording_failure(run, stop)
+                    result = run.result()
+                    folder.record("stop", step=result["steps"], status=result["status"])
             finally:
                 run.timeline.watchdog.stop()
                 _write_reports(run, make_page)

@@ -8,7 +8,7 @@ import uuid
 from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from importlib.metadata import version
 from typing import Any
 
@@ -34,8 +34,9 @@ from slicewise.processes import Parent
 from slicewise.report.terminal import Terminal, plural
 from slicewise.runs import plugins
 from slicewise.runs.folder import RunFolder
-from slicewise.runs.metrics import import_wandb, recent_rows
+from slicewise.runs.metrics import recent_rows
 from slicewise.runs.resume import Previous, settings
+from slicewise.runs.tracker import Tracker, import_wandb
 from slicewise.spec.config import Config
 from slicewise.spec.errors import InputError
 from slicewise.spec.hardware import usable_cores
@@ -74,6 +75,7 @@ class Run:
     checkpoints: Checkpoints
     timeline: Timeline
     terminal: Terminal
+    tracker: Tracker = field(default_factory=Tracker)
 
     @property
     def config(self) -> Config:
