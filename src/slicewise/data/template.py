@@ -33,7 +33,12 @@ _WORDS = re.compile(r"</?\w+>|/\w+|(\w+)")
 
 class Renderer:
     def __init__(
-        self, source: str, named: dict[str, str], tokens: dict[str, bool], today: str, tools: bool
+        self,
+        source: str,
+        named: dict[str, str],
+        tokens: dict[str, bool],
+        today: str,
+        tools: bool = False,
     ) -> None:
         """A template for `tools` may fail without any, so its made-up chats are given one."""
         given = {"tools": [_TOOL]} if tools else {}
