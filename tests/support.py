@@ -2,6 +2,7 @@
 
 import html
 import json
+import math
 import os
 import random
 import re
@@ -17,6 +18,7 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
+from jax.sharding import AbstractDevice, AbstractMesh, Mesh
 
 import slicewise
 from slicewise.data.corpus import open_corpora, tokenizer_for
@@ -26,11 +28,14 @@ from slicewise.parallel.mesh import make_mesh
 from slicewise.parallel.sharding import described
 from slicewise.spec.axes import MESH_AXES
 from slicewise.spec.config import DataConfig, LoraConfig, ObjectiveConfig
+from slicewise.spec.config_file import load_config
 from slicewise.spec.kernels import KERNELS
 from slicewise.spec.parameters import parameter_table
 from slicewise.spec.plugins import load_plugin
+from slicewise.training.executables import trace_train_step
 from slicewise.training.gradients import sums_and_gradients
 from slicewise.training.objective import objective_sums
+from slicewise.training.program import Program
 from slicewise.training.step import with_seeds
 
 ROOT = Path(__file__).parents[1]
@@ -143,6 +148,29 @@ def gradients_of(model, compute, parts=1, noise=False, objective=None):
         return sums_and_gradients(sums, weights, {}, with_seeds(batch, 0), parts, noise)
 
     return jax.jit(step)
+
+
+def lowered_for(device, monkeypatch, keys, **degrees):
+    """The text of a small model's step, for an accelerator that is not there."""
+
+    def described(mesh):
+        absent = AbstractDevice(
+            platform=device.platform, device_kind=device.device_kind, num_cores=1
+        )
+        return AbstractMesh(
+            mesh.axis_sizes, mesh.axis_names, mesh.axis_types, abstract_device=absent
+        )
+
+    monkeypatch.setattr(Mesh, "abstract_mesh", property(described))
+    monkeypatch.setattr(Program, "device", device)
+    shape = "model.layers=2 model.width=256 model.heads=2 data.seq_len=256 data.batch_size=8 "
+    # In an order that no other test has, since JAX remembers what it learns of a mesh.
+    devices = jax.devices()[::-1][: math.prod(degrees.values())]
+    mesh = make_mesh(dict.fromkeys(MESH_AXES, 1) | degrees, devices)
+    traced = trace_train_step(Program(load_config(None, (shape + keys).split()), mesh))
+    platform = "cuda" if device.platform == "gpu" else device.platform
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+        return traced.lower(lowering_platforms=(platform,)).as_text()
 
 
 def change_kernels(monkeypatch, **fields):

@@ -39,7 +39,7 @@ from slicewise.spec.model import ModelConfig
 from slicewise.spec.parameters import flops_per_token, parameter_table
 
 SMALL = {"width": 16, "heads": 2, "mlp_width": 12, "vocab_size": 37}
-COMPUTE = ComputeConfig(dtype="float32", attention="blocked")
+COMPUTE = ComputeConfig(dtype="float32", attention="blocked", grouped_matmul="tiled")
 KEYS = ("data.train=synthetic", "run.steps=2", "run.dir=run")
 
 

@@ -26,7 +26,7 @@ BATCH = packed_batch(16, 12, 37)
 
 
 def fast(model, batch=BATCH, parts=1, dtype="float32", remat="matmuls", **degrees):
-    compute = ComputeConfig(dtype=dtype, remat=remat, attention="blocked")
+    compute = ComputeConfig(dtype=dtype, remat=remat, attention="blocked", grouped_matmul="tiled")
     mesh = mesh_of(**degrees)
     with jax.set_mesh(mesh):
         weights, batch = on_mesh(mesh, model, random_weights(model), batch)
@@ -81,7 +81,10 @@ def test_windows_caps_and_more_norms_change_no_gradient_when_sharded(qk_norm):
 def test_the_program_does_not_grow_with_depth_where_layers_differ():
     def size(layers):
         model = ModelConfig(**SMALL | {"layers": layers}, window=5, window_pattern="GGLGL")
-        compute, mesh = ComputeConfig(dtype="float32", attention="blocked"), mesh_of()
+        compute, mesh = (
+            ComputeConfig(dtype="float32", attention="blocked", grouped_matmul="tiled"),
+            mesh_of(),
+        )
         with jax.set_mesh(mesh):
             return (
                 gradients_of(model, compute)

@@ -44,6 +44,7 @@ def step(
         dtype=dtype,
         quantize=quantize,
         attention="blocked",
+        grouped_matmul="tiled",
         remat=remat,
         interleave=interleave,
         microbatches=microbatches,

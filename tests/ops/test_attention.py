@@ -5,7 +5,7 @@ from support import assert_close, mesh_of, packed_batch, placed
 
 from slicewise.ops.attention import Scoring, attention
 
-KERNELS = ["reference", "blocked", "splash"]
+KERNELS = ["reference", "blocked", "splash", "triton"]
 PLAIN = Scoring()
 
 
@@ -25,7 +25,7 @@ def out_and_gradients(kernel, q, k, v, segments, d_out, scoring=PLAIN, **degrees
 
     mesh = mesh_of(**degrees)
     arrays = [placed(mesh, x, "batch", None, "heads", None) for x in (q, k, v, d_out)]
-    with jax.set_mesh(mesh):
+    with jax.set_mesh(mesh), jax.default_matmul_precision("highest"):
         return jax.device_get(run(*arrays, placed(mesh, segments, "batch", None)))
 
 
@@ -43,13 +43,27 @@ def test_splash_attention_matches_the_reference_forward_and_backward(seq, degree
     )
 
 
-@pytest.mark.parametrize("kernel", ["blocked", "splash"])
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("shape", "size", "degrees"), [((5, 2, 2), 8, {}), ((300, 6, 2), 24, {"fsdp": 2, "tensor": 2})]
+)
+def test_triton_attention_matches_the_reference_forward_and_backward(shape, size, degrees):
+    given = inputs(*shape, size=size)
+    degrees = degrees if jax.device_count() >= 4 else {}
+    assert_close(
+        out_and_gradients("triton", *given, **degrees), out_and_gradients("reference", *given)
+    )
+
+
+@pytest.mark.parametrize("kernel", ["blocked", "splash", "triton"])
 def test_a_window_and_a_softcap_match_the_reference_forward_and_backward(kernel):
     given = (*inputs(300, 2, 1, size=64), Scoring(window=70, softcap=1.5))
     assert_close(out_and_gradients(kernel, *given), out_and_gradients("reference", *given))
 
 
-@pytest.mark.parametrize(("kernel", "window"), [("blocked", 70), ("splash", 70), ("splash", 0)])
+@pytest.mark.parametrize(
+    ("kernel", "window"), [("blocked", 70), ("splash", 70), ("splash", 0), ("triton", 70)]
+)
 def test_stripes_over_devices_match_the_whole_sequence_forward_and_backward(kernel, window):
     def striped(x):
         return np.moveaxis(x.reshape(2, -1, 2, *x.shape[2:]), 2, 0).reshape(4, -1, *x.shape[2:])
@@ -81,7 +95,20 @@ def test_blocked_attention_skips_most_of_the_masked_half():
     def flops(kernel, scoring=PLAIN):
         with jax.set_mesh(mesh_of()):
             run = jax.jit(lambda *arrays: attention(*arrays, kernel, scoring))
-            return run.lower(*inputs(1024, 2, 2, size=64)[:4]).cost_analysis()["flops"]
+            return run.lower(*inputs(512, 2, 2, size=64)[:4]).cost_analysis()["flops"]
 
-    assert flops("blocked") < 0.6 * flops("reference")
-    assert flops("blocked", Scoring(window=128)) < 0.3 * flops("reference")
+    # Of 16 blocks of scores, 10 and 7. XLA counts a loop's body once, and so few have no loop.
+    assert flops("blocked") < 0.67 * flops("reference")
+    assert flops("blocked", Scoring(window=128)) < 0.48 * flops("reference")
+
+
+def test_the_memory_of_blocked_attention_is_linear_in_the_length():
+    def temporaries(seq):
+        def gradients(q, segments):
+            return jax.grad(lambda q: attention(q, q, q, segments, "blocked", PLAIN).sum())(q)
+
+        given = jax.ShapeDtypeStruct((1, seq, 2, 16), "float32"), np.ones((1, seq), np.int32)
+        with jax.set_mesh(mesh_of()):
+            return jax.jit(gradients).lower(*given).compile().memory_analysis().temp_size_in_bytes
+
+    assert temporaries(2**15) < 8.2 * temporaries(2**12)

@@ -1,100 +1,114 @@
 """Without a GPU, the adapter is run against what cuDNN's documentation promises, and lowered."""
 
+import re
 from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import TINY, assert_close, mesh_of
+from gpu_support import A100, B200, H100
+from support import assert_close, lowered_for, mesh_of
 
 from slicewise import InputError
 from slicewise.ops import cudnn
 from slicewise.ops.attention import Scoring, attention
 from slicewise.parallel.platforms import hardware_of, speeds_up
 from slicewise.spec.config_file import load_config
-from slicewise.spec.kernels import Case, choose_attention
-from slicewise.spec.model import ModelConfig
-from slicewise.training.executables import trace_train_step
-from slicewise.training.program import Program
+from slicewise.spec.kernels import case_of, choose_kernel
 
-H100 = SimpleNamespace(
-    platform="gpu", compute_capability="9.0", device_kind="NVIDIA H100 80GB HBM3"
-)
-A100 = SimpleNamespace(
-    platform="gpu", compute_capability="8.0", device_kind="NVIDIA A100-SXM4-80GB"
-)
-on_gpu = pytest.mark.skipif(jax.default_backend() != "gpu", reason="it needs a GPU")
+ON_GPU = jax.default_backend() == "gpu"
+DTYPE, TOLERANCE = (jnp.bfloat16, 3e-2) if ON_GPU else (np.float32, 1e-5)
 
 
-def as_documented(q, k, v, *, scale, sliding_window_length, mask_type, **spans):
-    distance = np.subtract.outer(*[np.arange(q.shape[1])] * 2)
-    mask = ((distance >= 0) & (distance < (sliding_window_length or q.shape[1])))[None]
-    if spans:
-        starts, lengths = spans["q_offsets"][:, :-1, None], spans["q_seqlen"][:, :, None]
-        inside = (starts <= np.arange(q.shape[1])) & (np.arange(q.shape[1]) < starts + lengths)
-        mask &= (inside[..., None] & inside[..., None, :]).any(1)
-    return jax.nn.dot_product_attention(q, k, v, mask=mask[:, None], scale=scale)
-
-
-def compare(dtype, tolerance, window):
+@pytest.mark.gpu
+@pytest.mark.parametrize("windowed", [None, (True, False)])
+def test_any_packing_with_grouped_heads_matches_the_reference_forward_and_backward(windowed):
     normal = np.random.default_rng(0).normal
-    q, k, v, d_out = (normal(size=(2, 128, n, 64)).astype(dtype) for n in (4, 2, 2, 4))
+    q, k, v, d_out = (normal(size=(2, 128, n, 16)).astype(DTYPE) for n in (4, 2, 2, 4))
 
-    def run(kernel, segments):
-        attend = lambda *qkv: attention(*qkv, segments, kernel, Scoring(window))  # noqa: E731
+    def run(kernel, segments, windowed):
+        def attend(*qkv):
+            return attention(*qkv, segments, kernel, Scoring(40), windowed)
+
         out, backward = jax.vjp(attend, q, k, v)
         return out, backward(d_out)
 
     run = jax.jit(run, static_argnums=0)
-    for length in (128, 50, 4, 3):  # one document, a few, as many as fit, and more
+    # One document, a few, as many as cuDNN takes, and more. The second row is mostly padding.
+    for length in (128, 50, 32, 11, 1):
         segments = np.int32([1 + np.arange(128) // length, np.arange(128) < (length + 1) * 2])
-        with jax.set_mesh(mesh_of()):
-            assert_close(run("cudnn", segments), run("reference", segments), tolerance)
+        for flag in windowed or [None]:
+            with jax.set_mesh(mesh_of()):
+                found, expected = (run(name, segments, flag) for name in ("cudnn", "reference"))
+            assert_close(found, expected, TOLERANCE)
 
 
-def test_any_packing_reaches_a_kernel_that_is_right_for_it(monkeypatch):
-    monkeypatch.setattr(cudnn.wrapper, "dot_product_attention", as_documented)
-    compare(np.float32, 1e-5 if jax.default_backend() == "cpu" else 1e-2, window=40)
+def test_cudnn_gets_each_rows_longest_documents_at_offsets_in_each_arrays_own_heads():
+    segments = np.int32([np.repeat(range(6), [3, 40, 1, 30, 50, 4]), np.repeat([1, 0], [100, 28])])
+    q, k = np.zeros((2, 128, 8, 16)), np.zeros((2, 128, 2, 16))
+    starts, lengths = cudnn._longest(cudnn.triton.documents(segments))
+    lengths, _, of_q, of_k = (x.ravel().tolist() for x in cudnn._places(starts, lengths, q, k))
+    assert lengths == [40, 30, 50, 4, 100, 28, 0, 0]
+    tokens = [3, 44, 74, 124, 128, 228, 256, 256, 256, 256]
+    assert (of_q, of_k) == ([n * 8 * 16 for n in tokens], [n * 2 * 16 for n in tokens])
 
 
-@on_gpu
-@pytest.mark.gpu
-@pytest.mark.parametrize("window", [0, 40])
-def test_cudnn_matches_the_reference_forward_and_backward(window):
-    compare(jnp.bfloat16, 3e-2, window)
+def test_the_step_lowers_for_cuda_with_no_branch_and_no_loop_of_unknown_length(monkeypatch):
+    keys = "compute.quantize=fp8 model.kv_heads=1 model.window=8 model.window_pattern=LG"
+    text = lowered_for(H100, monkeypatch, f"{keys} model.experts=4", fsdp=2, expert=2)
+    assert text.count("@__cudnn$fmhaSoftmaxBackward(") == 1
+    if jax.__version_info__ >= (0, 11):  # before, an unused copy is left for XLA to remove
+        assert text.count("@__cudnn$fmhaSoftmax(") == 1
+    kernels = set(re.findall(r'name = "((?:attention|grouped)_\w+)"', text))
+    assert {"attention_forward", "attention_to_keys", "grouped_rows"} < kernels
+    assert "stablehlo.case" not in text and "stablehlo.if" not in text
+    conditions = re.findall(r"cond \{\n(.*?)\} do", text, re.DOTALL)
+    assert conditions and all("stablehlo.constant" in condition for condition in conditions)
+    # cuBLASLt sums fp8 in fewer bits at the default precision, which suits no gradient.
+    products = re.findall(r"dot_general.*precision = \[(\w+).*x(f8\w+)>, .*x(f8\w+)>\)", text)
+    assert {(precision, "f8E5M2" in types) for precision, *types in products} == {
+        ("DEFAULT", False),
+        ("HIGHEST", True),
+    }
 
 
-def test_the_step_lowers_for_cuda_and_runs_each_kernel_forward_once(monkeypatch):
-    for check in ("check_cudnn_version", "check_compute_capability"):
-        monkeypatch.setattr(cudnn.wrapper, check, None)  # so that they are put back
-    cudnn.assume_hopper()
-    monkeypatch.setattr(Program, "device", H100)
-    keys = ["compute.dtype=auto", "compute.quantize=fp8", "model.kv_heads=2", "model.window=8"]
-    program = Program(load_config(None, [*TINY, *keys]), mesh_of())
-    text = trace_train_step(program).lower(lowering_platforms=("cuda",)).as_text()
-    assert text.count("@__cudnn$fmhaSoftmax(") == text.count("@__cudnn$fmhaSoftmaxBackward(") == 2
-    assert "f8E5M2" in text
+def chosen(device, key, keys, context=1):
+    config = load_config(None, keys.split())
+    case = case_of(config.wanted_compute, hardware_of(device), config.model, context)
+    return choose_kernel(key, case)
 
 
 @pytest.mark.parametrize(
-    ("device", "dtype", "keys", "stripes", "reason"),
+    ("device", "keys", "stripes", "reason"),
     [
-        (A100, "bfloat16", {}, 1, "Hopper"),
-        (H100, "float32", {}, 1, "bfloat16"),
-        (H100, "bfloat16", {"head_dim": 20}, 1, "head_dim"),
-        (H100, "bfloat16", {"attention_softcap": 50}, 1, "softcap"),
-        (H100, "bfloat16", {}, 2, "context"),
+        (A100, "", 1, "Hopper"),
+        (H100, "compute.dtype=float32", 1, "bfloat16"),
+        (H100, "model.head_dim=20", 1, "head_dim"),
+        (B200, "model.head_dim=256", 1, "head_dim"),
+        (H100, "model.attention_softcap=50", 1, "softcap"),
+        (H100, "", 2, "context"),
+        (H100, "compute.deterministic=true", 1, "deterministic"),
+        (H100, "faults.replay_every=10", 1, "deterministic"),
     ],
 )
-def test_where_cudnn_would_be_wrong_it_is_passed_over_or_refused(
-    device, dtype, keys, stripes, reason
-):
-    case = Case(hardware_of(device), dtype, ModelConfig(**keys), stripes)
-    kernel, why = choose_attention("auto", case)
-    assert kernel == "blocked" and reason in why
+def test_where_cudnn_would_be_wrong_it_is_passed_over_or_refused(device, keys, stripes, reason):
+    kernel, why = chosen(device, "attention", keys, stripes)
+    assert kernel == "triton" and reason in why
     with pytest.raises(InputError, match=reason):
-        choose_attention("cudnn", case)
+        chosen(device, "attention", f"{keys} compute.attention=cudnn", stripes)
+
+
+def test_each_gpu_gets_the_fastest_kernels_that_it_can_run():
+    t4 = SimpleNamespace(platform="gpu", compute_capability="7.5")
+    assert chosen(H100, "attention", "model.head_dim=256")[0] == "cudnn"
+    assert chosen(B200, "attention", "model.head_dim=128")[0] == "cudnn"
+    assert [chosen(t4, key, "")[0] for key in ("attention", "grouped_matmul")] == [
+        "blocked",
+        "tiled",
+    ]
+    assert chosen(A100, "grouped_matmul", "compute.quantize=int8")[0] == "triton"
+    assert chosen(A100, "grouped_matmul", "compute.quantize=fp8")[0] == "tiled"
 
 
 def test_8_bits_are_said_to_gain_only_where_their_peak_is_higher():

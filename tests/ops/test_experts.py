@@ -9,6 +9,7 @@ from support import assert_close, change_kernels, mesh_of, placed
 from slicewise.model.experts import route
 from slicewise.ops import grouped
 from slicewise.ops.experts import through_experts
+from slicewise.spec.config import ComputeConfig
 from slicewise.spec.model import ModelConfig
 
 normal = partial(np.random.default_rng(0).standard_normal, dtype=np.float32)
@@ -22,17 +23,24 @@ def with_gradients(function, *arrays):
     return jax.device_get(jax.jit(run)(*arrays))
 
 
-@pytest.mark.parametrize("kernel", [grouped.grouped_matmul, grouped.megablox])
-def test_grouped_matmuls_match_the_reference_forward_and_backward(kernel, monkeypatch):
+@pytest.mark.parametrize("kernel", ["tiled", "megablox", "triton"])
+@pytest.mark.parametrize("sizes", [[0, 197, 1, 0, 61], [128, 0, 0, 0, 172]])
+def test_grouped_matmuls_match_the_reference_forward_and_backward(kernel, sizes, monkeypatch):
     change_kernels(monkeypatch, tiles=(32, 8))
-    given, sizes = (normal((200, 12)), normal((5, 12, 20))), np.int32([0, 97, 1, 0, 61])
-    expected = with_gradients(partial(grouped.reference_grouped_matmul, sizes=sizes), *given)
-    assert_close(with_gradients(partial(kernel, sizes=sizes), *given), expected)
+    given = normal((300, 140)), normal((5, 140, 20)) / 12
+    product = partial(grouped.grouped_matmul, sizes=np.int32(sizes))
+    found, expected = (
+        with_gradients(partial(product, kernel=name), *given) for name in (kernel, "reference")
+    )
+    assert_close(found, expected)
 
 
-@pytest.mark.parametrize(("crowded", "degrees"), [(False, {}), (True, {"expert": 4})])
+@pytest.mark.parametrize(
+    ("crowded", "degrees", "kernel"),
+    [(False, {}, "tiled"), (True, {"expert": 4}, "tiled"), (True, {"expert": 2}, "triton")],
+)
 def test_the_expert_layer_matches_a_loop_over_experts_even_if_one_gets_every_token(
-    crowded, degrees
+    crowded, degrees, kernel
 ):
     chosen = np.argsort(normal((4, 150, 4)) - 99 * crowded * (np.arange(4) == 2))[..., :2].astype(
         np.int32
@@ -55,7 +63,8 @@ def test_the_expert_layer_matches_a_loop_over_experts_even_if_one_gets_every_tok
             return linear(jnp.tanh(*linear(x, "up")), "down")[0]
 
         choices = jax.sharding.reshard(chosen, jax.typeof(gates).sharding.spec)
-        return through_experts(mlp, {"up": up, "down": down}, x, choices, gates)
+        compute = ComputeConfig(grouped_matmul=kernel)
+        return through_experts(mlp, {"up": up, "down": down}, x, choices, gates, compute)
 
     expected, mesh = with_gradients(loop, x, gates, up, down), mesh_of(**degrees)
     arrays = [placed(mesh, y, "batch", None, None) for y in (x, gates)]

@@ -25,23 +25,24 @@ def products(function, x, weight, dy):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("mode", ERRORS)
-@pytest.mark.parametrize("grouped", [False, True])
+@pytest.mark.parametrize("grouped", [None, "tiled", "triton"])
 def test_all_three_products_have_8_bit_operands_and_are_close_to_exact(mode, grouped):
     normal = partial(np.random.default_rng(0).standard_normal, dtype=np.float32)
     given = 1e3 * normal((128, 48)), normal((3, 48, 32)), 1e-9 * normal((128, 32))
     if grouped:
-        ours = partial(grouped_matmul, sizes=SIZES, quantize=mode)
+        ours = partial(grouped_matmul, sizes=SIZES, kernel=grouped, quantize=mode)
         plain = partial(reference_grouped_matmul, sizes=SIZES)
     else:
         ours, plain = lambda x, w: matmul(x[None], [w[0]], mode)[0][0], lambda x, w: x @ w[0]
-    with jax.set_mesh(mesh_of()):
+    with jax.set_mesh(None if grouped else mesh_of()):  # experts are multiplied on each device
         lowered = jax.jit(partial(products, ours)).lower(*given)
         found = lowered.compile()(*given)
     operands = re.findall(
         r"dot_general.*: \(tensor<.*x(\w+)>, tensor<.*x(\w+)>\)", lowered.as_text()
     )
     narrow, wide = ("i8", "i8") if mode == "int8" else ("f8E4M3FN", "f8E5M2")
-    assert sorted(operands) == sorted([(narrow, narrow), (wide, narrow), (narrow, wide)])
+    if grouped != "triton":  # whose products are inside its kernel
+        assert sorted(operands) == sorted([(narrow, narrow), (wide, narrow), (narrow, wide)])
     for actual, exact in zip(found, products(plain, *given), strict=True):
         assert np.linalg.norm(actual - exact) < ERRORS[mode] * np.linalg.norm(exact)
 

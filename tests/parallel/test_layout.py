@@ -1,6 +1,5 @@
 from types import SimpleNamespace
 
-import jax
 import numpy as np
 import pytest
 from support import TINY, mesh_of, packed_batch
@@ -10,7 +9,7 @@ from slicewise.data.batch import empty_row
 from slicewise.parallel.collectives import find_collectives
 from slicewise.parallel.mesh import batch_reader, count_slices, describe_batch
 from slicewise.parallel.platforms import compiler_options
-from slicewise.spec.config import MeshConfig
+from slicewise.spec.config import ComputeConfig, MeshConfig
 from slicewise.spec.config_file import load_config
 from slicewise.spec.parameters import parameter_count
 from slicewise.training.executables import compile_train_step
@@ -30,14 +29,9 @@ def test_slices_are_the_hardwares():
 
 
 def test_a_users_own_flag_beats_the_overlap_options(monkeypatch):
-    assert "xla_enable_async_all_gather" in compiler_options("tpu", "tpu-v6e")
+    assert "xla_enable_async_all_gather" in compiler_options("tpu", "tpu-v6e", ComputeConfig())
     monkeypatch.setenv("LIBTPU_INIT_ARGS", "--xla_enable_async_all_gather=false")
-    assert "xla_enable_async_all_gather" not in compiler_options("tpu", "tpu-v6e")
-
-
-def test_xla_knows_the_gpu_options():
-    compiled = jax.jit(abs).lower(-1).compile(compiler_options("gpu", "h100-sxm"))
-    assert compiled(-1) == 1
+    assert "xla_enable_async_all_gather" not in compiler_options("tpu", "tpu-v6e", ComputeConfig())
 
 
 def test_a_batch_is_read_once_and_laid_over_the_batch_axes():

@@ -6,43 +6,23 @@ from types import SimpleNamespace
 
 import jax
 import pytest
-from jax.sharding import AbstractDevice, AbstractMesh, Mesh
-from support import TINY
+from support import TINY, lowered_for
 from typer.testing import CliRunner
 
 from slicewise.cli.app import app
 from slicewise.parallel import topology
-from slicewise.parallel.mesh import make_mesh
-from slicewise.spec.axes import MESH_AXES
-from slicewise.spec.config_file import load_config
-from slicewise.training.executables import trace_train_step
-from slicewise.training.program import Program
 
-TRILLIUM = {"platform": "tpu", "device_kind": "TPU v6 lite", "num_cores": 1}
-
-
-def lowered_for_tpu(monkeypatch, keys, **degrees):
-    def of_tpus(mesh):
-        axes = mesh.axis_sizes, mesh.axis_names, mesh.axis_types
-        return AbstractMesh(*axes, abstract_device=AbstractDevice(**TRILLIUM))
-
-    monkeypatch.setattr(Mesh, "abstract_mesh", property(of_tpus))
-    monkeypatch.setattr(Program, "device", SimpleNamespace(**TRILLIUM))
-    shape = "model.layers=2 model.width=256 model.heads=2 data.seq_len=256 data.batch_size=8 "
-    # In an order that no other test has, since JAX remembers what it learns of a mesh.
-    mesh = make_mesh(dict.fromkeys(MESH_AXES, 1) | degrees, jax.devices()[::-1])
-    program = Program(load_config(None, (shape + keys).split()), mesh)
-    return trace_train_step(program).lower(lowering_platforms=("tpu",)).as_text()
+TRILLIUM = SimpleNamespace(platform="tpu", device_kind="TPU v6 lite")
 
 
 def test_the_step_lowers_for_a_tpu_with_splash_and_int8(monkeypatch):
-    text = lowered_for_tpu(monkeypatch, "compute.quantize=int8", dcn_data=2, fsdp=2, tensor=2)
+    text = lowered_for(TRILLIUM, monkeypatch, "compute.quantize=int8", dcn_data=2, fsdp=2, tensor=2)
     assert sorted(re.findall(r'kernel_name = "splash_mha_([a-z]+)', text)) == ["dkv", "fwd"]
     assert re.search(r"dot_general.*xi8>, tensor<.*xi8>\) -> tensor<.*xi32>", text)
 
 
 def test_experts_lower_for_a_tpu_with_its_grouped_kernel(monkeypatch):
-    text = lowered_for_tpu(monkeypatch, "model.experts=4", fsdp=2, expert=2, context=2)
+    text = lowered_for(TRILLIUM, monkeypatch, "model.experts=4", fsdp=2, expert=2, context=2)
     assert "@tgmm" in text and 'kernel_name = "kernel"' in text
 
 

@@ -35,7 +35,7 @@ def test_the_scale_of_a_noisy_quadratic_is_recovered_from_uneven_parts():
 
 def test_the_parts_are_the_microbatches_of_each_replica():
     model = ModelConfig(layers=1, width=16, heads=2, vocab_size=32)
-    compute = ComputeConfig(dtype="float32", attention="reference")
+    compute = ComputeConfig(dtype="float32", attention="reference", grouped_matmul="tiled")
     weights, batch = random_weights(model), packed_batch(4, 8, 32)
     mesh = mesh_of(dcn_data=2, tensor=2)
     with jax.set_mesh(mesh):

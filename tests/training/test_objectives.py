@@ -100,7 +100,9 @@ def test_pairs_stay_together_and_each_term_has_its_own_count_in_any_layout(layou
     weights = random_weights(MODEL)
     expected = jax.jit(jax.grad(plain_pairs, has_aux=True))(weights, batch)
 
-    compute = ComputeConfig(dtype="float32", attention="blocked", microbatches=2)
+    compute = ComputeConfig(
+        dtype="float32", attention="blocked", grouped_matmul="tiled", microbatches=2
+    )
     step = gradients_of(
         MODEL, compute, degrees.pop("parts", 1), False, ObjectiveConfig(name="pairs")
     )
@@ -153,7 +155,11 @@ def test_counting_the_terms_ahead_runs_no_model():
     model = MODEL.model_copy(update={"experts": 2})
 
     def products(parts):
-        step = gradients_of(model, ComputeConfig(dtype="float32", attention="blocked"), parts)
+        step = gradients_of(
+            model,
+            ComputeConfig(dtype="float32", attention="blocked", grouped_matmul="tiled"),
+            parts,
+        )
         with jax.set_mesh(mesh_of()):
             text = step.lower(random_weights(model), packed_batch(4, 8, 37)).as_text()
         return text.count("dot_general")
@@ -169,7 +175,7 @@ def test_the_z_loss_is_added_whatever_is_done_with_the_cross_entropy():
 
     register_objective("logged", logged)
     weights, batch = random_weights(MODEL), packed_batch(2, 8, 37)
-    compute = ComputeConfig(dtype="float32", attention="blocked")
+    compute = ComputeConfig(dtype="float32", attention="blocked", grouped_matmul="tiled")
     with jax.set_mesh(mesh_of()):
         step = gradients_of(MODEL, compute, objective=ObjectiveConfig(name="logged"))
         _, gradients, _ = jax.device_get(step(weights, batch))

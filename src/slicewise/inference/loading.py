@@ -13,15 +13,17 @@ from jax.sharding import Mesh
 from slicewise.families.source import Checkpoint, Pretrained, Source, Trained, identity
 from slicewise.model.layer import Weights
 from slicewise.model.weights import describe_weights, merged
+from slicewise.ops.verdicts import find_failures, warning
 from slicewise.parallel.devices import start_devices
 from slicewise.parallel.hosts import gather
 from slicewise.parallel.mesh import inference_mesh
 from slicewise.parallel.platforms import hardware_of
+from slicewise.report.terminal import Terminal
 from slicewise.runs.plugins import warn_of_edits
 from slicewise.spec.config import ComputeConfig
 from slicewise.spec.config_file import load_config
 from slicewise.spec.errors import InputError, RunError
-from slicewise.spec.kernels import choose_compute
+from slicewise.spec.kernels import IN_PLAIN_JAX, choose_compute
 from slicewise.spec.parameters import adapter_table, parameter_table
 from slicewise.storage.checkpoints import find_damage, restore
 
@@ -39,7 +41,11 @@ def load_weights(
     found = start_devices(devices)
     mesh = inference_mesh(source.model, found)
     hardware = hardware_of(found[0])
-    compute = choose_compute(wanted, hardware, source.model)
+    choose = partial(choose_compute, wanted, hardware, source.model, 1)
+    failures = find_failures(choose, source.model, mesh.local_devices[0], trusted=IN_PLAIN_JAX)
+    for choice, check in failures.items():
+        Terminal(stderr=True).say(warning(choice, check), "bold red")
+    compute = choose(failures)
     narrow = jnp.bfloat16 if hardware.kernels.native_bfloat16 else jnp.uint16
     held = narrow if "bfloat16" in (compute.dtype, source.dtype) else jnp.float32
     return read_weights(source, mesh, held), compute, mesh

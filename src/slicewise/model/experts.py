@@ -33,8 +33,8 @@ def experts(x: Hidden, layer: Layer) -> Hidden:
 
     names = ("gate", "up", "down") if model.gated_mlp else ("up", "down")
     weights = {name: layer.weights[f"expert_{name}"] for name in names}
-    mlp, quantize = partial(feed_forward, model), layer.compute.quantize
-    y = through_experts(mlp, weights, whole, routing.chosen, routing.gates, quantize)
+    mlp = partial(feed_forward, model)
+    y = through_experts(mlp, weights, whole, routing.chosen, routing.gates, layer.compute)
     if model.shared_experts:
         y += mlp(x, lambda x, *names: layer.linear(x, *(f"shared_{name}" for name in names)))
     return y
@@ -57,7 +57,7 @@ def route(
         scores = jnp.matmul(x.astype(jnp.float32), router, precision="highest")
         probs = jax.nn.softmax(scores)
         # Always saved: computed again, a near tie could fall the other way.
-        chosen = checkpoint_name(jax.lax.top_k(scores, model.experts_per_token)[1], "routed")
+        chosen = checkpoint_name(jax.lax.top_k(scores, model.experts_per_token)[1], "indices")
         picks = jax.nn.one_hot(chosen, model.experts)
         gates = (picks * probs[:, :, None]).sum(-1)
         if model.normalize_gates:

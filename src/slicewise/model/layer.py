@@ -180,14 +180,12 @@ class Layer:
             place = self._place(block)
             out, self.cache = self.cache.attend(block, place, q, k, v, self._window, cap)
             return out
-        # However deep the model, it has at most two windows, and each is compiled once.
-        attend = partial(attention, q, k, v, self._rows.segments, self.compute.attention)
+        # However deep the model, it has at most two windows, and its layer is compiled once.
         length = q.shape[1] * stripe_count()
-        windows = sorted({window if window < length else 0 for window in model.windows})
-        if len(windows) == 1:
-            return attend(Scoring(windows[0], cap))
-        whole, local = (partial(attend, Scoring(window, cap)) for window in windows)
-        return jax.lax.cond(self._window > 0, local, whole)
+        windows = {window if window < length else 0 for window in model.windows}
+        windowed = self._window > 0 if len(windows) > 1 else None
+        scoring = Scoring(max(windows), cap)
+        return attention(q, k, v, self._rows.segments, self.compute.attention, scoring, windowed)
 
     @_sharded
     def random(self, draw: Callable[..., Array], shape: tuple[int, ...] = ()) -> Array:

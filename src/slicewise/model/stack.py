@@ -135,18 +135,12 @@ def _rematerialized(remat: str, matrices: tuple[str, ...], function: Any) -> Any
     if remat == "none":
         return function
     kept = ("input", *KEPT.get(remat.removesuffix("_offloaded"), (*matrices, "attended")))
-    policy = jax.checkpoint_policies.save_only_these_names("routed", *kept)
+    policy = jax.checkpoint_policies.save_only_these_names("indices", *kept)
     if remat.endswith("_offloaded"):
         policy = jax.checkpoint_policies.save_and_offload_only_these_names(
-            names_which_can_be_saved=["routed"],
+            names_which_can_be_saved=["indices"],
             names_which_can_be_offloaded=kept,
             offload_src="device",
             offload_dst="pinned_host",
         )
-
-    def keeps(primitive: Any, *arguments: Any, **options: Any) -> Any:
-        # cuDNN's results can't be given a name.
-        flash = "attended" in kept and primitive.name.startswith("dot_product_attention_fwd")
-        return flash or policy(primitive, *arguments, **options)
-
-    return jax.checkpoint(function, policy=keeps, prevent_cse=False)
+    return jax.checkpoint(function, policy=policy, prevent_cse=False)

@@ -1,66 +1,110 @@
-"""cuDNN's flash attention for GPUs. All use of JAX's private wrapper for it is here."""
+"""cuDNN's flash attention for GPUs. All use of JAX's private binding for it is here.
 
+Its packed kernel is compiled for a fixed number of documents, and takes a workspace as long as a
+whole row for each. So it gets the longest few of every row, which hold nearly all the work, and
+`triton_attention` fills in the others in place. Any packing runs the same program, with no branch.
+"""
+
+import inspect
 from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax._src.cudnn import fused_attention_stablehlo as wrapper
-from jaxtyping import Array, Int
+from jax._src.cudnn import fused_attention_stablehlo as binding
+from jax.ad_checkpoint import checkpoint_name
+from jaxtyping import Array, Bool, Int
 
-from slicewise.ops.attention import Keys, Queries, Scoring, Segments, blocked_attention
+from slicewise.ops import triton_attention as triton
+from slicewise.ops.attention import Keys, Queries, Scoring, Segments
+from slicewise.ops.triton_attention import Span, Spans
+from slicewise.spec.kernels import CUDNN_DOCUMENTS
 
-# The packed kernel is compiled for a most documents in a row, and works on a float32 copy of the
-# queries for each of them.
-_MOST_DOCUMENTS = 32
-_WORKSPACE_BYTES = 2**32
+# The primitives themselves. The function around them scaled the keys' offsets by the queries' heads
+# until JAX 0.11.1, and has no way to give the backward pass another output than its own.
+FORWARD, BACKWARD = binding._dot_product_attention_fwd_p, binding._dot_product_attention_bwd_p
+_KNOWN = inspect.signature(binding._dot_product_attention_fwd_cuda_lowering).parameters
+_SHORTEST_ROW = 128
+
+Places = tuple[Int[Array, "..."], ...]  # lengths and offsets, of the queries and of the keys
 
 
 def cudnn_attention(q: Queries, k: Keys, v: Keys, segments: Segments, scoring: Scoring) -> Queries:
-    """The device's rows choose a kernel at every step, so any packing gives the right result."""
-    most = min(max(_WORKSPACE_BYTES // (4 * q.size), 4), _MOST_DOCUMENTS)
-    flash = partial(
-        wrapper.dot_product_attention,
-        scale=q.shape[-1] ** -0.5,
-        sliding_window_length=scoring.window or None,
+    if q.shape[1] < _SHORTEST_ROW or q.size >= 2**31:  # its offsets have 32 bits
+        return triton.triton_attention(q, k, v, segments, scoring)
+    document = triton.documents(segments)
+    starts, lengths = _longest(document)
+    if not isinstance(window := scoring.window, int):
+        # It is compiled for one window. Where layers differ, it takes the documents that have none.
+        lengths, window = lengths * ((window == 0) | (lengths <= window)), 0
+    spans = triton.find_spans(document, scoring).without(_inside(starts, lengths, q.shape[1]))
+    return _attend(q, k, v, *triton.saved((_places(starts, lengths, q, k), spans)), window)
+
+
+def _longest(document: Span) -> tuple[Int[Array, "batch few"], Int[Array, "batch few"]]:
+    """Their starts and lengths. A row that has too few gets some of length 0."""
+    at_start = document.start == jnp.arange(document.start.shape[1])
+    lengths, starts = jax.lax.top_k(at_start * (document.stop - document.start), CUDNN_DOCUMENTS)
+    return starts, lengths
+
+
+def _inside(starts: Array, lengths: Array, seq: int) -> Bool[Array, "batch seq"]:
+    past = jnp.arange(seq) - starts[..., None]
+    return ((past >= 0) & (past < lengths[..., None])).any(1)
+
+
+def _places(starts: Array, lengths: Array, q: Queries, k: Keys) -> Places:
+    """cuDNN reads one flat list for all rows, in order and with the empty documents last. An
+    offset counts elements from the array's start. The rows here only tell it the list's length."""
+    batch, seq = q.shape[:2]
+    starts = jnp.where(lengths > 0, starts + seq * jnp.arange(batch)[:, None], batch * seq)
+    starts, lengths = jax.lax.sort_key_val(starts.ravel(), lengths.ravel())
+    starts = jnp.pad(starts, (0, batch), constant_values=batch * seq).reshape(batch, -1)
+    lengths = lengths.reshape(batch, -1)
+    return lengths, lengths, *(starts * x.shape[2] * x.shape[3] for x in (q, k))
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(5,))
+def _attend(q: Queries, k: Keys, v: Keys, places: Places, spans: Spans, window: int) -> Queries:
+    return _forward(q, k, v, places, spans, window)[0]
+
+
+def _forward(q: Queries, k: Keys, v: Keys, places: Places, spans: Spans, window: int) -> Any:
+    begun, stats = _bind(FORWARD, q, k, v, places, window, is_training=True)
+    results = *triton.forward(q, k, v, spans, 0, into=begun), stats
+    out, log_sums, stats = (checkpoint_name(x, "attended") for x in results)
+    return out, (q, k, v, places, spans, out, log_sums, stats)
+
+
+def _backward(window: int, saved: Any, d_out: Queries) -> tuple[Any, ...]:
+    q, k, v, places, spans, out, log_sums, stats = saved
+    begun = _bind(BACKWARD, q, k, v, places, window, stats, out, d_out)
+    return *triton.backward(q, k, v, spans, 0, out, log_sums, d_out, into=begun), None, None
+
+
+_attend.defvjp(_forward, _backward)
+
+
+def _bind(
+    primitive: Any,
+    q: Queries,
+    k: Keys,
+    v: Keys,
+    places: Places,
+    window: int,
+    *more: Any,
+    **options: Any,
+) -> Any:
+    unused = jnp.zeros(0, q.dtype)  # for a bias, and for page tables
+    options |= {name: None for name in ("score_mod_name", "score_mod_jaxpr") if name in _KNOWN}
+    return primitive.bind(
+        *(q, k, v, unused, *places, unused, unused, *more),
+        scale=q.shape[3] ** -0.5,
+        seed=0,
+        dropout_rate=0.0,
+        variadic_args=(False, False),
+        mask_type=binding.MaskType.PADDING_CAUSAL,
+        layout=binding.AttentionLayout.BTNH.value,
+        sliding_window_length=window or None,
+        **options,
     )
-
-    def whole(q: Queries, k: Keys, v: Keys) -> Any:
-        return flash(q, k, v, mask_type=wrapper.MaskType.CAUSAL)
-
-    def packed(q: Queries, k: Keys, v: Keys) -> Any:
-        starts, lengths = _documents(segments, most)
-        mask = wrapper.MaskType.PADDING_CAUSAL
-        spans: Any = dict(q_seqlen=lengths, kv_seqlen=lengths, q_offsets=starts, kv_offsets=starts)
-        return flash(q, k, v, mask_type=mask, **spans)
-
-    @jax.checkpoint  # or every layer would save room for what this rare case keeps
-    def crowded(q: Queries, k: Keys, v: Keys) -> Any:
-        def one(row: list[Array]) -> Array:
-            q, k, v, segments = (x[None] for x in row)
-            return blocked_attention(q, k, v, segments, scoring)[0]
-
-        return jax.lax.map(one, [q, k, v, segments])
-
-    count = _numbered(segments).max() + 1
-    return jax.lax.switch(jnp.int32(count > 1) + (count > most), [whole, packed, crowded], q, k, v)
-
-
-def _numbered(segments: Segments) -> Segments:
-    """From 0 in each row. Padding counts as one more document."""
-    return jnp.pad(jnp.cumsum(segments[:, 1:] != segments[:, :-1], axis=1), ((0, 0), (1, 0)))
-
-
-def _documents(
-    segments: Segments, most: int
-) -> tuple[Int[Array, "batch most+1"], Int[Array, "batch most"]]:
-    """Where each starts, and its length, with -1 for those that a row doesn't have."""
-    lengths = (_numbered(segments)[:, :, None] == jnp.arange(most + 1)).sum(1, dtype=jnp.int32)
-    starts = jnp.cumsum(lengths, axis=1) - lengths
-    return jnp.where(lengths, starts, -1), jnp.where(lengths, lengths, -1)[:, :-1]
-
-
-def assume_hopper() -> None:
-    """For a GPU that is not there: the wrapper would ask this machine what it has."""
-    setattr(wrapper, "check_cudnn_version", lambda: 91200)  # noqa: B010
-    setattr(wrapper, "check_compute_capability", lambda least: float(least) <= 9.0)  # noqa: B010

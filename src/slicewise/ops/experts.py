@@ -13,7 +13,6 @@ from slicewise.ops.grouped import grouped_matmul
 from slicewise.ops.matvec import cast
 from slicewise.parallel.sharding import (
     gather_over,
-    kernels,
     layout_of,
     names,
     per_device,
@@ -21,6 +20,7 @@ from slicewise.parallel.sharding import (
     summable,
 )
 from slicewise.spec.axes import RULES
+from slicewise.spec.config import ComputeConfig
 
 Linear = Callable[..., list[Array]]  # as `Layer.linear`
 
@@ -31,7 +31,7 @@ def through_experts(
     x: Float[Array, "batch seq width"],
     chosen: Int[Array, "batch seq k"],
     gates: Float[Array, "batch seq k"],
-    quantize: str = "none",
+    compute: ComputeConfig,
 ) -> Float[Array, "batch seq width"]:
     """The devices along `expert` pool their tokens, and each runs those that chose its experts.
 
@@ -50,10 +50,10 @@ def through_experts(
         count = len(shards[0])
         first = jax.lax.axis_index("expert") * count if "expert" in split else 0
         flat = (array.reshape(-1, array.shape[2]) for array in (x, chosen - first, gates))
-        return _on_device(mlp, own, count, quantize, *flat).reshape(1, *x.shape)
+        return _on_device(mlp, own, count, compute, *flat).reshape(1, *x.shape)
 
     out = PartitionSpec(partial_over or None, layout_of(pooled[0])[0])
-    in_pallas = kernels().grouped_matmul == "megablox"
+    in_pallas = compute.grouped_matmul in ("megablox", "triton")
     parts = per_device(local, out, every_axis=in_pallas)(*pooled, *weights.values())
     return shard(jax.lax.reduce_sum(parts, (0,)), "batch", None, "features")
 
@@ -71,7 +71,7 @@ def _on_device(
     mlp: Callable[[Array, Linear], Array],
     weights: Mapping[str, Array],
     count: int,
-    quantize: str,
+    compute: ComputeConfig,
     x: Float[Array, "tokens width"],
     chosen: Int[Array, "tokens k"],
     gates: Float[Array, "tokens k"],
@@ -85,7 +85,8 @@ def _on_device(
     sizes = (expert[:, None] == jnp.arange(count)).sum(0, dtype=jnp.int32)
 
     def linear(rows: Array, *wanted: str) -> list[Array]:
-        product = partial(grouped_matmul, rows, sizes=sizes, quantize=quantize)
+        kernel, quantize = compute.grouped_matmul, compute.quantize
+        product = partial(grouped_matmul, rows, sizes=sizes, kernel=kernel, quantize=quantize)
         return [checkpoint_name(product(weights[name]), f"expert_{name}") for name in wanted]
 
     outputs = mlp(_moved(x, order // k, places), linear)

@@ -21,14 +21,22 @@ Sizes = Int[Array, "groups"]
 
 def reference_grouped_matmul(x: Rows, matrices: Matrices, sizes: Sizes) -> Rows:
     group = jnp.searchsorted(jnp.cumsum(sizes), jnp.arange(len(x)), side="right")
-    return jnp.einsum("rg,ri,gio->ro", jax.nn.one_hot(group, len(sizes)), x, matrices)
+    return jnp.einsum(
+        "rg,ri,gio->ro", jax.nn.one_hot(group, len(sizes), dtype=x.dtype), x, matrices
+    )
 
 
-def grouped_matmul(x: Rows, matrices: Matrices, sizes: Sizes, quantize: str = "none") -> Rows:
+def grouped_matmul(
+    x: Rows, matrices: Matrices, sizes: Sizes, kernel: str, quantize: str = "none"
+) -> Rows:
     """The first `sizes[0]` rows by the first matrix, and so on. Rows past the last group give 0."""
-    if kernels().grouped_matmul == "megablox" and quantize == "none":  # it takes no 8-bit operands
-        return megablox(x, matrices, sizes)
-    return _tiled(quantize, x, matrices, sizes)
+    if kernel == "triton":
+        from slicewise.ops.triton_grouped import triton_grouped_matmul  # Pallas is slow to import
+
+        return triton_grouped_matmul(x, matrices, sizes, quantize)
+    if kernel == "tiled":
+        return _tiled(quantize, x, matrices, sizes)
+    return (megablox if kernel == "megablox" else reference_grouped_matmul)(x, matrices, sizes)
 
 
 def megablox(x: Rows, matrices: Matrices, sizes: Sizes) -> Rows:
@@ -50,6 +58,7 @@ def megablox(x: Rows, matrices: Matrices, sizes: Sizes) -> Rows:
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _tiled(quantize: str, x: Rows, matrices: Matrices, sizes: Sizes) -> Rows:
+    """Loops whose ends depend on the sizes. A GPU would ask the host about each turn."""
     return _products(partial(local_dot, FORWARD, quantize), x, matrices, sizes, matrices.shape[2])
 
 

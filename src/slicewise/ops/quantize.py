@@ -16,7 +16,7 @@ from slicewise.parallel.sharding import kernels
 
 class Scaled(NamedTuple):
     values: Array
-    scales: Array  # float32, of size 1 along the summed axis
+    scales: Any  # float32, of size 1 along the summed axis; None for plain values
 
 
 def quantized(
@@ -51,8 +51,12 @@ def scaled_dot(a: Scaled, b: Scaled, over: tuple[int, int], dtype: Any) -> Array
     """The sum over one axis of each, taken in int32 or float32."""
     floats = dtype if kernels().native_bfloat16 else jnp.float32  # either way, sums are wide
     written = jnp.int32 if a.values.dtype == jnp.int8 else floats
+    # At the default precision cuBLASLt keeps fp8's running sum in about 14 bits. That is too few
+    # for a gradient, which is a long sum of small terms.
+    has_gradient = jnp.float8_e5m2 in (a.values.dtype, b.values.dtype)
+    precision = "highest" if has_gradient and kernels().fast_fp8_sums else "default"
     dimensions = (((over[0],), (over[1],)), ((), ()))
     product = jax.lax.dot_general(
-        a.values, b.values, dimensions, jax.lax.Precision.DEFAULT, preferred_element_type=written
+        a.values, b.values, dimensions, precision, preferred_element_type=written
     )
     return (product * a.scales.reshape(-1, 1) * b.scales.reshape(1, -1)).astype(dtype)

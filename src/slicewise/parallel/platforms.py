@@ -4,6 +4,7 @@ import os
 
 from slicewise.parallel.backend import cpu_features, flags_in
 from slicewise.parallel.devices import Device
+from slicewise.spec.config import ComputeConfig
 from slicewise.spec.hardware import find_device_kind
 from slicewise.spec.kernels import Hardware
 
@@ -36,7 +37,9 @@ def hardware_of(device: Device) -> Hardware:
     return Hardware(device.platform, not 0 < capability < 8, capability)
 
 
-def compiler_options(platform: str, accelerator: str, quantize: str = "none") -> dict[str, object]:
+def compiler_options(
+    platform: str, accelerator: str, compute: ComputeConfig, one_host: bool = False
+) -> dict[str, object]:
     """An option beats the environment, so one that the user has set there is left out."""
     users = flags_in("XLA_FLAGS") | flags_in("LIBTPU_INIT_ARGS")
     names = (*OPTIONS.get(platform, ()), *OPTIONS.get(accelerator, ()))
@@ -45,8 +48,13 @@ def compiler_options(platform: str, accelerator: str, quantize: str = "none") ->
         # Gathers the next layer's weights, and sends the last one's gradients, during this layer.
         # The flags that it stands for have other names in each version.
         options["optimization_level"] = 19  # O1, which JAX 0.10 takes only as its number
-    if platform == "gpu" and quantize == "fp8":
+    if platform == "gpu" and compute.quantize == "fp8":
         options["xla_gpu_enable_triton_gemm"] = False  # or fp8 does not reach cuBLASLt
+    if platform == "gpu" and compute.deterministic:
+        # No atomic sums, and no timing of kernels, which could pick others at the next start.
+        options["xla_gpu_deterministic_ops"] = True
+    if platform == "gpu" and one_host:
+        options["xla_gpu_shard_autotuning"] = False  # or it waits for the other hosts' shares
     return {name: on for name, on in options.items() if name not in users}
 
 

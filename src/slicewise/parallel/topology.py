@@ -88,9 +88,10 @@ def _gpu_description(chip: Accelerator) -> str:
     major, cores, shared, cache, clock = _GPUS[chip.name]
     return f"""
         platform_name: "CUDA" device_description_str: "{chip.device_kinds[0]}"
-        dnn_version_info {{ major: 9 minor: 12 }} runtime_version {{ major: 13 }}
+        dnn_version_info {{ major: 9 minor: 24 }} runtime_version {{ major: 13 }}
         gpu_device_info {{
             cuda_compute_capability {{ major: {major} }} clock_rate_ghz: {clock}
+            dnn_version: "9.24.0" driver_version: "13.0.0" runtime_version: "13.0.0"
             core_count: {cores} fpus_per_core: {128 if major > 8 else 64}
             device_memory_size: {chip.memory} memory_bandwidth: {chip.memory_bandwidth:.0f}
             l2_cache_size: {cache * 2**20} shared_memory_per_core: {shared * 2**10}

@@ -192,7 +192,7 @@ def hardware_of(cluster: Cluster) -> Hardware:
 def job_for(cluster: Cluster, config: Config) -> Job:
     """As `train` would run this config there."""
     mesh = mesh_shape(config, cluster.devices * cluster.slices, cluster.slices)
-    compute = config.compute.model_copy(update={"microbatches": microbatches(config, mesh)})
+    compute = config.wanted_compute.model_copy(update={"microbatches": microbatches(config, mesh)})
     return Job.of(Placement(Workload(config), cluster, mesh), compute, config.optim.accumulate)
 
 

@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 from slicewise.planning.compute import moments
 from slicewise.planning.job import Job, Matrix, expert_rows, hardware_of
-from slicewise.spec.kernels import ATTENTION_BLOCKS
 
 _VECTOR_MEMORY = 100e6  # where v5e and v6e keep small buffers
 LANES = 128  # a TPU pads an array's last axis to this
@@ -70,10 +69,7 @@ def count_memory(job: Job) -> dict[str, float]:
         inside[one.parameter.block, one.parameter.role] += _outputs(job, one)
     inner = tokens * size * max(inside.values()) / place.tensor  # in the widest block
     hidden = tokens * size * model.width
-    if job.attention != "fused":  # the scores of a block of queries, and their gradients
-        queries = tokens / (ATTENTION_BLOCKS if job.attention == "blocked" else 1)
-        heads = max((heads.heads for heads, _ in work.attention), default=0)
-        inner = max(inner, 4 * queries * work.seq_len * heads / place.tensor)
+    inner = max(inner, _attention_bytes(job))
     # Most of the weights are cast once, outside the layers' loop. A pipeline's ends hold all rows,
     # and each of its ticks has a result and gradients of its own.
     lasting = 1.6 * layers * (size == 2 and not work.frozen)
@@ -109,3 +105,15 @@ def _widening(job: Job) -> list[Matrix]:
 def _outputs(job: Job, matrix: Matrix) -> float:
     """For a token, in one layer."""
     return matrix.outputs * (expert_rows(job.placement) if matrix.parameter.role == "expert" else 1)
+
+
+def _attention_bytes(job: Job) -> float:
+    """What a layer's attention kernel works in, during the backward pass."""
+    place, tokens = job.placement, job.microbatch_tokens
+    heads = max((heads.heads for heads, _ in place.work.attention), default=0) / place.tensor
+    if job.attention == "fused":
+        return 0
+    queries = keys = place.work.seq_len
+    if job.attention == "blocked":
+        queries = keys = min(hardware_of(place.cluster).kernels.attention_block, keys)
+    return 4 * tokens * queries / place.work.seq_len * keys * heads

@@ -123,7 +123,7 @@ class Search:
         """The mesh at its fastest, whatever that needs of memory."""
         place = Placement(self.work, self.cluster, mesh)
         try:
-            plain = Job.of(place, self.config.compute)
+            plain = Job.of(place, self.config.wanted_compute)
         except InputError as error:  # a kernel that was asked for does not run on this mesh
             self.refusal = str(error)
             return

@@ -288,7 +288,8 @@ _Remat = Literal["matmuls", "attention", "qkv", "full"]
 _OffloadedRemat = Literal[
     "matmuls_offloaded", "attention_offloaded", "qkv_offloaded", "full_offloaded"
 ]
-_Attention = Literal["auto", "blocked", "splash", "cudnn", "reference"]
+_Attention = Literal["auto", "blocked", "splash", "cudnn", "triton", "reference"]
+_GroupedMatmul = Literal["auto", "tiled", "megablox", "triton", "reference"]
 
 
 def _quantization(value: Any) -> Any:
@@ -311,7 +312,12 @@ class ComputeConfig(Section):
     interleave: Count = 1
     """Chunks of layers in each stage of a pipeline."""
     attention: Annotated[_Attention, AnyCase] = "auto"
-    """`auto` is `splash` on TPUs, `cudnn` on GPUs where it is right, and otherwise `blocked`."""
+    """`auto` is the fastest [kernel](speed.md#kernels) that is right for the device and model."""
+    grouped_matmul: Annotated[_GroupedMatmul, AnyCase] = "auto"
+    """The same for the experts' products."""
+    deterministic: bool = False
+    """On GPUs, use only kernels that give the same bits every time, as CPUs and TPUs always do.
+    `faults.replay_every` implies it."""
     executable: Text | None = None
     """A file from `compile --save`, loaded in place of compiling. It holds code, so it is taken
     only from the command line, and a run does not remember it."""
@@ -412,6 +418,12 @@ class Config(Section):
     checkpoint: CheckpointConfig = CheckpointConfig()
     faults: FaultsConfig = FaultsConfig()
     profile: ProfileConfig = ProfileConfig()
+
+    @property
+    def wanted_compute(self) -> ComputeConfig:
+        """With what other keys imply: a replay would take a GPU's unordered sums for a fault."""
+        repeats = self.compute.deterministic or self.faults.replay_every > 0
+        return self.compute.model_copy(update={"deterministic": repeats})
 
     @property
     def tokens_per_step(self) -> int:

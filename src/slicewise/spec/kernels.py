@@ -3,7 +3,7 @@
 It needs no JAX, so the planner makes the very choices that the trainer does.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -16,7 +16,7 @@ _QKV = ("query", "key", "value")
 # What each `compute.remat` keeps of a layer besides its input. The default, `matmuls`, keeps every
 # product and the attention's result. It redoes only elementwise work, which is as cheap as storing.
 KEPT = {"attention": (*_QKV, "attended", "attention_out"), "qkv": _QKV, "full": ()}
-ATTENTION_BLOCKS = 8  # of queries, in `blocked`. Each is its own code, which bounds compile time
+CUDNN_DOCUMENTS = 4  # of each row, the longest, go to cuDNN. Each takes a workspace of a whole row
 
 
 @dataclass(frozen=True)
@@ -24,9 +24,10 @@ class Kernels:
     """The defaults suit an accelerator."""
 
     attention: tuple[str, ...]  # the fastest first
-    # Experts' products. Most rows go in large tiles, and the rest in small ones that waste little.
-    grouped_matmul: str = "tiled"
+    grouped_matmul: tuple[str, ...]  # the experts' products, likewise
+    # In `tiled`, most rows go in large tiles, and the rest in small ones that waste little.
     tiles: tuple[int, int] = (4096, 512)
+    attention_block: int = 1024  # tokens on each side of the scores that `blocked` holds
     chunk_logits: int = 2**28  # that a device holds at a time; larger products keep it busy
     prefill_tokens: int = 512  # of a prompt, read at a time
     # Whether bf16 is fast in more than matmuls. If not, products, gradients, sums over devices,
@@ -35,15 +36,21 @@ class Kernels:
     matvec: bool = False  # decode by loops that read each weight once, and not by a library
     wide_side_right: bool = False  # transpose a long float32 product to have it there
     per_device_gradients: bool = False  # so that a large slice reduce-scatters them
-    interprets_pallas: bool = False  # which is slow, but lets a TPU's kernels be tested
+    fast_fp8_sums: bool = (
+        False  # whether fp8 is summed in fewer bits, unless a product asks for all
+    )
+    interprets_pallas: bool = False  # which is slow, but lets accelerators' kernels be tested
     has_host_memory: bool = True  # apart from the device's, to offload to
+    checked_tokens: int = 2048  # in a row of the input on which attention is compared
     probe: tuple[int, str] = (4096, "bfloat16")  # the matmul that a straggler is timed by
 
 
 KERNELS = {
     "cpu": Kernels(
-        attention=("blocked",),
+        attention=("blocked", "reference"),
+        grouped_matmul=("tiled", "reference"),
         tiles=(512, 128),
+        attention_block=128,
         chunk_logits=2**23,
         prefill_tokens=64,
         native_bfloat16=False,
@@ -51,10 +58,19 @@ KERNELS = {
         wide_side_right=True,
         interprets_pallas=True,
         has_host_memory=False,
+        checked_tokens=160,
         probe=(512, "float32"),
     ),
-    "gpu": Kernels(attention=("cudnn", "blocked")),
-    "tpu": Kernels(attention=("splash",), grouped_matmul="megablox", per_device_gradients=True),
+    "gpu": Kernels(
+        attention=("cudnn", "triton", "blocked", "reference"),
+        grouped_matmul=("triton", "tiled", "reference"),
+        fast_fp8_sums=True,
+    ),
+    "tpu": Kernels(
+        attention=("splash", "blocked", "reference"),
+        grouped_matmul=("megablox", "tiled", "reference"),
+        per_device_gradients=True,
+    ),
 }
 
 
@@ -71,58 +87,120 @@ class Hardware(NamedTuple):
 
 
 class Case(NamedTuple):
+    """What is to be computed, and where. `compute` has its dtype chosen."""
+
     hardware: Hardware
-    dtype: str
+    compute: ComputeConfig
     model: ModelConfig
-    context: int  # the degree of that mesh axis
+    context: int = 1  # the degree of that mesh axis
+
+    @property
+    def head_dims(self) -> set[int]:
+        return {block.heads.head_dim for block in blocks_of(self.model).values() if block.heads}
+
+
+class Kernel(NamedTuple):
+    about: str
+    needs: Mapping[str, Callable[[Case], bool]] = {}
 
 
 def _fits_cudnn(case: Case) -> bool:
-    sizes = [block.heads.head_dim for block in blocks_of(case.model).values() if block.heads]
-    return all(size in range(8, 257, 8) for size in sizes)
+    # Only on Hopper does its backward pass take larger heads in every version.
+    largest = 256 if case.hardware.capability == 9 else 128
+    return all(size in range(8, largest + 1, 8) for size in case.head_dims)
 
 
-# For each attention kernel: why it is chosen, and all that it needs.
-_ATTENTION: Mapping[str, tuple[str, Mapping[str, Callable[[Case], bool]]]] = {
-    "cudnn": (
-        "the GPU's flash kernel",
-        {
-            "an NVIDIA GPU from Hopper on": lambda case: case.hardware.capability >= 9,
-            "compute.dtype=bfloat16": lambda case: case.dtype == "bfloat16",
-            "a model.head_dim of 8, 16, ... 256": _fits_cudnn,
-            "no model.attention_softcap": lambda case: not case.model.attention_softcap,
-            "whole sequences (mesh.ici.context=1)": lambda case: case.context == 1,
-        },
-    ),
-    "splash": ("the TPU's flash kernel", {"a TPU": lambda case: case.hardware.platform != "gpu"}),
-    "blocked": ("since a CPU has no flash kernel", {}),
-    "reference": ("", {}),
+def _takes_triton(case: Case) -> bool:
+    return case.hardware.platform == "cpu" or case.hardware.capability >= 8
+
+
+def _has_operands(case: Case) -> bool:
+    return case.compute.quantize != "fp8" or not 0 < case.hardware.capability < 8.9
+
+
+_A_TPU = {"a TPU": lambda case: case.hardware.platform != "gpu"}
+_AMPERE = {"an NVIDIA GPU from Ampere on": _takes_triton}
+# By the key of `compute` that chooses among them. A CPU takes the Pallas kernels, to test them.
+CHOICES: Mapping[str, Mapping[str, Kernel]] = {
+    "attention": {
+        "cudnn": Kernel(
+            "NVIDIA's flash kernel",
+            {
+                "an NVIDIA GPU from Hopper on": lambda case: case.hardware.capability >= 9,
+                "compute.dtype=bfloat16": lambda case: case.compute.dtype == "bfloat16",
+                "a model.head_dim of 8, 16, ... 128, or on Hopper up to 256": _fits_cudnn,
+                "no model.attention_softcap": lambda case: not case.model.attention_softcap,
+                "whole sequences (mesh.ici.context=1)": lambda case: case.context == 1,
+                # It can be, with a workspace that grows with the square of the length.
+                "compute.deterministic=false": lambda case: not case.compute.deterministic,
+            },
+        ),
+        "triton": Kernel(
+            "a flash kernel for GPUs",
+            _AMPERE
+            | {"a model.head_dim up to 256": lambda case: max(case.head_dims, default=0) <= 256},
+        ),
+        "splash": Kernel("the TPU's flash kernel", _A_TPU),
+        "blocked": Kernel("since a CPU has no flash kernel"),
+        "reference": Kernel("in plain JAX"),
+    },
+    "grouped_matmul": {
+        "triton": Kernel("a kernel for GPUs", _AMPERE | {"a GPU with fp8": _has_operands}),
+        "megablox": Kernel(
+            "the TPU's kernel",
+            _A_TPU | {"compute.quantize=none": lambda case: case.compute.quantize == "none"},
+        ),
+        "tiled": Kernel("by loops over each expert's rows"),
+        "reference": Kernel("in plain JAX"),
+    },
 }
+IN_PLAIN_JAX = (("attention", "blocked"), ("grouped_matmul", "tiled"))
+Failed = Collection[tuple[str, str]]  # keys of `compute`, with values that are wrong on the device
 
 
 def choose_compute(
-    compute: ComputeConfig, hardware: Hardware, model: ModelConfig, context: int = 1
+    compute: ComputeConfig,
+    hardware: Hardware,
+    model: ModelConfig,
+    context: int = 1,
+    failed: Failed = (),
 ) -> ComputeConfig:
     """Replace each `auto` by the fastest that is right, and drop what has no effect there."""
-    dtype = compute.dtype
-    if dtype == "auto":
-        dtype = "bfloat16" if hardware.has_bfloat16 else "float32"
-    attention, _ = choose_attention(compute.attention, Case(hardware, dtype, model, context))
-    changes: dict[str, object] = {"dtype": dtype, "attention": attention}
+    case = case_of(compute, hardware, model, context, failed)
+    changes: dict[str, object] = {key: choose_kernel(key, case, failed)[0] for key in CHOICES}
     if not hardware.kernels.has_host_memory:
         changes |= {"remat": compute.remat.removesuffix("_offloaded"), "offload_optimizer": False}
-    return compute.model_copy(update=changes)
+    return case.compute.model_copy(update=changes)
 
 
-def choose_attention(wanted: str, case: Case) -> tuple[str, str]:
-    """The kernel, and the reason for it."""
-    lacking = ""
-    for name in case.hardware.kernels.attention if wanted == "auto" else [wanted]:
-        reason, needs = _ATTENTION[name]
-        if unmet := [need for need, is_met in needs.items() if not is_met(case)]:
+def case_of(
+    compute: ComputeConfig,
+    hardware: Hardware,
+    model: ModelConfig,
+    context: int = 1,
+    failed: Failed = (),
+) -> Case:
+    changes = {}
+    if compute.dtype == "auto":
+        changes["dtype"] = "bfloat16" if hardware.has_bfloat16 else "float32"
+    if ("quantize", compute.quantize) in failed:
+        changes["quantize"] = "none"
+    return Case(hardware, compute.model_copy(update=changes), model, context)
+
+
+def choose_kernel(key: str, case: Case, failed: Failed = ()) -> tuple[str, str]:
+    """The kernel for that key of `compute`, and the reason for it."""
+    wanted, lacking = getattr(case.compute, key), ""
+    for name in [wanted] * (wanted != "auto") + [*getattr(case.hardware.kernels, key)]:
+        kernel = CHOICES[key][name]
+        if unmet := [need for need, is_met in kernel.needs.items() if not is_met(case)]:
             lacking = f"{name} needs {unmet[0]}"
-        elif wanted != "auto":
-            return name, "as compute.attention says"
+            if name == wanted:
+                raise InputError(f"compute.{key}={wanted} can't be used: {lacking}; use auto")
+        elif (key, name) in failed:
+            lacking = f"{name} failed its check on this device"
+        elif name == wanted:
+            return name, f"as compute.{key} says"
         else:
-            return name, f"since {lacking}" if lacking else reason
-    raise InputError(f"compute.attention={wanted} can't be used: {lacking}; use auto")
+            return name, f"since {lacking}" if lacking else kernel.about
+    raise AssertionError("the reference needs nothing, and is not checked")

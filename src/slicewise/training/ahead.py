@@ -20,10 +20,6 @@ _OUT_OF_MEMORY = re.compile(r"(Used |temporaries \()([\d.]+)([KMGT])")
 
 
 def compile_ahead(program: Program, target: Slice, save_as: str | None = None) -> dict[str, Any]:
-    if program.compute.attention == "cudnn":
-        from slicewise.ops.cudnn import assume_hopper
-
-        assume_hopper()
     started, capacity = time.perf_counter(), target.accelerator.memory
     state_bytes = bytes_on_device(program)
     needed, compiled, everything = None, None, None

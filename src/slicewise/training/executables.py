@@ -119,7 +119,7 @@ def _trace(program: Program, step: Any, out: Any, *arguments: Any) -> jax.stages
 
 def _compile(program: Program, traced: jax.stages.Traced) -> jax.stages.Compiled:
     chip = program.accelerator.name if program.accelerator else ""
-    options: Any = compiler_options(program.device.platform, chip, program.compute.quantize)
+    options: Any = compiler_options(program.device.platform, chip, program.compute)
     with jax.sharding.use_abstract_mesh(program.mesh.abstract_mesh):
         # JAX can't tell the maker of a GPU that is not there.
         nvidia = ("cuda",) if program.device.device_kind.startswith("NVIDIA") else None

@@ -18,7 +18,7 @@ from slicewise.spec.blocks import Table
 from slicewise.spec.config import ComputeConfig, Config
 from slicewise.spec.errors import InputError
 from slicewise.spec.hardware import Accelerator, find_device_kind
-from slicewise.spec.kernels import Case, Hardware, choose_attention, choose_compute
+from slicewise.spec.kernels import Failed, Hardware, case_of, choose_compute, choose_kernel
 from slicewise.spec.mesh import check_model, mesh_shape, microbatches, stages, with_batch
 from slicewise.spec.model import ModelConfig
 from slicewise.spec.objectives import OBJECTIVES, Objective
@@ -32,6 +32,7 @@ class Program:
     config: Config
     mesh: Mesh
     frozen_sources: Mapping[str, Source | None] = field(default_factory=dict)  # None: LoRA's base
+    failed_kernels: Failed = ()
 
     @classmethod
     def on(cls, config: Config, devices: Sequence[Device]) -> Self:
@@ -82,7 +83,7 @@ class Program:
 
     @cached_property
     def compute(self) -> ComputeConfig:
-        return self._compute_for(self.config.model)
+        return self.compute_for(self.config.model, self.failed_kernels)
 
     @cached_property
     def table(self) -> Table:
@@ -113,8 +114,14 @@ class Program:
         found = {}
         for name, source in self.frozen_sources.items():
             model = source.model if source else self.config.model
-            found[name] = model, self._compute_for(model).model_copy(update={"quantize": "none"})
+            compute = self.compute_for(model, self.failed_kernels)
+            found[name] = model, compute.model_copy(update={"quantize": "none"})
         return found
+
+    @property
+    def models(self) -> list[tuple[ModelConfig, ComputeConfig]]:
+        """The one that trains, and then the frozen ones."""
+        return [(self.config.model, self.compute), *self.frozen_models.values()]
 
     @cached_property
     def flops_per_token(self) -> int:
@@ -125,9 +132,12 @@ class Program:
 
     def describe_compute(self) -> str:
         compute = self.compute
-        case = Case(self.hardware, compute.dtype, self.config.model, self.mesh.shape["context"])
-        kernel, reason = choose_attention(self.config.compute.attention, case)
-        lines = [f"{compute.dtype}, remat {compute.remat}", f"{kernel} attention, {reason}"]
+        config, context, failed = self.config, self.mesh.shape["context"], self.failed_kernels
+        case = case_of(config.wanted_compute, self.hardware, config.model, context, failed)
+        lines = [f"{compute.dtype}, remat {compute.remat}"]
+        lines.append("{} attention, {}".format(*choose_kernel("attention", case, failed)))
+        if config.model.sparse_layers:
+            lines.append("{} experts, {}".format(*choose_kernel("grouped_matmul", case, failed)))
         if compute.quantize != "none":
             gain = speeds_up(compute.quantize, self.device)
             warning = ". Warning: this hardware has no faster units for it, so expect a slower run"
@@ -153,7 +163,7 @@ class Program:
                 + remedy
             )
 
-    def _compute_for(self, model: ModelConfig) -> ComputeConfig:
-        shape = self.mesh.shape
-        chosen = choose_compute(self.config.compute, self.hardware, model, shape["context"])
+    def compute_for(self, model: ModelConfig, failed: Failed) -> ComputeConfig:
+        wanted, shape = self.config.wanted_compute, self.mesh.shape
+        chosen = choose_compute(wanted, self.hardware, model, shape["context"], failed)
         return chosen.model_copy(update={"microbatches": microbatches(self.config, shape)})

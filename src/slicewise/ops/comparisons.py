@@ -1,0 +1,172 @@
+"""Each fast kernel beside its reference, forward and backward, on one device and a small input."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from slicewise.ops.attention import Scoring, attention
+from slicewise.ops.grouped import grouped_matmul
+from slicewise.ops.loss import cross_entropy, reference_cross_entropy
+from slicewise.ops.matmul import matmul, reference_matmul
+from slicewise.parallel.devices import Device
+from slicewise.parallel.mesh import make_mesh
+from slicewise.parallel.platforms import compiler_options
+from slicewise.parallel.sharding import kernels, per_device, precision
+from slicewise.spec.axes import MESH_AXES
+from slicewise.spec.check import Check
+from slicewise.spec.config import ComputeConfig
+
+# Of the largest value of each result. A rounding is 2^-9 of a value in bf16, up to 2^-8 of a row's
+# largest in int8, and 2^-3 of a gradient in fp8. A wrong mask, offset or scale errs by 0.3 or more.
+TOLERANCES = {"float32": 3e-4, "bfloat16": 3e-2, "int8": 5e-2, "fp8": 0.15}
+_WINDOW, _SOFTCAP = 40, 2.0  # small enough to matter on these inputs
+
+
+class Comparison(NamedTuple):
+    """It says all that decides its result, so that it can be remembered by its `repr`."""
+
+    operation: str  # a key of `_INPUTS`
+    kernel: str
+    dtype: str
+    quantize: str = "none"
+    head_dim: int = 0
+    group: int = 1  # of the queries' heads, to one of the keys'
+    windows: tuple[bool, ...] = (False,)  # whether layers have none, have one, or both
+    has_softcap: bool = False
+
+    @property
+    def name(self) -> str:
+        return f"{self.kernel} {self.operation.replace('_', ' ')}".strip()
+
+    @property
+    def precision(self) -> str:
+        return self.dtype if self.quantize == "none" else self.quantize
+
+
+class _Case(NamedTuple):
+    about: str
+    fast: Callable[..., Any]
+    plain: Callable[..., Any]
+    floats: dict[str, np.ndarray]  # which have gradients, by name
+    others: tuple[np.ndarray, ...] = ()
+
+
+def compare(comparison: Comparison, device: Device) -> Check:
+    mesh = make_mesh(dict.fromkeys(MESH_AXES, 1), [device])
+    compute = ComputeConfig(quantize=comparison.quantize)  # type: ignore[arg-type]
+    options = compiler_options(device.platform, "", compute, one_host=True)
+    with jax.set_mesh(mesh):
+        case = _INPUTS[comparison.operation](comparison, np.random.default_rng(0))
+        about = f"{comparison.precision}, {case.about}"
+        try:
+            run = jax.jit(partial(_errors, case, comparison.dtype), compiler_options=options)
+            errors = jax.device_get(run([*case.floats.values()], case.others))
+        except Exception as error:  # a compiler's or a library's refusal has no one type
+            reason = str(error).strip().partition("\n")[0][:300]
+            return Check(comparison.name, False, f"{about}: it failed to run ({reason})")
+    results = ["the result", *(f"the gradient of {name}" for name in case.floats)]
+    errors = np.nan_to_num(errors, nan=np.inf, posinf=np.inf)
+    allowed = TOLERANCES[comparison.precision]
+    if errors.max() <= allowed:
+        return Check(comparison.name, True, f"{about}: within {errors.max():.1g} of its reference")
+    worst = results[int(np.argmax(errors > allowed))]
+    detail = f"{about}: {worst} is off by {errors[errors > allowed][0]:.2g} of its largest value"
+    return Check(comparison.name, False, f"{detail}, where rounding explains {allowed:g}")
+
+
+def _errors(case: _Case, dtype: str, floats: list[jax.Array], others: Any) -> jax.Array:
+    def passes(function: Callable[..., Any], arrays: list[jax.Array]) -> list[jax.Array]:
+        out, backward = jax.vjp(lambda *arrays: function(*arrays, *others), *arrays)
+        scrambled = jnp.square(jnp.arange(out.size, dtype=jnp.uint32)) * jnp.uint32(0x9E3779B9)
+        d_out = (scrambled >> 30).reshape(out.shape) - 1.5
+        return [out, *backward(d_out.astype(out.dtype))]
+
+    with precision(dtype):
+        found = passes(case.fast, [x.astype(dtype) for x in floats])
+    with precision("float32"):
+        expected = passes(case.plain, floats)
+    pairs = zip(found, expected, strict=True)
+    # A maximum can pass over a NaN, and a sum can't.
+    return jnp.stack([abs(a - b).max() / abs(b).max() + 0 * (a - b).sum() for a, b in pairs])
+
+
+def _normal(generator: np.random.Generator, *shape: int, scale: float = 1) -> np.ndarray:
+    """Values that bf16 holds exactly, so that both sides start from the same."""
+    values = scale * generator.standard_normal(shape, np.float32)
+    return values.astype(jnp.bfloat16).astype(np.float32)
+
+
+def _attention(one: Comparison, generator: np.random.Generator) -> _Case:
+    seq = kernels().checked_tokens
+    # Many documents, some of one token, and then padding; a few; and one.
+    segments = np.ones((3, seq), np.int32)
+    for row, percents in enumerate([[0, 0, 0, 7, 9, 30, 55, 55, 75], [0, 27, 45]]):
+        starts = np.array(percents) * seq // 100 + np.arange(len(percents))
+        segments[row] = np.searchsorted(starts, np.arange(seq), "right")
+    segments[0, -seq // 10 :] = 0
+    scoring = Scoring(_WINDOW * (True in one.windows), _SOFTCAP * one.has_softcap)
+
+    def attend(kernel: str, q: Any, k: Any, v: Any, segments: Any, windowed: Any) -> jax.Array:
+        if len(one.windows) == 1:
+            return attention(q, k, v, segments, kernel, scoring)
+        layer = partial(attention, q, k, v, segments, kernel, scoring)
+        return jax.lax.map(layer, windowed)
+
+    heads = {"the queries": 2 * one.group, "the keys": 2, "the values": 2}
+    floats = {name: _normal(generator, 3, seq, n, one.head_dim) for name, n in heads.items()}
+    about = f"packed documents, {2 * one.group} heads of {one.head_dim} on 2 key heads"
+    about += ", a window" * bool(scoring.window) + ", a soft cap" * one.has_softcap
+    functions = partial(attend, one.kernel), partial(attend, "reference")
+    return _Case(about, *functions, floats, (segments, np.array(one.windows)))
+
+
+def _grouped_matmul(one: Comparison, generator: np.random.Generator) -> _Case:
+    def product(kernel: str, quantize: str, *arrays: Any) -> jax.Array:
+        local = partial(grouped_matmul, kernel=kernel, quantize=quantize)
+        return per_device(local, jax.P(), every_axis=True)(*arrays)
+
+    sizes = np.array([0, 601, 1, 0, 130], np.int32)
+    floats = {
+        "the rows": _normal(generator, 800, 256),
+        "the matrices": _normal(generator, 5, 256, 384),
+    }
+    functions = partial(product, one.kernel, one.quantize), partial(product, "reference", "none")
+    return _Case("uneven and empty groups", *functions, floats, (sizes,))
+
+
+def _matmul(one: Comparison, generator: np.random.Generator) -> _Case:
+    def joined(function: Any, x: Any, *weights: Any) -> jax.Array:
+        return jnp.concatenate(function(x, weights), axis=-1)
+
+    floats = {
+        "the input": _normal(generator, 2, 128, 256),
+        "the first weight": _normal(generator, 256, 128),
+        "the second weight": _normal(generator, 256, 64),
+    }
+    fast = partial(joined, partial(matmul, quantize=one.quantize))
+    return _Case("two weights joined", fast, partial(joined, reference_matmul), floats)
+
+
+def _loss(one: Comparison, generator: np.random.Generator) -> _Case:
+    def loss(function: Any, *arrays: Any) -> jax.Array:
+        return function(*arrays, 1e-3, _SOFTCAP * one.has_softcap)[0]
+
+    floats = {
+        "the input": _normal(generator, 2, 96, 64),
+        "the head": _normal(generator, 1001, 64, scale=0.2),
+    }
+    others = generator.integers(1001, size=(2, 96), dtype=np.int32), generator.random((2, 96)) < 0.7
+    functions = partial(loss, cross_entropy), partial(loss, reference_cross_entropy)
+    return _Case("masked targets and a z-loss", *functions, floats, others)
+
+
+_INPUTS = {
+    "attention": _attention,
+    "grouped_matmul": _grouped_matmul,
+    "matmul": _matmul,
+    "loss": _loss,
+}

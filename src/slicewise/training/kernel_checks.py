@@ -1,0 +1,48 @@
+"""A program's kernels against their references: for `check`, and before a run's first step."""
+
+from dataclasses import replace
+from functools import partial
+
+from slicewise.ops.comparisons import Comparison
+from slicewise.ops.verdicts import Choice, comparisons_for, find_failures, verdict, warning
+from slicewise.parallel.hosts import gather
+from slicewise.report.terminal import Terminal
+from slicewise.spec.check import Check
+from slicewise.training.program import Program
+
+
+def check_kernels(program: Program) -> list[Check]:
+    """On this host's first device. Each verdict replaces the one that `train` remembers."""
+    model, compute = program.config.model, program.compute
+    used = [one for pair in program.models for _, one in comparisons_for(pair[1], pair[0])]
+    # Attention is also tried with what this model doesn't have.
+    widest = [
+        one._replace(group=max(one.group, 2), windows=(True,))
+        for one in used
+        if one.operation == "attention"
+    ]
+    always = [
+        Comparison("matmul", "", compute.dtype),
+        Comparison("loss", "fused", compute.dtype, has_softcap=model.logit_softcap > 0),
+    ]
+    results: dict[str, list[Check]] = {}
+    for comparison in dict.fromkeys(used + widest + always):
+        check = verdict(comparison, program.mesh.local_devices[0], afresh=True)
+        results.setdefault(f"kernel: {check.name}", []).append(check)
+    # Of several with one name: the first that failed, or else the last.
+    shown = {name: min(same[::-1], key=lambda one: one.passed) for name, same in results.items()}
+    return [check._replace(name=name) for name, check in shown.items()]
+
+
+def with_sound_kernels(program: Program, terminal: Terminal) -> Program:
+    """All hosts call this, and all give up a kernel that fails on any of them."""
+    own: dict[Choice, Check] = {}
+    for model, _ in program.models:
+        choose = partial(program.compute_for, model)
+        own |= find_failures(choose, model, program.mesh.local_devices[0])
+    warnings: dict[Choice, str] = {}
+    for found in gather([[*choice, warning(choice, check)] for choice, check in own.items()]):
+        warnings |= {(key, value): text for key, value, text in found}
+    for text in warnings.values():
+        terminal.say(text, "bold red")
+    return replace(program, failed_kernels=frozenset(warnings)) if warnings else program
