@@ -55,6 +55,55 @@ def hang():
     before_steps(setattr, lambda call, state: state if call < 3 else hang_for_ever())
 
 
+def slow_link():
+    """Whatever host 1 swaps with a neighbour takes a hundred times as long, at both ends."""
+    from slicewise.checks import machine
+
+    seconds = machine._Collectives.seconds
+
+    def slowed(self, collective):
+        pairs = getattr(collective, "args", [()])[0]
+        hosts = {host for pair in pairs if 1 in pair for host in pair}
+        found = seconds(self, collective)
+        return {
+            one: time * (100 if one.process_index in hosts else 1) for one, time in found.items()
+        }
+
+    machine._Collectives.seconds = slowed
+
+
+def only_the_machine():
+    """`check` without the model's checks, which take most of its time."""
+    from slicewise.checks import run
+
+    attempt, machine = run.attempt, ("checkpoint", "matmul", "ici", "dcn")
+    run.attempt = lambda name, work: attempt(name, work) if name in machine else []
+    run.start_compiling = lambda program: None
+
+
+def bad_machine():
+    only_the_machine()
+    slow_link()
+
+
+def long_then_hung_set_up():
+    """Host 1 tokenizes for three times the watchdog's limit while host 0 waits, and then hangs."""
+    from slicewise.training import setup
+    from slicewise.training.watchdog import Watchdog
+
+    def open_data(*arguments):
+        Watchdog._exit, began = end, time.monotonic()
+        while "--host-id=1" in sys.argv and time.monotonic() - began < 6:
+            pass
+        if "--host-id=1" in sys.argv:
+            open("tokenized", "w").close()
+            threading.Event().wait()
+        return usual(*arguments)
+
+    end, Watchdog._exit = Watchdog._exit, lambda _: None  # a loaded machine may start slowly
+    usual, setup._open_data = setup._open_data, open_data
+
+
 def bad_chip():
     before_steps(setattr, lambda call, state: change_replica(state, -1) if call == 3 else state)
 

@@ -99,6 +99,14 @@ def test_hosts_save_by_one_clock_name_a_straggler_and_stop_together_at_ones_sigt
     assert "a straggler: host 1 waits for data" in str(analyze("run")["systems"][0]["notes"])
 
 
+def test_a_set_up_may_work_for_long_on_one_host_and_may_not_hang():
+    hosts = faulty_hosts("long_then_hung_set_up", "faults.hang_seconds=2")
+    errors = [host.communicate(timeout=300)[1] for host in hosts]
+    assert Path("tokenized").exists()
+    assert 76 in [host.returncode for host in hosts] and all(host.returncode for host in hosts)
+    assert "no progress for 2 seconds after it began to open its data" in "".join(errors)
+
+
 def test_the_host_whose_replica_has_changed_is_named():
     keys = ["mesh.ici.data=2", "run.steps=9", "checkpoint.every=2"]
     first, second = faulty_hosts("bad_chip", *keys, devices=2)

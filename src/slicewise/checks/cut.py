@@ -6,16 +6,21 @@ from collections.abc import Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 
+import jax
+import numpy as np
+
+from slicewise.checks.blocks import lone_blocks
 from slicewise.families.request import Request
 from slicewise.families.resolve import open_frozen
+from slicewise.model.layer import Rows
 from slicewise.parallel.devices import Device
 from slicewise.parallel.mesh import count_slices, make_mesh
 from slicewise.spec.axes import MESH_AXES, RULES
-from slicewise.spec.blocks import BLOCKS, block_names
-from slicewise.spec.config import Config, DcnConfig, IciConfig, MeshConfig
+from slicewise.spec.config import ComputeConfig, Config, DcnConfig, IciConfig, MeshConfig
 from slicewise.spec.errors import InputError
 from slicewise.spec.mesh import batch_shards, check_model, divisors, mesh_shape, stages
 from slicewise.spec.model import ModelConfig
+from slicewise.spec.objectives import OBJECTIVES
 from slicewise.training.program import Program
 
 Shape = Mapping[str, int]
@@ -58,7 +63,15 @@ def cut_program(config: Config, shape: Shape, devices: Sequence[Device]) -> Prog
     batch_size = batch_shards(shape) * accumulate * max(microbatches or 1, 2)
 
     def cut(model: ModelConfig) -> ModelConfig:
-        return _shortened(narrowed(model, shape, seq_len), count * interleave if count > 1 else 1)
+        small = _shortened(_narrowed(model, shape, seq_len), count * interleave if count > 1 else 1)
+        # A plugin may take the width for that of all heads together, where it is so.
+        features = small.heads * small.head_dim
+        square = model.width == model.heads * model.head_dim and features <= _FEATURES
+        if square and features != small.width and not _plugins_take(small, seq_len, devices):
+            small = small.model_copy(update={"width": features})
+        if OBJECTIVES[config.objective.name].batches:  # which may hold any of the real tokens
+            return small.model_copy(update={"vocab_size": model.vocab_size})
+        return small
 
     sources = open_frozen(config, lambda model: check_model(model, shape, interleave))
     # A program asks a source only for its shape, until its weights are read, and these never are.
@@ -74,8 +87,29 @@ def cut_program(config: Config, shape: Shape, devices: Sequence[Device]) -> Prog
     return Program(small, make_mesh(shape, devices), frozen)
 
 
-def narrowed(model: ModelConfig, shape: Shape, seq_len: int) -> ModelConfig:
-    """With all of its layers. Each size still divides over the mesh axes that it did."""
+def with_all_layers(small: ModelConfig, whole: ModelConfig) -> ModelConfig:
+    keys = ("layers", "layer_kinds", "experts_every", "dense_layers", "window_pattern")
+    return small.model_copy(update={key: getattr(whole, key) for key in keys})
+
+
+def _plugins_take(model: ModelConfig, seq_len: int, devices: Sequence[Device]) -> bool:
+    mesh = make_mesh(dict.fromkeys(MESH_AXES, 1), devices[:1]).abstract_mesh
+    compute = ComputeConfig(dtype="float32", attention="reference")
+    x, ids = np.zeros((2, seq_len, model.width), np.float32), np.zeros((2, seq_len), np.int32)
+    rows: Any = ids, ids, ids > 0
+    try:
+        for block in lone_blocks(model, compute):
+            if block.is_plugin:
+                setting = jax.eval_shape(lambda block=block: block.settings()[0])
+                with jax.sharding.use_abstract_mesh(mesh):
+                    jax.eval_shape(block.__call__, setting, x, Rows(*rows))
+    except Exception:  # which the checks will meet and report, if the width was not the cause
+        return False
+    return True
+
+
+def _narrowed(model: ModelConfig, shape: Shape, seq_len: int) -> ModelConfig:
+    """Each size still divides over the mesh axes that it did."""
     tensor, group = shape["tensor"], model.heads // model.kv_heads
     features = group * model.head_dim  # of the queries that share a key head
     # With two key heads, a query can meet the wrong one.
@@ -83,10 +117,6 @@ def narrowed(model: ModelConfig, shape: Shape, seq_len: int) -> ModelConfig:
     kv_heads = _cut(model.kv_heads, fewest, tensor)
     shards = tensor * math.prod(shape[axis] for axis in RULES["width"])
     width = _cut(model.width, _WIDTH, math.lcm(_WIDTH, shards))
-    # A plugin may take the width for that of all heads together, where it is so.
-    square = model.width == model.heads * model.head_dim and kv_heads * features <= _FEATURES
-    if square and any(map(BLOCKS.is_plugin, block_names(model))):
-        width = kv_heads * features
     vocab_size = _cut(model.vocab_size, _VOCABULARY, tensor)
     if model.vocab_size % tensor and not vocab_size % tensor:  # it is copied, and not split
         vocab_size += 1
@@ -110,12 +140,13 @@ def _cut(size: int, least: int, unit: int) -> int:
 
 
 def _shortened(model: ModelConfig, chunks: int) -> ModelConfig:
-    """Two layers of each kind and window; or one of each in every chunk of a pipeline."""
+    """A layer of each kind and window, in every chunk of a pipeline; or two, if there are few."""
     layers = list(zip(model.kinds, model.windows, strict=True))
     kept, seen = [], Counter[Any]()
+    copies = 2 if chunks == 1 and 2 * len(set(layers)) <= _LAYERS else 1
     for layer in layers:
         seen[layer] += 1
-        if seen[layer] <= (2 if chunks == 1 else 1):
+        if seen[layer] <= copies:
             kept.append(layer)
     kept *= chunks
     if model.layers <= max(len(kept), _LAYERS):

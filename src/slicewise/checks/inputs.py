@@ -9,7 +9,7 @@ import numpy as np
 
 from slicewise.data.batch import Batch
 from slicewise.data.packing import pack
-from slicewise.data.tokenizer import Bytes
+from slicewise.data.tokenizer import Tokenizer
 from slicewise.inference.trained import Model
 from slicewise.model.layer import Weights
 from slicewise.model.weights import describe_weights
@@ -68,7 +68,7 @@ def in_stages(program: Program, one: Parameter, values: np.ndarray) -> np.ndarra
     return stage_order(values, count, program.config.compute.interleave)
 
 
-def random_batch(alone: Program, seed: int) -> Any:
+def random_batch(alone: Program, tokenizer: Tokenizer, seed: int) -> Any:
     """The objective's own, made of rows of random documents. A few examples are repeated in any
     order, so that a large job has no more near ties in it than a small one."""
     config, model = alone.config, None
@@ -76,16 +76,17 @@ def random_batch(alone: Program, seed: int) -> Any:
 
     def row(number: int) -> tuple[np.ndarray, ...]:
         random = np.random.default_rng(number)
-        size = length + 1 - (number % 2) * random.integers(length // 3 + 1)  # some end in padding
-        return random.integers(vocab_size, size=size), random.random(size) < 2 / length
+        # Every other row is half padding, so that a mean of rows' means is far from the right one.
+        size = length + 1 - number % 2 * (length // 2)
+        return random.integers(vocab_size, size=size), random.random(size) < min(2 / length, 0.1)
 
     def rows(numbers: Sequence[int]) -> Batch[np.ndarray]:
         return pack([row(number) for number in numbers], length)
 
-    source, size = alone.batches(config, rows, Bytes()), config.data.batch_size
+    source, size = alone.batches(config, rows, tokenizer), config.data.batch_size
     if source.uses_model:
         weights = random_weights(alone, parameter_table(config.model))
-        model = Model(weights, config.model, config.context, alone.compute, Bytes(), alone.mesh)
+        model = Model(weights, config.model, config.context, alone.compute, tokenizer, alone.mesh)
     distinct = min(size, _DISTINCT_EXAMPLES)
     examples = source.read(list(range(seed * distinct, (seed + 1) * distinct)), model)
     order = np.random.default_rng(seed).permutation(size) % distinct

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -12,9 +13,10 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from slicewise.checks import decoding, leaks
 from slicewise.checks.blocks import lone_blocks
-from slicewise.checks.cut import in_float32, narrowed, on_one_device
+from slicewise.checks.cut import in_float32, on_one_device, with_all_layers
 from slicewise.checks.inputs import in_stages, placed, random_batch, random_frozen, random_weights
 from slicewise.checks.verdicts import passed_by_all
+from slicewise.data.tokenizer import Tokenizer
 from slicewise.model.layer import Weights
 from slicewise.parallel.hosts import gather
 from slicewise.parallel.sharding import precision
@@ -23,7 +25,7 @@ from slicewise.spec.config import Config
 from slicewise.spec.mesh import describe_mesh
 from slicewise.spec.objectives import OBJECTIVES
 from slicewise.training.diloco import outer_step
-from slicewise.training.executables import compile_all
+from slicewise.training.executables import Executables
 from slicewise.training.gradients import sums_and_gradients
 from slicewise.training.objective import BASE, Frozen
 from slicewise.training.program import Program
@@ -49,7 +51,7 @@ def check_leaks(config: Config, program: Program) -> list[Check]:
     faults: dict[str, list[str]] = {name: [] for name in _REMEDIES}
     with _alone(program) as alone:
         short = alone.config.data.seq_len
-        blocks = lone_blocks(narrowed(config.model, program.mesh.shape, short), alone.compute)
+        blocks = lone_blocks(with_all_layers(alone.config.model, config.model), alone.compute)
         for block in blocks:
             for name, fault in leaks.find_leaks(block, short, config.data.seq_len).items():
                 faults[name].append(fault)
@@ -64,7 +66,7 @@ def check_leaks(config: Config, program: Program) -> list[Check]:
 
 def check_decoding(config: Config, program: Program) -> list[Check]:
     with _alone(program) as alone:
-        model = narrowed(config.model, program.mesh.shape, alone.config.data.seq_len)
+        model = with_all_layers(alone.config.model, config.model)
         plugins = [block for block in lone_blocks(model, alone.compute) if block.is_plugin]
         found = (decoding.block_fault(block, config.data.seq_len) for block in plugins)
         if faults := list(filter(None, found)):
@@ -75,7 +77,7 @@ def check_decoding(config: Config, program: Program) -> list[Check]:
     return [Check("decoding", passed, detail if math.isfinite(difference) else _NOT_FINITE)]
 
 
-def check_mesh(program: Program) -> list[Check]:
+def check_mesh(program: Program, tokenizer: Tokenizer) -> list[Check]:
     """One device takes the examples one by one, so any that interact show, on any mesh."""
     mesh, errors = in_float32(program), dict[str, float]()
     alone = on_one_device(mesh)
@@ -83,7 +85,7 @@ def check_mesh(program: Program) -> list[Check]:
 
     def prepare(seed: int) -> tuple[Any, Any]:
         with jax.set_mesh(alone.mesh):
-            batch = random_batch(alone, seed)
+            batch = random_batch(alone, tokenizer, seed)
         on_mesh.compile()
         return batch, on_one(batch)
 
@@ -99,11 +101,10 @@ def check_mesh(program: Program) -> list[Check]:
     if not all(map(math.isfinite, errors.values())):
         return [Check("mesh", False, f"{_NOT_FINITE}, in its loss or its gradients")]
     worst = max(errors, key=errors.__getitem__)
-    against = "of one device's, which takes one example at a time"
     if agree:
-        detail = f"on {split}, the loss and the gradients are within {errors[worst]:.1g} {against}"
-        return [Check("mesh", True, detail)]
-    detail = f"on {split}, {worst} is off by {errors[worst]:.1g} {against}"
+        detail = f"on {split}, the loss and the gradients are within {errors[worst]:.1g}"
+        return [Check("mesh", True, f"{detail} of those of one example at a time")]
+    detail = f"on {split}, {worst} is {errors[worst]:.1g} away from that of one example at a time"
     if OBJECTIVES.is_plugin(name := mesh.config.objective.name):
         detail += (
             f". The examples of the objective {name} must not interact, and each of its terms must "
@@ -112,14 +113,16 @@ def check_mesh(program: Program) -> list[Check]:
     return [Check("mesh", False, detail)]
 
 
-def check_step(program: Program) -> list[Check]:
+def check_step(
+    program: Program, tokenizer: Tokenizer, compiling: "Future[Executables]"
+) -> list[Check]:
     """As `train` compiles it, with its own precision, kernels, optimizer and initial weights."""
     config = program.config
 
     def prepare() -> tuple[Any, Any]:
         with _alone(program) as alone:
-            batch = random_batch(alone, 0)
-        return compile_all(program), placed(batch, program.batch)
+            batch = random_batch(alone, tokenizer, 0)
+        return compiling.result(), placed(batch, program.batch)
 
     compiled, batch = passed_by_all(prepare)
     with jax.set_mesh(program.mesh):
@@ -157,9 +160,12 @@ class _Gradients:
         if not self._compiled:
             self._inputs = random_weights(program, program.table), random_frozen(program)
             whole = NamedSharding(program.mesh, PartitionSpec())
+            # On a CPU, LLVM's passes would take far longer than they save. XLA's own all run.
+            is_cpu = program.device.platform == "cpu"
+            options: Any = {"xla_backend_optimization_level": 0} if is_cpu else None
             with jax.set_mesh(program.mesh), precision("float32"):
                 traced = jax.jit(self._compute, out_shardings=whole)
-                self._compiled = traced.lower(*self._inputs, program.batch).compile()
+                self._compiled = traced.lower(*self._inputs, program.batch).compile(options)
         return self._compiled
 
     def __call__(self, batch: Any) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:

@@ -13,6 +13,8 @@ from slicewise.checks.cut import Shape, cut_program, laid_out
 from slicewise.checks.machine import Machine, check_saving
 from slicewise.checks.rates import hardware_table
 from slicewise.checks.verdicts import attempt, explained, plugin_at_fault
+from slicewise.data.corpus import with_vocabulary
+from slicewise.data.tokenizer import Bytes, Tokenizer
 from slicewise.families.request import Request
 from slicewise.parallel.devices import HostOptions, start_devices
 from slicewise.parallel.hosts import lost_touch, require_agreement, together
@@ -25,8 +27,9 @@ from slicewise.spec.check import Check
 from slicewise.spec.config import Config
 from slicewise.spec.errors import HostLost
 from slicewise.spec.mesh import describe_mesh
-from slicewise.spec.objectives import plugins_in
+from slicewise.spec.objectives import OBJECTIVES, plugins_in
 from slicewise.spec.parameters import parameter_count
+from slicewise.training.executables import start_compiling
 from slicewise.training.program import Program
 from slicewise.training.watchdog import Watchdog
 
@@ -81,18 +84,23 @@ def _run_all(
         )
         with together():
             outputs = Outputs([], save=(save if leads else None, RATES))
+            request, tokenizer = _with_tokenizer(request)
             config, shape, wanted = laid_out(request, devices)
             program = cut_program(config, shape, devices)
             terminal.facts(_facts(config, program))
     terminal.say()
 
-    machine = Machine(program, watchdog)
+    machine, compiling = Machine(program, watchdog), start_compiling(program)
+
+    def check_mesh() -> list[Check]:
+        return [_with_limits(one, shape, wanted) for one in model.check_mesh(program, tokenizer)]
+
     checks: dict[str, Callable[[], list[Check]]] = {
         "checkpoint": partial(_check_folder, folder, program),
         "blocks": partial(model.check_leaks, config, program),
         "decoding": partial(model.check_decoding, config, program),
-        "mesh": lambda: [_with_limits(one, shape, wanted) for one in model.check_mesh(program)],
-        "step": partial(model.check_step, program),
+        "mesh": check_mesh,
+        "step": partial(model.check_step, program, tokenizer, compiling),
         "matmul": machine.check_matmul,
         "ici": partial(machine.check_network, "ici"),
         "dcn": partial(machine.check_network, "dcn"),
@@ -108,6 +116,15 @@ def _run_all(
         with together():
             outputs.write(save=lambda: table)
         terminal.say(f"\nThe rates are in {save}, for plan --hardware, as --on {cluster}")
+
+
+def _with_tokenizer(request: Request) -> tuple[Request, Tokenizer]:
+    """Only an objective with batches of its own has a use for the real one."""
+    if not OBJECTIVES[request.config.objective.name].batches:
+        return request, Bytes()
+    tokenizer = request.tokenizer()
+    vocab_size = with_vocabulary(request.config, tokenizer).model.vocab_size
+    return request.with_keys({"model.vocab_size": vocab_size}), tokenizer
 
 
 def _check_folder(folder: RunFolder, program: Program) -> list[Check]:

@@ -4,7 +4,8 @@ import inspect
 import traceback
 from collections.abc import Callable
 from pathlib import Path
-from typing import TypeVar
+from types import FrameType
+from typing import Any, TypeVar
 
 from slicewise.parallel.hosts import gather, lost_touch
 from slicewise.spec.check import Check
@@ -59,18 +60,27 @@ def explained(error: Exception) -> str:
 
 def plugin_at_fault(error: Exception) -> str | None:
     """The innermost one that the error came through, with the last line of its file that ran."""
-    owners = {
-        code: f"the {kind} {name}"
+    functions = [
+        (f"the {kind} {name}", getattr(function, "func", function))
         for kind, registry in REGISTRIES.items()
         for name, plugin in registry.all().items()
         if registry.is_plugin(name)
         for part in vars(plugin).values()
         for function in (vars(part).values() if inspect.isclass(part) else [part])
-        if (code := getattr(getattr(function, "func", function), "__code__", None))
-    }
-    frames = [(frame.f_code, line) for frame, line in traceback.walk_tb(error.__traceback__)]
-    if not (entered := [code for code, _ in frames if code in owners]):
-        return None
-    file = entered[-1].co_filename
-    line = [line for code, line in frames if code.co_filename == file][-1]
-    return f"{owners[entered[-1]]} ({Path(file).name}, line {line})"
+    ]
+    frames = list(traceback.walk_tb(error.__traceback__))
+    for frame, _ in reversed(frames):
+        if names := {name: None for name, function in functions if _runs(frame, function)}:
+            file = frame.f_code.co_filename
+            line = [line for one, line in frames if one.f_code.co_filename == file][-1]
+            return f"{' or '.join(names)} ({Path(file).name}, line {line})"
+    return None
+
+
+def _runs(frame: FrameType, function: Any) -> bool:
+    """The functions that one factory makes share their code, and differ in their closures."""
+    function = getattr(function, "__func__", function)
+    if getattr(function, "__code__", None) is not frame.f_code:
+        return False
+    closure = inspect.getclosurevars(function).nonlocals
+    return all(frame.f_locals.get(name) is value for name, value in closure.items())

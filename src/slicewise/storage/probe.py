@@ -47,6 +47,10 @@ def prove_saving(folder: RunFolder, mesh: Mesh, command: str) -> None:
     written = {"probe": jax.make_array_from_callback(shape, sharding, values)}
     items = {"weights": copy_to_host(written)}
 
+    def write() -> None:
+        draft.mkdir(parents=True, exist_ok=True)  # the system's error is plainer than TensorStore's
+        write_own_files(draft, items)
+
     def commit() -> None:
         if jax.process_index():
             return
@@ -66,7 +70,7 @@ def prove_saving(folder: RunFolder, mesh: Mesh, command: str) -> None:
                 raise ValueError("other values came back")
 
     try:
-        _on_all_hosts(lambda: write_own_files(draft, items), folder, "written")
+        _on_all_hosts(write, folder, "written")
         _on_all_hosts(commit, folder, "written")
         _on_all_hosts(read, folder, "read back")
         # A run that can't remove its old checkpoints fails when it first prunes them.
