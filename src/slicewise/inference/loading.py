@@ -13,12 +13,11 @@ from jax.sharding import Mesh
 from slicewise.families.source import Checkpoint, Pretrained, Source, Trained, identity
 from slicewise.model.layer import Weights
 from slicewise.model.weights import describe_weights, merged
-from slicewise.ops.verdicts import find_failures, warning
+from slicewise.ops.verdicts import find_failures, warn
 from slicewise.parallel.devices import start_devices
 from slicewise.parallel.hosts import gather
 from slicewise.parallel.mesh import inference_mesh
 from slicewise.parallel.platforms import hardware_of
-from slicewise.report.terminal import Terminal
 from slicewise.runs.plugins import warn_of_edits
 from slicewise.spec.config import ComputeConfig
 from slicewise.spec.config_file import load_config
@@ -43,8 +42,7 @@ def load_weights(
     hardware = hardware_of(found[0])
     choose = partial(choose_compute, wanted, hardware, source.model, 1)
     failures = find_failures(choose, source.model, mesh.local_devices[0], trusted=IN_PLAIN_JAX)
-    for choice, check in failures.items():
-        Terminal(stderr=True).say(warning(choice, check), "bold red")
+    warn(failures)
     compute = choose(failures)
     narrow = jnp.bfloat16 if hardware.kernels.native_bfloat16 else jnp.uint16
     held = narrow if "bfloat16" in (compute.dtype, source.dtype) else jnp.float32

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import cache
 from importlib.metadata import PackageNotFoundError, version
@@ -12,6 +12,7 @@ from slicewise.files.paths import cache_root, digest, write_whole
 from slicewise.ops.comparisons import Comparison, compare
 from slicewise.parallel.backend import cpu_features
 from slicewise.parallel.devices import Device
+from slicewise.report.terminal import Terminal
 from slicewise.spec.blocks import blocks_of
 from slicewise.spec.check import Check
 from slicewise.spec.config import ComputeConfig
@@ -58,13 +59,13 @@ def find_failures(
     model: ModelConfig,
     device: Device,
     trusted: Failed = (),
-) -> dict[Choice, Check]:
+) -> dict[Choice, str]:
     """Each kernel that fails gives way to the next that `choose` names, which is compared too."""
-    failures: dict[Choice, Check] = {}
+    failures: dict[Choice, str] = {}
     while True:
         for choice, comparison in comparisons_for(choose(failures), model):
             if choice not in trusted and not (check := verdict(comparison, device)).passed:
-                failures[choice] = check
+                failures[choice] = check.detail
                 break
         else:
             return failures
@@ -85,12 +86,14 @@ def verdict(comparison: Comparison, device: Device, afresh: bool = False) -> Che
     return check
 
 
-def warning(choice: Choice, check: Check) -> str:
-    return (
-        f"WARNING: compute.{choice[0]}={choice[1]} is wrong on this device, with these libraries, "
-        f"and the next best takes its place, which may be much slower. In {check.detail}. "
-        "Run slicewise check to test it again"
-    )
+def warn(failures: Mapping[Choice, str]) -> None:
+    """Even where a run has been told to be quiet."""
+    for (key, value), detail in failures.items():
+        Terminal(stderr=True).say(
+            f"WARNING: compute.{key}={value} failed its check on this device, in {detail}. "
+            "The next best takes its place, and may be much slower. slicewise check tests it again",
+            "bold red",
+        )
 
 
 @cache

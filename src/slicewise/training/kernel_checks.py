@@ -3,10 +3,11 @@
 from dataclasses import replace
 from functools import partial
 
+import jax
+
 from slicewise.ops.comparisons import Comparison
-from slicewise.ops.verdicts import Choice, comparisons_for, find_failures, verdict, warning
+from slicewise.ops.verdicts import Choice, comparisons_for, find_failures, verdict, warn
 from slicewise.parallel.hosts import gather
-from slicewise.report.terminal import Terminal
 from slicewise.spec.check import Check
 from slicewise.training.program import Program
 
@@ -34,15 +35,14 @@ def check_kernels(program: Program) -> list[Check]:
     return [check._replace(name=name) for name, check in shown.items()]
 
 
-def with_sound_kernels(program: Program, terminal: Terminal) -> Program:
+def with_sound_kernels(program: Program) -> Program:
     """All hosts call this, and all give up a kernel that fails on any of them."""
-    own: dict[Choice, Check] = {}
+    own: dict[Choice, str] = {}
     for model, _ in program.models:
         choose = partial(program.compute_for, model)
         own |= find_failures(choose, model, program.mesh.local_devices[0])
-    warnings: dict[Choice, str] = {}
-    for found in gather([[*choice, warning(choice, check)] for choice, check in own.items()]):
-        warnings |= {(key, value): text for key, value, text in found}
-    for text in warnings.values():
-        terminal.say(text, "bold red")
-    return replace(program, failed_kernels=frozenset(warnings)) if warnings else program
+    hosts = gather([*own.items()])
+    failures = {(key, value): detail for found in hosts for (key, value), detail in found}
+    if jax.process_index() == 0:
+        warn(failures)
+    return replace(program, failed_kernels=frozenset(failures)) if failures else program

@@ -52,6 +52,7 @@ from slicewise.training.base import (
     keep_base,
 )
 from slicewise.training.executables import Executables, start_compiling
+from slicewise.training.kernel_checks import with_sound_kernels
 from slicewise.training.program import Program
 from slicewise.training.state import bytes_on_device
 from slicewise.training.timeline import Timeline
@@ -184,13 +185,16 @@ def _prepare(
             check_intent(request.config, request.keys, request.base, tokenizer)
     watchdog.feed("it began to open the models that it loads")
     origin, frozen = describe_base(request, previous), describe_frozen_models(program)
+    if has_steps := gather(leads and folder.latest_step < program.config.steps)[0]:
+        watchdog.feed("it began to compare its kernels with their references")
+        program = with_sound_kernels(program)
 
     with together():
         previous.check_models(request.config, origin, frozen)
         # The compiler works from here on, unless chats are to decide the length.
         sized = "data.seq_len" in request.keys or request.config.data.field == "text"
         compiling = compile_for(program) if sized else None
-    if gather(leads and folder.latest_step < program.config.steps)[0]:
+    if has_steps:
         watchdog.feed("it began to write a trial checkpoint")
         prove_saving(folder, program.mesh, "train")
     phases["checks"] = time.time()
@@ -200,7 +204,8 @@ def _prepare(
         request, corpora, train_set, eval_set = _open_data(request, tokenizer, terminal)
         sized &= request.config.data.seq_len == program.config.data.seq_len
         if request.running != program.config:  # or it keeps the shapes that it has traced
-            program = Program.on(request.running, found)
+            failed = program.failed_kernels
+            program = replace(Program.on(request.running, found), failed_kernels=failed)
         compiling = compiling if sized else compile_for(program)
     phases["data"] = time.time()
     info = _info(program, tokenizer, corpora) | {"base": origin, "frozen": frozen}
