@@ -1,6 +1,7 @@
 """The trial checkpoint: it finds a folder that can't take one, and leaves all else as it was."""
 
 import resource
+import sys
 from pathlib import Path
 
 import pytest
@@ -57,6 +58,7 @@ def test_a_disk_that_gives_other_bytes_back_is_found(monkeypatch):
 def test_a_run_with_no_room_to_save_fails_before_it_reads_its_data(monkeypatch):
     monkeypatch.setattr(setup, "start_compiling", lambda program: None)
     monkeypatch.setattr(setup, "_open_data", lambda *_: pytest.fail("the data was opened"))
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)  # which Python would leave cut short
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (2048, limits[1]))
     try:

@@ -30,6 +30,7 @@ from slicewise.spec.mesh import describe_mesh
 from slicewise.spec.objectives import OBJECTIVES, plugins_in
 from slicewise.spec.parameters import parameter_count
 from slicewise.training.executables import start_compiling
+from slicewise.training.kernel_checks import check_kernels
 from slicewise.training.program import Program
 from slicewise.training.watchdog import Watchdog
 
@@ -97,6 +98,7 @@ def _run_all(
 
     checks: dict[str, Callable[[], list[Check]]] = {
         "checkpoint": partial(_check_folder, folder, program),
+        "kernels": partial(check_kernels, program),
         "blocks": partial(model.check_leaks, config, program),
         "decoding": partial(model.check_decoding, config, program),
         "mesh": check_mesh,
