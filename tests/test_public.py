@@ -19,7 +19,8 @@ SIGNATURES = {
     slicewise.load: "load(model, dtype='float32', *, devices=None)",
     slicewise.plan: "plan(config=None, overrides=(), *, on, slices=(), precision=(), "
     "deadline=None, budget=None, critical_batch=None, mtbf=None, prices=None, hardware=None, "
-    "calibrate=(), top=3, verify=False, yaml=None, html=None)",
+    "calibrate=(), top=3, verify=False, yaml=None, html=None, slurm=None, jobset=None, "
+    "image=None, volume=None, service_account=None, secret=None, node_selector=None)",
     slicewise.analyze: "analyze(paths, *, base=(), prices=None, peaks=None, precision=None, "
     "target_loss=None, html=None, csv=None)",
     Model.logits: "logits(token_ids)",

@@ -57,14 +57,22 @@ def plan(
     verify: bool = False,
     yaml: str | os.PathLike[str] | None = None,
     html: str | os.PathLike[str] | None = None,
+    slurm: str | os.PathLike[str] | None = None,
+    jobset: str | os.PathLike[str] | None = None,
+    image: str | None = None,
+    volume: str | None = None,
+    service_account: str | None = None,
+    secret: str | None = None,
+    node_selector: Mapping[str, str] | None = None,
 ) -> dict[str, Any]:
     """Rank layouts and clusters, and return what `slicewise plan --json` prints.
 
-    The keywords are the command's options, with `prices` by accelerator. `yaml` and `html` are
-    files to write. A layout's `overrides` can be added to those given to `train`.
+    The keywords are the command's options, with `prices` by accelerator. `yaml`, `html`, `slurm`
+    and `jobset` are files to write. A layout's `overrides` can be added to those given to `train`.
     """
+    from slicewise.planning.jobset import PodOptions
     from slicewise.planning.plan import PlanOptions
-    from slicewise.planning.report import plan
+    from slicewise.planning.report import PlanFiles, plan
 
     options = PlanOptions(
         on=on,
@@ -80,7 +88,8 @@ def plan(
         top=top,
         verify=verify,
     )
-    return plan(config, overrides, options, yaml, html).result
+    pods = PodOptions(image, volume, service_account, secret, node_selector or {})
+    return plan(config, overrides, options, PlanFiles(yaml, html, slurm, jobset, pods)).result
 
 
 def load(

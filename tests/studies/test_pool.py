@@ -6,7 +6,7 @@ from unittest.mock import Mock
 from sweep_support import invoke, made_up_sweep
 
 from slicewise import processes
-from slicewise.parallel.devices import find_job
+from slicewise.parallel.joining import find_job
 from slicewise.runs.folder import RunFolder
 from slicewise.runs.trials import read_trials
 from slicewise.studies import pool

@@ -16,8 +16,9 @@ from slicewise.checks.verdicts import attempt, explained, plugin_at_fault
 from slicewise.data.corpus import with_vocabulary
 from slicewise.data.tokenizer import Bytes, Tokenizer
 from slicewise.families.request import Request
-from slicewise.parallel.devices import HostOptions, start_devices
+from slicewise.parallel.devices import start_devices
 from slicewise.parallel.hosts import lost_touch, require_agreement, together
+from slicewise.parallel.joining import HostOptions
 from slicewise.processes import Parent
 from slicewise.report.outputs import RATES, Outputs
 from slicewise.report.terminal import Terminal, plural

@@ -45,7 +45,7 @@ def check(
     parent = Parent(supervised)
     with command(as_json, parent) as output:
         from slicewise.checks import run
-        from slicewise.parallel.devices import HostOptions, find_job
+        from slicewise.parallel.joining import HostOptions, find_job
 
         host = HostOptions(coordinator, hosts, host_id)
         if find_job(os.environ, host) is not None:

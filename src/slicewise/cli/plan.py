@@ -61,6 +61,27 @@ def plan(
     yaml: Annotated[
         File, typer.Option(metavar="FILE", help="Write the best layout's config.")
     ] = None,
+    slurm: Annotated[
+        File, typer.Option(metavar="FILE", help="Write a Slurm job that checks and trains it.")
+    ] = None,
+    jobset: Annotated[
+        File, typer.Option(metavar="FILE", help="Write the same as a Kubernetes JobSet.")
+    ] = None,
+    image: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The JobSet's image, with Slicewise in it.")
+    ] = None,
+    volume: Annotated[
+        str | None, typer.Option(metavar="CLAIM[:DIR]", help="A volume that its pods share.")
+    ] = None,
+    service_account: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Their account, as for a bucket.")
+    ] = None,
+    secret: Annotated[
+        str | None, typer.Option(metavar="NAME", help="A Secret with variables for them.")
+    ] = None,
+    node_selector: Annotated[
+        Repeated, typer.Option(metavar="LABEL=VALUE", help="A label that their nodes must have.")
+    ] = None,
     html: Html = None,
     maxtext: MaxText = False,
     as_json: Json = False,
@@ -72,16 +93,21 @@ def plan(
     \b
     Example:
       slicewise plan gpt3-175b --on v6e-256,v5p-1024 --slices 1,2,4 --yaml best.yaml
+      slicewise plan llama3-8b run.dir=runs/first --on h100-8 --slices 4 --slurm job.sbatch
     """
     with command(as_json) as output:
+        from slicewise.planning.jobset import PodOptions
         from slicewise.planning.plan import PlanOptions
-        from slicewise.planning.report import check_table, plan
+        from slicewise.planning.report import PlanFiles, check_table, plan
 
+        pods = PodOptions(image, volume, service_account, secret, by_name(node_selector))
         if maxtext:
             settings, on = for_planning(settings or [], output, on, slices)
         if check:
             limits = (deadline, budget, critical_batch, mtbf, price, precision, calibrate)
-            if any((settings, on, slices, yaml, verify, *limits)):
+            if any(
+                (settings, on, slices, yaml, slurm, jobset, verify, *limits, *vars(pods).values())
+            ):
                 raise InputError(
                     "--check takes its runs from the table; give only --hardware, --html or --json"
                 )
@@ -101,6 +127,7 @@ def plan(
                 top=top,
                 verify=verify,
             )
-            report = plan(*split_settings(settings), options, yaml, html, output.waiting)
+            files = PlanFiles(yaml, html, slurm, jobset, pods)
+            report = plan(*split_settings(settings), options, files, output.waiting)
         report.show(output)
         output.result(report.result)

@@ -26,7 +26,7 @@ from slicewise.cli.shared import (
 from slicewise.processes import Parent
 
 if TYPE_CHECKING:
-    from slicewise.parallel.devices import HostOptions
+    from slicewise.parallel.joining import HostOptions
 
 
 def train(
@@ -53,7 +53,7 @@ def train(
     parent = Parent(supervised)
     with command(as_json, parent) as output:
         request = None if maxtext else read_request(settings)
-        from slicewise.parallel.devices import HostOptions, find_job
+        from slicewise.parallel.joining import HostOptions, find_job
         from slicewise.planning.calibration import run_page
         from slicewise.training import run
         from slicewise.training.report import show_next_steps

@@ -99,6 +99,7 @@ class Plan:
     options: PlanOptions
     config: Config
     assumptions: Assumptions
+    catalogue: Catalogue
     layouts: list[Row] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
 
@@ -131,7 +132,7 @@ def make_plan(fixed: Keys, options: PlanOptions, waiting: Callable[[str], Any]) 
     critical = options.critical_sequences(config.data.seq_len)
     assumptions = Assumptions(fixed, options.mtbf or CHIP_HOURS_TO_FAILURE, critical, measured)
 
-    plan = Plan(options, config, assumptions)
+    plan = Plan(options, config, assumptions, catalogue)
     for cluster, precision in product(clusters, _precisions(options, fixed)):
         _add_layouts(plan, cluster, precision)
     plan.problems = list(dict.fromkeys(plan.problems))

@@ -1,17 +1,23 @@
 """The planner's reports: a plan, and its error on a table of measured runs."""
 
+import os
 import shlex
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
+from dataclasses import dataclass, field
 from typing import Any
 
+from slicewise.data.sources import BUILT_IN
 from slicewise.planning.clusters import Catalogue
 from slicewise.planning.forecast import DILOCO_ROUND, RESTART_SECONDS, Row
+from slicewise.planning.jobset import PodOptions, launch_jobset
+from slicewise.planning.launch import Launch, launch_of
 from slicewise.planning.plan import Plan, PlanOptions, hours_per_token, make_plan, usd_per_token
 from slicewise.planning.published import check, read_runs
+from slicewise.planning.slurm import launch_script
 from slicewise.planning.step import fitted
 from slicewise.report.chart import COLOURS, GREY, Chart, Dot, axis, colour, log_axis, stacked_bars
-from slicewise.report.outputs import LAYOUT, PAGE, AnyPath, Outputs
+from slicewise.report.outputs import JOBSET, LAUNCH_SCRIPT, LAYOUT, PAGE, AnyPath, Outputs
 from slicewise.report.page import Report, Section
 from slicewise.report.tables import (
     Columns,
@@ -26,6 +32,7 @@ from slicewise.report.terminal import amount, plural
 from slicewise.spec.config_file import ConfigSource, Overrides, given_keys
 from slicewise.spec.errors import InputError
 from slicewise.spec.parameters import parameter_count
+from slicewise.spec.plugins import plugin_files
 
 _LAYOUTS: Columns = {
     "numbered_mesh": ("Mesh", str),
@@ -63,21 +70,65 @@ _ERRORS: Columns = {
 }
 
 
+@dataclass
+class PlanFiles:
+    """The files to write, each named by the option of that name."""
+
+    yaml: AnyPath | None = None
+    html: AnyPath | None = None
+    slurm: AnyPath | None = None
+    jobset: AnyPath | None = None
+    pods: PodOptions = field(default_factory=PodOptions)
+
+    def __post_init__(self) -> None:
+        if self.jobset:
+            self.pods.check()
+        elif given := [name for name, value in vars(self.pods).items() if value]:
+            raise InputError(f"--{given[0].replace('_', '-')} is for a JobSet; add --jobset FILE")
+
+
 def plan(
     source: ConfigSource,
     overrides: Overrides,
     options: PlanOptions,
-    yaml: AnyPath | None = None,
-    html: AnyPath | None = None,
+    files: PlanFiles,
     waiting: Callable[[str], Any] = nullcontext,
 ) -> Report:
-    outputs = Outputs([source, options.hardware], html=(html, PAGE), yaml=(yaml, LAYOUT))
+    outputs = Outputs(
+        [source, options.hardware, *plugin_files()],
+        html=(files.html, PAGE),
+        yaml=(files.yaml, LAYOUT),
+        slurm=(files.slurm, LAUNCH_SCRIPT),
+        jobset=(files.jobset, JOBSET),
+    )
     found = make_plan(given_keys(source, overrides), options, waiting)
-    report, best = _plan_report(found), found.best
-    if yaml and not best:
-        raise InputError(f"--yaml has no layout to write. {report.findings[0]}")
-    outputs.write(html=report.page, yaml=lambda: found.as_yaml(best or {}))
+    report, best = _plan_report(found), found.best or {}
+    for option in ("yaml", "slurm", "jobset"):
+        if getattr(files, option) and not best:
+            raise InputError(f"--{option} has no layout to write. {report.findings[0]}")
+    if files.slurm or files.jobset:
+        cluster = found.catalogue.cluster(best["cluster"], best["slices"])
+        launch = launch_of(source, overrides, cluster, best)
+        report.footer = {
+            "Keys added": shlex.join(best["overrides"]),
+            **_how_to_start(launch, files),
+        }
+    outputs.write(
+        html=report.page,
+        yaml=lambda: found.as_yaml(best),
+        slurm=lambda: launch_script(launch),
+        jobset=lambda: launch_jobset(launch, files.pods),
+    )
     return report
+
+
+def _how_to_start(launch: Launch, files: PlanFiles) -> dict[str, str]:
+    keys, starts = launch.keys, {"sbatch": files.slurm, "kubectl apply -f": files.jobset}
+    lines = {"Run folder": str(keys["run.dir"])}
+    if (data := keys.get("data.train", "stdlib")) in BUILT_IN:
+        lines["Data"] = f"{data}; to train on your own, set data.train and plan again"
+    commands = (f"{start} {shlex.quote(os.fspath(file))}" for start, file in starts.items() if file)
+    return lines | {"To start it": "\n".join(commands)}
 
 
 def _plan_report(plan: Plan) -> Report:
@@ -109,7 +160,11 @@ def _plan_report(plan: Plan) -> Report:
     report = Report(f"A plan for {plan.config.model.name}", result, sections, findings)
     if plan.best:
         keys_to_add = shlex.join(plan.best["overrides"])
-        report.footer = {"Keys to add": keys_to_add, "Whole config": "add --yaml FILE"}
+        report.footer = {
+            "Keys to add": keys_to_add,
+            "Whole config": "add --yaml FILE",
+            "Launch file": "add --slurm FILE or --jobset FILE",
+        }
     return report
 
 

@@ -88,6 +88,10 @@ PAGE = OutputKind(
 TABLE = OutputKind("name,series,benchmark,accelerator,submitter,", _as_column, needs_checksum=True)
 RATES = OutputKind("name,bf16_tflops,", _as_column, needs_checksum=True)
 LAYOUT = OutputKind(r"# Planned for \d+ x ", _as_second_line, needs_checksum=True)
+LAUNCH_SCRIPT = OutputKind(
+    r"#!/bin/bash\n(# .*\n)?# Planned for \d+ x ", _as_second_line, needs_checksum=True
+)
+JOBSET = OutputKind(r"# A JobSet, planned for \d+ x ", _as_second_line, needs_checksum=True)
 JOB_CONFIG = OutputKind(r"version: \d+\n(#.*\n)?run:\n  dir: ", _as_second_line)
 JOB_SCRIPT = OutputKind(
     r"#!/bin/bash\n(# .*\n)?#SBATCH .*\n#SBATCH --job-name=slicewise-.*\n(#SBATCH .*\n){2}[^#]",

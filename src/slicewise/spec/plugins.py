@@ -129,6 +129,10 @@ def _code_in(path: Path) -> list[str]:
     return [without_comments(text) for text in module_texts(path).values()]
 
 
+def plugin_files() -> list[Path]:
+    return list(_files)
+
+
 def plugin_options() -> list[str]:
     """What gives another process this one's plugins."""
     return [f"--plugin={path}" for path in _files]

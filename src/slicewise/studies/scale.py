@@ -9,6 +9,7 @@ from slicewise.analysis.report import analysis_report
 from slicewise.families.request import new_request
 from slicewise.launch.supervisor import LaunchOptions, supervise
 from slicewise.planning.calibration import add_predictions
+from slicewise.planning.slurm import srun
 from slicewise.report.outputs import JOB_CONFIG, PAGE, study_output
 from slicewise.report.terminal import Terminal, plural
 from slicewise.runs.folder import RunFolder
@@ -22,7 +23,7 @@ from slicewise.spec.errors import InputError
 from slicewise.spec.hardware import usable_cores
 from slicewise.spec.mesh import mesh_shape
 from slicewise.spec.objectives import plugins_in
-from slicewise.studies.slurm import JobScript, srun
+from slicewise.studies.slurm import JobScript
 from slicewise.studies.trials import (
     error_context,
     read_inputs,

@@ -1,10 +1,10 @@
-"""Job scripts for Slurm. What only the user knows, such as GPUs and time, they give to sbatch."""
+"""A study's job scripts. What only the user knows, such as GPUs and time, they give to sbatch."""
 
 import os
 import shlex
 from collections.abc import Sequence
 
-from slicewise.processes import command_line
+from slicewise.planning.slurm import change_folder, directives
 from slicewise.report.outputs import JOB_SCRIPT, study_output
 from slicewise.runs.folder import RunFolder
 
@@ -22,21 +22,15 @@ class JobScript:
         self._file = study_output(folder, f"{name}.sbatch", JOB_SCRIPT)
 
     def write(self, options: Sequence[str], *lines: str) -> str:
-        """Returns the command that submits it. The job runs where its settings were typed."""
-        usual = [f"job-name=slicewise-{self._name}", "ntasks-per-node=1", "signal=TERM@300"]
+        """Returns the command that submits it."""
         script = [
             "#!/bin/bash",
-            *(f"#SBATCH --{option}" for option in (*options, *usual)),
+            *directives(self._name, options),
             _FIND_FOLDER,
             f'[ -f "$folder/{self._marker}" ] || folder={shlex.quote(str(self._folder.path))}',
-            f"cd {shlex.quote(os.getcwd())} || exit",
+            change_folder(),
             *lines,
         ]
         self._file.write("\n".join(script) + "\n")
         path = os.path.join(os.path.expanduser(self._folder.name), f"{self._name}.sbatch")
         return shlex.join(["sbatch", path])
-
-
-def srun(command: str) -> str:
-    """The start of a line that runs a `slicewise` command as the job's tasks."""
-    return shlex.join(["srun", "--kill-on-bad-exit=1", *command_line(command)])

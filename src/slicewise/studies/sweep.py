@@ -9,6 +9,7 @@ from typing import Any
 from slicewise.analysis.sweep import ranking_metric, read_sweep
 from slicewise.analysis.sweep_report import sweep_report
 from slicewise.analysis.values import Unknown
+from slicewise.planning.slurm import srun
 from slicewise.report.outputs import PAGE, study_output
 from slicewise.report.tables import Table, duration
 from slicewise.report.terminal import Terminal, amount, plural
@@ -30,7 +31,7 @@ from slicewise.studies.pool import (
     run_trials,
     split_devices,
 )
-from slicewise.studies.slurm import JobScript, srun
+from slicewise.studies.slurm import JobScript
 from slicewise.studies.trials import make_trials, study_folder, trial_flops
 
 _ASSUMED_MFU, _ASSUMED_CORE_FLOPS = 0.4, 25e9

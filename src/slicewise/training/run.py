@@ -11,8 +11,8 @@ from slicewise.data.packing import Span
 from slicewise.data.tokenizer import Bytes
 from slicewise.families.request import Request
 from slicewise.model.layer import Weights
-from slicewise.parallel.devices import HostOptions
 from slicewise.parallel.hosts import gather, lost_touch
+from slicewise.parallel.joining import HostOptions
 from slicewise.processes import Parent, StopRequest
 from slicewise.report.terminal import Terminal, plural
 from slicewise.runs.goodput import measure_goodput

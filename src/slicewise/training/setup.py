@@ -28,8 +28,9 @@ from slicewise.families.resolve import check_intent
 from slicewise.families.source import Source, Trained
 from slicewise.inference.trained import Model
 from slicewise.model.layer import Weights
-from slicewise.parallel.devices import Device, HostOptions, find_job, start_devices
+from slicewise.parallel.devices import Device, start_devices
 from slicewise.parallel.hosts import gather, require_agreement, together
+from slicewise.parallel.joining import HostOptions, find_job
 from slicewise.processes import Parent
 from slicewise.report.terminal import Terminal, plural
 from slicewise.runs import plugins

@@ -15,9 +15,9 @@ from jax._src.clusters import cloud_tpu_cluster
 from support import wait_until
 
 from slicewise import InputError
-from slicewise.parallel import devices
-from slicewise.parallel.devices import HostOptions, bind_address, find_job, join_job
+from slicewise.parallel import joining
 from slicewise.parallel.hosts import gather
+from slicewise.parallel.joining import HostOptions, bind_address, find_job, join_job
 from slicewise.spec.errors import HostLost
 
 EXPLICIT = {"SLICEWISE_COORDINATOR": "a:1", "SLICEWISE_HOSTS": "4", "SLICEWISE_HOST_ID": "3"}
@@ -68,9 +68,9 @@ def test_each_option_wins_over_its_variable():
 def tpu_host(monkeypatch):
     """In a pod of GKE's, where JAX reads only the environment. Gives the jobs that are joined."""
     joined = []
-    monkeypatch.setattr(devices, "glob", lambda pattern: ["/dev/vfio/0"])
-    monkeypatch.setattr(devices, "find_spec", lambda name: object())
-    monkeypatch.setattr(devices, "_stay_on_loopback", lambda address: None)
+    monkeypatch.setattr(joining, "glob", lambda pattern: ["/dev/vfio/0"])
+    monkeypatch.setattr(joining, "find_spec", lambda name: object())
+    monkeypatch.setattr(joining, "_stay_on_loopback", lambda address: None)
     monkeypatch.setattr(cloud_tpu_cluster, "running_in_cloud_tpu_vm", True)
     monkeypatch.setattr(cloud_tpu_cluster, "get_metadata", lambda key: pytest.fail("it asked"))
     monkeypatch.setattr(jax.distributed, "initialize", lambda **job: joined.append(job))
@@ -114,7 +114,7 @@ def test_a_tpu_vm_on_its_own_opens_no_port(tpu_host, monkeypatch):
 
 def test_a_coordinator_that_is_late_is_a_reason_to_start_again(tpu_host, monkeypatch):
     monkeypatch.setenv("TPU_WORKER_HOSTNAMES", "127.0.0.1,127.0.0.2")
-    monkeypatch.setattr(devices, "_JOIN_SECONDS", 0)
+    monkeypatch.setattr(joining, "_JOIN_SECONDS", 0)
     with pytest.raises(HostLost, match="Failed to recognize coordinator"):
         join_job()
 
@@ -126,7 +126,7 @@ def test_so_is_a_pods_name_that_is_late_but_not_another_machines(monkeypatch):
         return [(socket.AF_INET, socket.SOCK_STREAM, 0, "", (ABSENT.partition(":")[0], 0))]
 
     monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "127.0.0.1")
-    monkeypatch.setattr(devices, "_POD_NAME_SECONDS", 0)
+    monkeypatch.setattr(joining, "_POD_NAME_SECONDS", 0)
     monkeypatch.setattr(socket, "getaddrinfo", resolve)
     monkeypatch.setattr(socket, "gethostname", lambda: "stale")
     for name, error in {"unpublished": HostLost, "stale": HostLost, "service": InputError}.items():
@@ -203,7 +203,7 @@ def test_an_address_that_is_not_host_0s_is_refused_unless_it_is_told_its_own(mon
 def test_a_name_that_other_machines_cannot_reach_is_refused_unless_the_job_is_explicit(monkeypatch):
     joined = []
     monkeypatch.setattr(jax.distributed, "initialize", lambda **job: joined.append(job))
-    monkeypatch.setattr(devices, "_stay_on_loopback", lambda address: None)
+    monkeypatch.setattr(joining, "_stay_on_loopback", lambda address: None)
     monkeypatch.setattr(jax.config, "update", lambda name, value: None)
     for name, value in (under_slurm(0, 5) | {"SLURM_STEP_NUM_NODES": "2"}).items():
         monkeypatch.setenv(name, value)
