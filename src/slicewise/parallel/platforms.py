@@ -48,8 +48,10 @@ def compiler_options(
         # Gathers the next layer's weights, and sends the last one's gradients, during this layer.
         # The flags that it stands for have other names in each version.
         options["optimization_level"] = 19  # O1, which JAX 0.10 takes only as its number
-    if platform == "gpu" and compute.quantize == "fp8":
-        options["xla_gpu_enable_triton_gemm"] = False  # or fp8 does not reach cuBLASLt
+    if platform == "gpu":
+        # Products go to cuBLASLt. Otherwise fp8 never gets there, and a start spends minutes timing
+        # other kernels for each shape. NVIDIA's own settings for JAX do the same.
+        options["xla_gpu_enable_triton_gemm"] = False
     if platform == "gpu" and compute.deterministic:
         # No atomic sums, and no timing of kernels, which could pick others at the next start.
         options["xla_gpu_deterministic_ops"] = True
