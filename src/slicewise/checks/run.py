@@ -170,7 +170,7 @@ class _Report:
     def add(self, check: Check) -> None:
         self._checks.append(check._asdict())
         self._parent.send(checks=self._checks)  # which it reports if a host fails later
-        label = f"{'ok' if check.passed else 'FAIL':6}{check.name:16} "
+        label = f"{'ok' if check.passed else 'FAIL':6}{check.name:28} "
         self.terminal.paragraph(check.detail, label, None if check.passed else "red")
 
     def end(self) -> dict[str, Any]:
