@@ -6,9 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from filelock import FileLock
-from support import corpus_of, write_corpus
+from support import corpus_of, start_command, write_corpus
 
 from slicewise.data import prepare
+from slicewise.launch.supervisor import _free_port
 from slicewise.processes import Parent
 from slicewise.training.watchdog import Watchdog
 
@@ -21,6 +22,14 @@ def fires(work, monkeypatch):
     with Watchdog(1, Parent()) as watchdog, watchdog.fed_by_work():
         work(fired)
     return fired.is_set()
+
+
+@pytest.mark.parametrize("command", ["train", "check"])
+def test_a_host_that_no_other_joins_ends_with_a_message(command):
+    job = ["--hosts=2", "--host-id=0", f"--coordinator=127.0.0.1:{_free_port()}"]
+    host = start_command(command, *job, "faults.hang_seconds=2")
+    assert "join the other hosts; if it is only slow" in host.communicate(timeout=200)[1]
+    assert host.returncode == 76
 
 
 def test_a_download_is_progress_until_it_stalls(monkeypatch):

@@ -73,11 +73,11 @@ def _run_all(
     terminal = report.terminal
     assert request.previous, "a request to check comes from resolve_run"
     folder = request.previous.folder
+    watchdog.feed("it began to start its devices and join the other hosts")
+    devices = start_devices(simulated, join=True, options=host)
+    if not (leads := jax.process_index() == 0):
+        terminal.mute()
     with watchdog.fed_by_work():
-        watchdog.feed("it began to start its devices and join the other hosts")
-        devices = start_devices(simulated, join=True, options=host)
-        if not (leads := jax.process_index() == 0):
-            terminal.mute()
         watchdog.feed("it began to compare its config with the other hosts'")
         facts = {f"the {name}": one.digest for name, one in plugins_in(request.config).items()}
         facts |= {package: version(package) for package in ("slicewise", "jax", "jaxlib")}

@@ -130,11 +130,11 @@ def set_up(
         in_job = find_job(os.environ, host) is not None or jax.distributed.is_initialized()
         limit = _HANG_SECONDS * in_job
     with Watchdog(limit, parent) as watchdog, ExitStack() as stack:
+        phases = {"began": began, "imports": time.time()}
+        watchdog.feed("it began to start its devices and join the other hosts")
+        found = start_devices(devices, join=True, options=host)
+        phases["devices"] = time.time()
         with watchdog.fed_by_work():
-            phases = {"began": began, "imports": time.time()}
-            watchdog.feed("it began to start its devices and join the other hosts")
-            found = start_devices(devices, join=True, options=host)
-            phases["devices"] = time.time()
             run = _prepare(request, found, terminal, phases, parent, watchdog, stack)
         yield run
 

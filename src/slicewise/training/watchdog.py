@@ -49,7 +49,10 @@ class Watchdog:
     @contextmanager
     def fed_by_work(self) -> Iterator[None]:
         """For the set-up, where tokenizing, downloading or verifying may take hours, and on one
-        host while the others wait. Any host's reading, writing or computing counts as progress."""
+        host while the others wait. Any host's reading, writing or computing counts as progress.
+
+        Enter it only once the job is joined: JAX aborts if its store is used before that.
+        """
         done = threading.Event()
         if self._limit:
             arguments = (threading.get_ident(), done)
@@ -132,7 +135,7 @@ def _exchange(working: bool) -> str | None:
     from jax._src.distributed import global_state
 
     client: Any = global_state.client
-    with suppress(jax.errors.JaxRuntimeError):  # none has worked yet, or the job is still forming
+    with suppress(jax.errors.JaxRuntimeError):  # none has worked yet
         if client and working:
             client.key_value_set(_WORKING, os.urandom(8).hex(), allow_overwrite=True)
         return client and client.key_value_try_get(_WORKING)
