@@ -55,24 +55,14 @@ def failures(monkeypatch):
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
     for name, value in environment(server.server_port).items():
         monkeypatch.setenv(name, value)
-    monkeypatch.setattr(clients, "_PAUSE", 0.01)
+    monkeypatch.setattr(clients, "PAUSE", 0.01)
     monkeypatch.setattr(clients, "_answered", set())
     monkeypatch.setattr(clients, "_outages", {})
-    forget_clients()
+    clients.client.cache_clear()  # each remembers its server
     yield server.failures
-    forget_clients()
+    clients.client.cache_clear()
     server.shutdown()
     server.server_close()
-
-
-def forget_clients():
-    """Each remembers its server."""
-    from gcsfs.core import GCSFileSystem
-    from s3fs import S3FileSystem
-
-    clients.client.cache_clear()
-    GCSFileSystem.clear_instance_cache()
-    S3FileSystem.clear_instance_cache()
 
 
 @both

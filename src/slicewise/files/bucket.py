@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 from typing import Any, BinaryIO, NamedTuple
 
-from slicewise.files.clients import request
+from slicewise.files.clients import is_zonal, request
 from slicewise.spec.errors import InputError
 
 
@@ -110,6 +110,11 @@ class BucketPath:
         return request(method, self.url, self.url, **options)
 
     def _write(self, method: str, *arguments: Any, **options: Any) -> None:
+        if is_zonal(self.url):
+            raise InputError(
+                f"{self.url} is in a zonal bucket, where a file can be seen half written, and so a "
+                "kill could damage it; write to a regional bucket or to a disk"
+            )
         try:
             request(method, self.url, *arguments, **options)
         except FileNotFoundError:

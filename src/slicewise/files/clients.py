@@ -1,19 +1,22 @@
 """Requests to S3 and Cloud Storage: a passing error is retried, and a lasting one reported."""
 
+import logging
 import os
 import re
 import sys
 import time
+from collections.abc import Callable
 from functools import cache
 from http import HTTPStatus
 from typing import Any
 
+from slicewise.files import credentials
 from slicewise.spec.errors import InputError, RunError, import_extra
 
-_PAUSE = 4  # the most seconds between two tries
+PAUSE = 4  # the most seconds between two tries
 _PATIENCE = "SLICEWISE_STORAGE_PATIENCE"
 _CREDENTIALS = {
-    "s3": "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE",
+    "s3": "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, AWS_PROFILE, or aws sso login",
     "gs": "GOOGLE_APPLICATION_CREDENTIALS, or gcloud auth application-default login",
 }
 _DENIED = (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN)
@@ -44,12 +47,17 @@ def causes(error: BaseException) -> list[BaseException]:
 
 def request(method: str, url: str, *arguments: Any, **options: Any) -> Any:
     """Call an fsspec method. `url` is the address that it concerns, and not an argument."""
-    scheme, _, name = url.split("/")[:3]
-    bucket, pause = f"{scheme}//{name}", 0.25
+    return retried(url, method, lambda files: getattr(files, method)(*arguments, **options))
+
+
+def retried(url: str, kind: str, call: Callable[[Any], Any]) -> Any:
+    """Call a function of the client, until it works. `kind` names what it asks for."""
+    scheme, name = url[:2], url.split("/")[2]
+    bucket, pause = f"{scheme}://{name}", 0.25
     while True:
-        began = time.monotonic()
+        began, files = time.monotonic(), None
         try:
-            result = getattr(client(scheme[:-1]), method)(*arguments, **options)
+            result = call(files := client(scheme))
         except (FileNotFoundError, FileExistsError, InputError):
             _outages.pop(bucket, None)
             raise
@@ -58,17 +66,31 @@ def request(method: str, url: str, *arguments: Any, **options: Any) -> Any:
                 raise FileExistsError(url) from None
             said = re.sub(r'(https?://[^/\s]+)[^\s"]*', r"\1", " ".join(str(error).split()))
             cause = said[:200] or type(error).__name__
-            if _s3_refused(error) if scheme == "s3:" else _gcs_refused(error):
-                raise (StorageError if (bucket, method) in _answered else InputError)(
+            refused = _s3_refused(error) if scheme == "s3" else _gcs_refused(error)
+            if _lacks_credentials(scheme, files, error):
+                client.cache_clear()  # the next one looks for them again
+                cause = f"no credentials were found: {cause}"
+                refused = not credentials.may_come(scheme)
+            if refused:
+                raise (StorageError if (bucket, kind) in _answered else InputError)(
                     f"{url} was refused ({cause}); check the address, the bucket's permissions "
-                    f"and the credentials: {_CREDENTIALS[scheme[:-1]]}"
+                    f"and the credentials: {_CREDENTIALS[scheme]}"
                 ) from None
             _note_failure(bucket, began, cause)
-            time.sleep(pause := min(2 * pause, _PAUSE))
+            time.sleep(pause := min(2 * pause, PAUSE))
         else:
             _outages.pop(bucket, None)
-            _answered.add((bucket, method))
+            _answered.add((bucket, kind))
             return result
+
+
+def _lacks_credentials(scheme: str, files: Any, error: Exception) -> bool:
+    if scheme == "s3":
+        from botocore.exceptions import NoCredentialsError
+
+        return any(isinstance(one, NoCredentialsError) for one in causes(error))
+    anonymous = files and not files.credentials.credentials
+    return bool(anonymous and not os.environ.get("STORAGE_EMULATOR_HOST") and _gcs_refused(error))
 
 
 def _s3_status(error: Exception) -> int | None:
@@ -81,16 +103,12 @@ def _s3_status(error: Exception) -> int | None:
 
 def _s3_refused(error: Exception) -> bool:
     """Whether trying again can't help."""
-    from botocore import exceptions
+    from botocore.exceptions import ParamValidationError
 
-    local = (
-        exceptions.NoCredentialsError,
-        exceptions.PartialCredentialsError,
-        exceptions.CredentialRetrievalError,
-        exceptions.ProfileNotFound,
-        exceptions.ParamValidationError,
-    )
-    if isinstance(error, (PermissionError, *local)) or isinstance(error.__cause__, local):
+    if isinstance(error, PermissionError) or any(
+        isinstance(one, ParamValidationError) or credentials.amazon_refused(one)
+        for one in filter(None, (error, error.__cause__))
+    ):
         return True
     if _s3_status(error) == HTTPStatus.BAD_REQUEST:
         # With no body, as for HEAD, the code is the status. Others, such as RequestTimeout, pass.
@@ -100,11 +118,14 @@ def _s3_refused(error: Exception) -> bool:
 
 def _gcs_refused(error: Exception) -> bool:
     from gcsfs.retry import HttpError
-    from google.auth.exceptions import DefaultCredentialsError
+    from google.auth.exceptions import GoogleAuthError
 
+    for one in (error, error.__cause__):  # gcsfs makes a 401 of any failure to renew a token
+        if isinstance(one, GoogleAuthError):
+            return credentials.google_refused(one)
     if isinstance(error, HttpError):
         return error.code in _DENIED
-    if isinstance(error, PermissionError | DefaultCredentialsError):
+    if isinstance(error, PermissionError):
         return True
     # For 403 and 400, gcsfs raises a plain OSError or ValueError: the status, and then the path.
     return str(error).startswith(("Forbidden: ", "Bad Request: "))
@@ -114,7 +135,7 @@ def _note_failure(bucket: str, began: float, cause: str) -> None:
     """All requests share one clock, or each step of giving up would wait as long again."""
     allowed, now = patience(), time.monotonic()
     first, last = _outages.get(bucket, (began, began))
-    if began - last > 2 * _PAUSE:  # nothing has been tried since, so that one may long be over
+    if began - last > 2 * PAUSE:  # nothing has been tried since, so that one may long be over
         first = last = began
     _outages[bucket] = first, now
     if now - first >= allowed:
@@ -122,53 +143,42 @@ def _note_failure(bucket: str, began: float, cause: str) -> None:
             f"{bucket} has failed for {allowed:g} s ({cause}); check the network and the "
             f"endpoint, or raise {_PATIENCE}"
         ) from None
-    if last - first < _PAUSE <= now - first:
+    if last - first < PAUSE <= now - first:
         print(f"{bucket} is failing ({cause}); trying for up to {allowed:g} s", file=sys.stderr)
 
 
 @cache
 def client(scheme: str) -> Any:
     """Without a cache of listings, since other hosts and TensorStore write behind its back."""
+    own = {"use_listings_cache": False, "skip_instance_cache": True}
     if scheme == "s3":
         once = {"retries": {"total_max_attempts": 1}, "read_timeout": 60}  # `request` retries
         s3fs = import_extra("s3fs", "s3", "an s3:// address")
-        s3 = s3fs.S3FileSystem(use_listings_cache=False, config_kwargs=once)
+        s3 = s3fs.S3FileSystem(config_kwargs=once, **own)
         s3.retries = 1
+        # It would log a traceback for a login that has ended, before it raises the same.
+        logging.getLogger("aiobotocore.credentials").setLevel(logging.ERROR)
         return s3
     os.environ.setdefault("GCSFS_NO_TELEMETRY", "1")  # which asks the metadata server
     gcsfs = import_extra("gcsfs.core", "gcs", "a gs:// address")
-    token = "anon" if os.environ.get("STORAGE_EMULATOR_HOST") else None
-    return gcsfs.GCSFileSystem(use_listings_cache=False, token=token)
+    found = None if os.environ.get("STORAGE_EMULATOR_HOST") else credentials.google_credentials()
+    return gcsfs.GCSFileSystem(token=found or "anon", **own)
 
 
-def kvstore(url: str) -> dict[str, Any]:
-    """An address as TensorStore wants it, with the endpoint and the patience of `request`."""
-    scheme, _, bucket, path = url.split("/", 3)
-    store = {"bucket": bucket, "path": path}
-    retries = {"max_retries": int(patience() / _PAUSE) + 3, "max_delay": f"{_PAUSE}s"}
-    if scheme == "gs:":
-        if emulator := os.environ.get("STORAGE_EMULATOR_HOST"):
-            # TensorStore takes these only from the environment, and would ask Google for a token.
-            endpoint = emulator if "://" in emulator else f"http://{emulator}"
-            os.environ["TENSORSTORE_GCS_HTTP_URL"] = endpoint
-            os.environ["GOOGLE_AUTH_TOKEN_FOR_TESTING"] = "none"
-        elif os.environ.get("TENSORSTORE_GCS_BACKEND") == "gcs_grpc":  # Orbax's switch
-            return {"driver": "gcs_grpc", **store}  # a zonal bucket speaks only gRPC
-        return {"driver": "gcs", "gcs_request_retries": retries, **store}
-    return {"driver": "s3", "s3_request_retries": retries, **store, **_s3_settings()}
+def is_zonal(url: str) -> bool:
+    """Whether it is in one of Cloud Storage's Rapid buckets, which take writes only by gRPC."""
+    scheme, _, name = url.split("/")[:3]
+    return scheme == "gs:" and not os.environ.get("STORAGE_EMULATOR_HOST") and _is_zonal(name)
 
 
 @cache
-def _s3_settings() -> dict[str, Any]:
-    """What botocore has found, wherever AWS's tools keep it."""
-    found = client("s3").s3.meta
-    from botocore.session import get_session
+def _is_zonal(name: str) -> bool:
+    def layout(gcs: Any) -> Any:
+        try:
+            return gcs.call("GET", "b/{}/storageLayout", name, json_out=True)
+        except Exception as error:
+            if isinstance(error, FileNotFoundError) or str(error).startswith("Forbidden: "):
+                return {}  # the request that follows has the better error, or needs fewer rights
+            raise
 
-    # TensorStore's own search logs an error for each place that has no credentials, at every save.
-    kinds = {"env": "environment", "shared-credentials-file": "profile", "iam-role": "imds"}
-    kind = kinds.get(get_session().get_credentials().method, "default")
-    # Its stand-in for conditional writes sends a header that SeaweedFS answers for ever with 412.
-    settings = {"aws_credentials": {"type": kind}, "use_conditional_write": True}
-    if not found.endpoint_url.endswith(".amazonaws.com"):
-        settings |= {"endpoint": found.endpoint_url.rstrip("/"), "aws_region": found.region_name}
-    return settings
+    return retried(f"gs://{name}", "layout", layout).get("locationType") == "zone"

@@ -14,7 +14,7 @@ import numpy as np
 import tensorstore as ts
 
 from slicewise.files.bucket import BucketPath
-from slicewise.files.clients import kvstore
+from slicewise.files.kvstores import kvstore
 from slicewise.files.paths import AnyPath, write_whole
 
 Keys = tuple[int | str, ...]  # from a tree's root to a leaf; an int is a position in a sequence
