@@ -143,6 +143,8 @@ def test_a_tokenizer_a_template_and_a_table_are_read_from_a_bucket(bucket):
         data = DataConfig(tokenizer=f"{bucket}/{name}", chat_template=f"{bucket}/chat.jinja")
         tokenizer = tokenizer_for(data)
         assert (tokenizer.encode(["ab"]), tokenizer.chat_template) == ([[97, 98]], "{{ messages }}")
+    (bucket / "words/additional_chat_templates/tool_use.jinja").write_text("{{ tools }}")
+    assert tokenizer_for(DataConfig(tokenizer=f"{bucket}/words")).tool_template == "{{ tools }}"
     with pytest.raises(InputError, match="does not exist"):
         tokenizer_for(DataConfig(tokenizer=f"{bucket}/other.json"))
     (bucket / "own.csv").write_text("name,accelerator,chips,minutes_to_train\nmine,v6e,8,5\n")
