@@ -38,7 +38,7 @@ def compile_job(row, whole=False):
         flags = [f"--xla_dump_to={dump} --xla_dump_hlo_as_text", *absent_gpu.FLAGS * on_gpus]
         variables = os.environ | {"XLA_FLAGS": " ".join(flags)}
         variables |= absent_gpu.stand_in(dump) if on_gpus else {}
-        last = "*step*.debug_options" if on_gpus else "*step*after_buffer_assignment.txt"
+        last = "*step*buffer-assignment-values*" if on_gpus else "*step*after_buffer_assignment.txt"
         with subprocess.Popen(command, env=variables, stdout=subprocess.DEVNULL) as process:
             while process.poll() is None and (whole or not any(dump.glob(last))):
                 time.sleep(0.3)

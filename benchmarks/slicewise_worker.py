@@ -1,36 +1,50 @@
-"""Slicewise for train_speed.py: the step of `slicewise train`, with the settings that it uses."""
+"""Slicewise for the speed benchmarks: the step of `slicewise train`, with its settings."""
 
 import json
 import os
 import sys
 import time
+from collections import Counter
+from pathlib import Path
+
+from web_rows import rows
 
 from slicewise.parallel.backend import restart_with_huge_pages, return_free_memory
+
+
+def busiest(folder: str) -> dict[str, float]:
+    """The seconds of each kernel in a trace: a GPU's streams, or else the CPU's operations."""
+    from jax.profiler import ProfileData
+
+    trace = ProfileData.from_file(str(max(Path(folder).rglob("*.xplane.pb"))))
+    lines = [line for plane in trace.planes for line in plane.lines]
+    streams = [line for line in lines if line.name.startswith("Stream")]
+    seconds = Counter()
+    for event in (event for line in streams or lines for event in line.events):
+        if streams or "hlo_op" in dict(event.stats):
+            seconds[event.name.rstrip("0123456789._")] += event.duration_ns / 1e9
+    return seconds
 
 
 def main() -> None:
     restart_with_huge_pages()
     import jax
 
-    from slicewise.data.datasets import TrainSet
-    from slicewise.data.order import Mixture
-    from slicewise.data.packing import Span
-    from slicewise.data.store import Synthetic
+    from slicewise.data.packing import pack
     from slicewise.parallel.devices import start_devices
-    from slicewise.parallel.mesh import batch_reader
+    from slicewise.parallel.mesh import on_devices
     from slicewise.spec.config_file import load_config
     from slicewise.spec.parameters import parameter_count
     from slicewise.training.executables import compile_train_step
+    from slicewise.training.kernel_checks import with_sound_kernels
     from slicewise.training.program import Program
     from slicewise.training.state import initial_state
     from slicewise.training.step import Controls
 
-    config = load_config(json.loads(sys.argv[1]), [f"compute.quantize={sys.argv[2]}"])
-    program = Program.on(config, start_devices()[:1])
-    span = Span(Synthetic(config.model.vocab_size), [(0, Synthetic.tokens)])
-    batch_at = batch_reader(
-        TrainSet([span], Mixture([1]), config.data.seq_len, 0).batch, program.batch
-    )
+    job = json.loads(sys.argv[1])
+    sections = {name: job[name] for name in ("model", "data")}
+    config = load_config(sections, [f"compute.quantize={sys.argv[2]}", *sys.argv[3:]])
+    program = with_sound_kernels(Program.on(config, start_devices()[:1]))
     with jax.set_mesh(program.mesh):
         step, state = compile_train_step(program), jax.block_until_ready(initial_state(program))
         return_free_memory()
@@ -39,17 +53,29 @@ def main() -> None:
             "name": name,
             "parameters": parameter_count(config.model),
             "flops": program.flops_per_token * config.tokens_per_step,
-            "platform": program.device.platform,
+            "device": program.device.device_kind,
+            "compute": program.describe_compute(),
             "peak": program.accelerator and program.accelerator.peak_flops["bfloat16"],
             "xla_flags": os.getenv("XLA_FLAGS", ""),
         }
         print(json.dumps(facts))
-        for index, _ in enumerate(sys.stdin):
-            batch = batch_at(index * config.data.batch_size)
+        for index, line in enumerate(sys.stdin):
+            windows = list(zip(*rows(job, index), strict=True))
+            batch = jax.block_until_ready(
+                on_devices(pack(windows, config.data.seq_len), program.batch)
+            )
+            if folder := line.strip():
+                jax.profiler.start_trace(folder)
             started = time.perf_counter()
-            state, _ = jax.block_until_ready(step(state, {}, batch, Controls(3e-4).as_arguments()))
+            state, metrics = jax.block_until_ready(
+                step(state, {}, batch, Controls(3e-4).as_arguments())
+            )
             seconds, memory = time.perf_counter() - started, program.device.memory_stats() or {}
-            print(json.dumps({"seconds": seconds, "device_bytes": memory.get("peak_bytes_in_use")}))
+            reply = {"seconds": seconds, "device_bytes": memory.get("peak_bytes_in_use")}
+            if folder:
+                jax.profiler.stop_trace()
+                reply["kernels"] = busiest(folder)
+            print(json.dumps(reply | {"loss": float(metrics["loss"])}))
 
 
 if __name__ == "__main__":

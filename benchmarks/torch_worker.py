@@ -4,10 +4,13 @@ import json
 import sys
 import time
 import timeit
+from contextlib import nullcontext
 from importlib.util import find_spec
+from pathlib import Path
 
 import torch
-from transformers import GPT2Config, GPT2LMHeadModel, LlamaConfig, LlamaForCausalLM
+from transformers import AutoModelForCausalLM, GPT2Config, LlamaConfig, MixtralConfig
+from web_rows import rows
 
 
 def matmul_seconds(dtype: torch.dtype) -> float:
@@ -15,27 +18,66 @@ def matmul_seconds(dtype: torch.dtype) -> float:
     return min(timeit.repeat(lambda: square @ square, number=1, repeat=3))
 
 
-def make_model(shape: dict) -> torch.nn.Module:
-    common = {"vocab_size": shape["vocab_size"], "use_cache": False, "attn_implementation": "sdpa"}
+def make_model(shape: dict, attention: str) -> torch.nn.Module:
+    common, options = {"vocab_size": shape["vocab_size"], "use_cache": False}, {}
     if shape.get("preset") == "gpt2":
         no_dropout = dict.fromkeys(["resid_pdrop", "embd_pdrop", "attn_pdrop"], 0.0)
         sizes = {"n_layer": shape["layers"], "n_embd": shape["width"], "n_head": shape["heads"]}
-        return GPT2LMHeadModel(GPT2Config(**sizes, **no_dropout, **common))
-    return LlamaForCausalLM(
-        LlamaConfig(
-            num_hidden_layers=shape["layers"],
-            hidden_size=shape["width"],
-            num_attention_heads=shape["heads"],
-            num_key_value_heads=shape.get("kv_heads"),
-            intermediate_size=shape["mlp_width"],
-            tie_word_embeddings=shape.get("tie_embeddings", False),
-            **common,
+        config = GPT2Config(**sizes, **no_dropout, **common)
+    else:
+        common |= {
+            "num_hidden_layers": shape["layers"],
+            "hidden_size": shape["width"],
+            "num_attention_heads": shape["heads"],
+            "num_key_value_heads": shape.get("kv_heads"),
+            "intermediate_size": shape["mlp_width"],
+            "tie_word_embeddings": shape.get("tie_embeddings", False),
+        }
+        config = LlamaConfig(**common)
+    if "experts" in shape:
+        routing = {
+            "num_local_experts": shape["experts"],
+            "num_experts_per_tok": shape["experts_per_token"],
+        }
+        config, options = (
+            MixtralConfig(**common, **routing),
+            {"experts_implementation": "grouped_mm"},
         )
-    )
+    return AutoModelForCausalLM.from_config(config, attn_implementation=attention, **options)
+
+
+def compiled_loss(model: torch.nn.Module, by_layer: bool):
+    """A layer at a time, as torchtitan does, compiles once for all layers, and so in seconds."""
+
+    def head(hidden, targets):
+        logits = model.lm_head(hidden).flatten(0, 1).float()
+        return torch.nn.functional.cross_entropy(logits, targets.flatten())
+
+    def loss_of(tokens, positions):
+        hidden = model.base_model(input_ids=tokens[:, :-1], position_ids=positions)[0]
+        return head(hidden, tokens[:, 1:])
+
+    if not by_layer:
+        return torch.compile(loss_of)
+    for layer in model.base_model.layers:
+        layer.compile()
+    head = torch.compile(head)
+    return loss_of
+
+
+def busiest(profile, folder: str, device: str) -> dict[str, float]:
+    """The seconds of each kernel, or on a CPU of each operation."""
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    profile.export_chrome_trace(f"{folder}/trace.json")
+    events = [one for one in profile.key_averages() if one.device_type.name == device.upper()]
+    own = "self_cpu_time_total" if device == "cpu" else "self_device_time_total"
+    return {one.key: getattr(one, own) / 1e6 for one in events}
 
 
 def reason_to_skip(shape: dict, dtype: str, device: str) -> str | None:
-    if dtype == "fp8" and (device == "cpu" or not find_spec("torchao") or "preset" in shape):
+    if dtype == "fp8" and (
+        device == "cpu" or not find_spec("torchao") or shape.keys() & {"preset", "experts"}
+    ):
         return "its fp8 needs a GPU, torchao, and a model of Linear layers"
     if dtype == "bfloat16" and device == "cpu":
         # Without bf16 instructions a step would take many minutes.
@@ -45,34 +87,40 @@ def reason_to_skip(shape: dict, dtype: str, device: str) -> str | None:
 
 
 def main() -> None:
-    job, dtype, device = json.loads(sys.argv[1]), sys.argv[2], [*sys.argv[3:], "cpu"][0]
-    shape, data, name = job["model"], job["data"], f"torch {torch.__version__}, {dtype}"
+    """With `sdpa` a row's documents see each other, which is wrong but often the fastest. With
+    `flex_attention` they are kept apart, as in Slicewise."""
+    job, dtype = json.loads(sys.argv[1]), sys.argv[2]
+    device, attention = sys.argv[3:] or ("cpu", "sdpa")
+    shape, name = job["model"], f"torch {torch.__version__}, {dtype}"
+    name += f", {attention}" * bool(sys.argv[3:])
     if reason := reason_to_skip(shape, dtype, device):
         print(json.dumps({"name": name, "skipped": reason}))
         return
-    torch.set_default_device(device)
-    model = make_model(shape)
+    with torch.device(device):
+        model = make_model(shape, attention)
     if dtype == "fp8":
         from torchao.float8 import convert_to_float8_training
 
         convert_to_float8_training(model, module_filter_fn=lambda _, path: path != "lm_head")
     optimizer = torch.optim.AdamW(model.parameters(), 3e-4, (0.9, 0.95), fused=True)
-    loss_of = torch.compile(lambda tokens: model(input_ids=tokens, labels=tokens).loss)
-    torch.set_default_device(None)
+    loss_of = compiled_loss(model, by_layer=job.get("compile_by_layer", False))
     print(json.dumps({"name": name, "parameters": model.num_parameters()}))
-    for _ in sys.stdin:
-        size = (data["batch_size"], data["seq_len"])
-        tokens = torch.randint(shape["vocab_size"], size, device=device)
-        started = time.perf_counter()
-        with torch.autocast(device, torch.bfloat16, enabled=dtype != "float32"):
-            loss = loss_of(tokens)
-        loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=True)
-        optimizer.step()
-        optimizer.zero_grad()
-        loss.item()  # which waits for a GPU
-        memory = torch.cuda.max_memory_allocated() if device == "cuda" else None
-        print(json.dumps({"seconds": time.perf_counter() - started, "device_bytes": memory}))
+    for index, line in enumerate(sys.stdin):
+        tokens, begins = (torch.tensor(x, device=device) for x in rows(job, index))
+        places = torch.arange(begins.shape[1], device=device)
+        positions = (places - (places * begins).cummax(1).values)[:, :-1]
+        positions.sum().item()  # which waits for a GPU
+        with torch.profiler.profile() if (folder := line.strip()) else nullcontext() as profile:
+            started = time.perf_counter()
+            with torch.autocast(device, torch.bfloat16, enabled=dtype != "float32"):
+                loss = loss_of(tokens, None if attention == "sdpa" else positions)
+            loss.backward()
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=True)
+            optimizer.step()
+            optimizer.zero_grad()
+            reply = {"loss": loss.item(), "seconds": time.perf_counter() - started}
+        reply["device_bytes"] = torch.cuda.max_memory_allocated() if device == "cuda" else None
+        print(json.dumps(reply | ({"kernels": busiest(profile, folder, device)} if folder else {})))
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ import argparse
 import json
 import os
 import platform
+import select
 import statistics
 import subprocess
 import sys
@@ -25,11 +26,13 @@ JOBS = {
     "36m": job(4, 512, layers=6, width=512, heads=8, mlp_width=1408, vocab_size=16_384),
     "110m": job(1, 1024, layers=12, width=768, heads=12, mlp_width=2048, vocab_size=16_384),
 }
+PATIENCE = 600  # seconds for a reply, compiling included
 HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1", "THP_MEM_ALLOC_ENABLE": "1"}
 
 
 class Trainer:
-    """A worker says what it is in a line of JSON. Then it takes a step for each line it reads."""
+    """A worker says what it is in a line of JSON. Then it takes a step for each line it reads,
+    and profiles it if the line names a folder."""
 
     def __init__(self, python: list[str], script: str, job: dict, *arguments: str, **env: str):
         self.process = subprocess.Popen(
@@ -42,9 +45,9 @@ class Trainer:
         self.facts = self._reply()
         self.name = self.facts["name"] + ", huge pages" * ("GLIBC_TUNABLES" in env)
 
-    def step(self, pause: float = 0.2) -> float:
+    def step(self, pause: float = 0.2, profile: object = "") -> float:
         time.sleep(pause)  # until the threads of the trainer before have stopped spinning
-        print(file=self.process.stdin, flush=True)
+        print(profile, file=self.process.stdin, flush=True)
         self.facts |= self._reply()
         return self.facts["seconds"]
 
@@ -69,7 +72,11 @@ class Trainer:
         return "skipped" not in self.facts
 
     def _reply(self) -> dict:
-        return json.loads(self.process.stdout.readline() or sys.exit("A trainer failed"))
+        if not select.select([self.process.stdout], [], [], PATIENCE)[0]:
+            self.process.kill()
+        if not (line := self.process.stdout.readline()):
+            raise ChildProcessError(f"the trainer failed, with exit code {self.process.wait()}")
+        return json.loads(line)
 
 
 def cpu_name() -> str:

@@ -6,12 +6,14 @@ from contextlib import suppress
 from typing import Any
 
 import jax
+import psutil
 
 from slicewise.parallel.backend import set_compiler_flags
 from slicewise.parallel.compile_cache import keep_compiled_programs
 from slicewise.parallel.joining import HostOptions, join_job
 from slicewise.spec import limits
 from slicewise.spec.errors import InputError
+from slicewise.spec.kernels import GPU_POOL
 
 Device = Any  # `jax.Device` is not a type to a checker
 
@@ -24,6 +26,7 @@ def start_devices(
     With `join`, the devices of the job's other hosts too, if this process is part of one.
     """
     set_compiler_flags()
+    _set_memory_limits()
     if simulated is not None:
         if simulated < 1:
             raise InputError(f"--devices {simulated} should be 1 or more")
@@ -49,10 +52,18 @@ def start_devices(
     return devices[:simulated]
 
 
+def _set_memory_limits() -> None:
+    """Give XLA what a plan counts on. Left alone, it takes 75% of a GPU before JAX 0.12, and pins
+    at most 64 GiB of the host's memory for offloading. It pins only what it uses."""
+    if not os.getenv("XLA_PYTHON_CLIENT_MEM_FRACTION"):  # the older name; JAX refuses to have both
+        os.environ.setdefault("XLA_CLIENT_MEM_FRACTION", str(GPU_POOL))
+    os.environ.setdefault(
+        "XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB", str(psutil.virtual_memory().total >> 30)
+    )
+
+
 def device_memory(device: Device) -> int | None:
     """The bytes that one device can hold. A CPU's devices share the machine's memory."""
     if device.platform != "cpu":
         return (device.memory_stats() or {}).get("bytes_limit")
-    if not hasattr(os, "sysconf"):
-        return None
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return psutil.virtual_memory().total

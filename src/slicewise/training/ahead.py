@@ -9,6 +9,7 @@ import jax
 from slicewise.parallel.collectives import find_collectives
 from slicewise.spec.errors import RunError
 from slicewise.spec.hardware import Slice
+from slicewise.spec.kernels import GPU_POOL
 from slicewise.spec.mesh import batch_shards, splittable, supports
 from slicewise.spec.parameters import parameter_count
 from slicewise.training import executables
@@ -21,6 +22,8 @@ _OUT_OF_MEMORY = re.compile(r"(Used |temporaries \()([\d.]+)([KMGT])")
 
 def compile_ahead(program: Program, target: Slice, save_as: str | None = None) -> dict[str, Any]:
     started, capacity = time.perf_counter(), target.accelerator.memory
+    if not target.accelerator.torus_axes:
+        capacity = int(capacity * GPU_POOL)
     state_bytes = bytes_on_device(program)
     needed, compiled, everything = None, None, None
     if state_bytes < capacity:  # otherwise the answer is known
