@@ -15,8 +15,8 @@ from support import ROOT, TINY, column, saved_steps, train
 
 from slicewise import InputError
 from slicewise.runs import tracker
+from slicewise.runs.checkpoints import CheckpointFolder
 from slicewise.spec.errors import Interrupted, RunError
-from slicewise.storage.checkpoints import Checkpoints
 
 KEYS = ["data.train=synthetic", "run.dir=r", "run.wandb=team/own"]
 
@@ -98,7 +98,9 @@ def test_every_step_reaches_wandb_under_one_id_with_how_each_start_ended(wandb, 
     assert runs == {("team", "own", json.loads(Path("r/run.json").read_text())["id"])}
     assert losses_sent() == column("r", "loss") and len(losses_sent()) == 8
     with monkeypatch.context() as patch, pytest.raises(RunError, match="the last save is lost"):
-        before_steps(patch.setattr, lambda _, s: patch.setattr(Checkpoints, "_commit", fail) or s)
+        before_steps(
+            patch.setattr, lambda _, s: patch.setattr(CheckpointFolder, "commit", fail) or s
+        )
         train(*KEYS, "run.steps=9")
     assert exit_codes() == [143, 0, 1]
     assert sum(record.HasField("preempting") for record in records()) == 1
