@@ -42,6 +42,7 @@ def compile_job(row, whole=False):
         with subprocess.Popen(command, env=variables, stdout=subprocess.DEVNULL) as process:
             while process.poll() is None and (whole or not any(dump.glob(last))):
                 time.sleep(0.3)
+            time.sleep(on_gpus)  # that file is begun before the program's is written
             if process.poll():
                 raise subprocess.CalledProcessError(process.returncode, command)
             process.kill()

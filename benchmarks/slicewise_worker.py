@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import sys
 import time
 from collections import Counter
@@ -21,7 +22,7 @@ def busiest(folder: str) -> dict[str, float]:
     streams = [line for line in lines if line.name.startswith("Stream")]
     seconds = Counter()
     for event in (event for line in streams or lines for event in line.events):
-        if streams or "hlo_op" in dict(event.stats):
+        if streams or re.fullmatch(r"[a-z_-]+[.\d]*", event.name):
             seconds[event.name.rstrip("0123456789._")] += event.duration_ns / 1e9
     return seconds
 

@@ -23,7 +23,7 @@ def make_model(shape: dict, attention: str) -> torch.nn.Module:
     if shape.get("preset") == "gpt2":
         no_dropout = dict.fromkeys(["resid_pdrop", "embd_pdrop", "attn_pdrop"], 0.0)
         sizes = {"n_layer": shape["layers"], "n_embd": shape["width"], "n_head": shape["heads"]}
-        config = GPT2Config(**sizes, **no_dropout, **common)
+        config = GPT2Config(n_inner=shape.get("mlp_width"), **sizes, **no_dropout, **common)
     else:
         common |= {
             "num_hidden_layers": shape["layers"],

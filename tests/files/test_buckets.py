@@ -267,8 +267,9 @@ def test_a_run_outlasts_a_short_outage_and_reports_a_long_one(server, bucket, mo
 
     with ThreadPoolExecutor() as pool:
         faults = pool.submit(outages)
-        with pytest.raises(StorageError, match=re.escape(str(bucket))):
+        with pytest.raises(StorageError, match=re.escape(str(bucket))) as failure:
             train(*keys, f"run.dir={run.path}", "run.steps=200")
+        assert failure.value.code == 75
         faults.result()
     server.start()
     monkeypatch.delenv("SLICEWISE_STORAGE_PATIENCE")

@@ -113,5 +113,6 @@ def test_an_open_file_outlasts_a_failure_and_an_outage_is_no_oserror(failures, m
         monkeypatch.setenv("SLICEWISE_STORAGE_PATIENCE", "0")
         failures.append(conflict)
         file.seek(0)
-        with pytest.raises(StorageError, match="has failed for 0 s"):
+        with pytest.raises(StorageError, match="has failed for 0 s") as failure:
             file.read(8)
+        assert failure.value.code == 75  # which a cluster's job tries again

@@ -11,7 +11,7 @@ from http import HTTPStatus
 from typing import Any
 
 from slicewise.files import credentials
-from slicewise.spec.errors import InputError, RunError, import_extra
+from slicewise.spec.errors import InputError, RunError, Unavailable, import_extra
 
 PAUSE = 4  # the most seconds between two tries
 _PATIENCE = "SLICEWISE_STORAGE_PATIENCE"
@@ -27,6 +27,10 @@ _outages: dict[str, tuple[float, float]] = {}  # a bucket's first and last failu
 
 class StorageError(RunError):
     """No OSError, which callers take for a missing or a damaged file."""
+
+
+class Outage(StorageError, Unavailable):
+    """A scheduler tries the job again."""
 
 
 def patience(variable: str = _PATIENCE, usual: int = 120) -> float:
@@ -139,7 +143,7 @@ def _note_failure(bucket: str, began: float, cause: str) -> None:
         first = last = began
     _outages[bucket] = first, now
     if now - first >= allowed:
-        raise StorageError(
+        raise Outage(
             f"{bucket} has failed for {allowed:g} s ({cause}); check the network and the "
             f"endpoint, or raise {_PATIENCE}"
         ) from None

@@ -49,9 +49,11 @@ def compiler_options(
         # The flags that it stands for have other names in each version.
         options["optimization_level"] = 19  # O1, which JAX 0.10 takes only as its number
     if platform == "gpu":
-        # Products go to cuBLASLt. Otherwise fp8 never gets there, and a start spends minutes timing
-        # other kernels for each shape. NVIDIA's own settings for JAX do the same.
+        # Products go to cuBLASLt. Otherwise fp8 never gets there, and every start first times
+        # other kernels for each shape.
         options["xla_gpu_enable_triton_gemm"] = False
+        # It would redo work that compute.remat keeps, on too high an estimate of memory.
+        options["xla_disable_hlo_passes"] = "rematerialization"
     if platform == "gpu" and compute.deterministic:
         # No atomic sums, and no timing of kernels, which could pick others at the next start.
         options["xla_gpu_deterministic_ops"] = True

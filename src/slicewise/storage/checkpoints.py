@@ -18,7 +18,7 @@ import jax
 import numpy as np
 
 from slicewise.files import orbax_format
-from slicewise.files.clients import StorageError
+from slicewise.files.clients import Outage, StorageError
 from slicewise.files.orbax_format import HostArray, Keys, array_name
 from slicewise.files.paths import IO_THREADS, AnyPath, files_in, remove_folder, write_whole, writing
 from slicewise.parallel.hosts import gather
@@ -37,6 +37,8 @@ from slicewise.spec.errors import HostLost, InputError, RunError
 VERSION = 1
 _SLOWEST_HOST_MS = 3_600_000  # a dead host ends the wait at once, and a hang is the watchdog's
 _barriers = itertools.count()
+
+_RETRIES_RAN_OUT = ("ABORTED", "UNAVAILABLE", "DEADLINE_EXCEEDED")  # TensorStore's status codes
 
 
 class Checkpoints:
@@ -159,7 +161,8 @@ class Checkpoints:
             if self._folder.leads and isinstance(draft, Path):
                 remove_folder(draft)  # which on a full disk leaves room to log this
             intact = f"The checkpoint of step {before} is intact" if before else "None was saved"
-            raise StorageError(
+            passing = isinstance(error, Outage) or str(error).startswith(_RETRIES_RAN_OUT)
+            raise (Outage if passing else StorageError)(
                 f"the checkpoint {self._saved[step]} was not written: {brief_cause(error)}. "
                 f"{intact}; once that is put right, the same command goes on"
             ) from error

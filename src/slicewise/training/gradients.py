@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec, reshard
 
 from slicewise.model.layer import Weights
 from slicewise.parallel.pipeline import stage_count
-from slicewise.parallel.sharding import degrees, gather_over, layout_of, shard
+from slicewise.parallel.sharding import degrees, gather_over, kernels, layout_of, shard
 from slicewise.spec.axes import REPLICA_AXES
 from slicewise.spec.objectives import Mean
 from slicewise.training.objective import Examples, Frozen, Sums
@@ -96,9 +96,14 @@ def _accumulate(
         x = x.reshape(-1, microbatches, *x.shape[1:]).swapaxes(0, 1)
         return shard(x, None, "examples", *[None] * (x.ndim - 2))
 
+    def fenced(arrays: Any) -> Any:
+        # Or the compiler holds two microbatches' activations at once, and loses count of the turns.
+        return jax.lax.optimization_barrier(arrays) if kernels().overlaps_loop_turns else arrays
+
     def add(total: Weights, microbatch: Examples) -> tuple[Weights, Any]:
-        sums, gradients = part(weights, constants, microbatch)
-        return optax.tree.add(total, gradients), sums
+        total, given = fenced((total, (weights, constants, microbatch)))
+        sums, gradients = part(*given)
+        return fenced((optax.tree.add(total, gradients), sums))
 
     if microbatches == 1:
         return part(weights, constants, examples)
