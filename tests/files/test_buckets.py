@@ -21,6 +21,7 @@ from support import (
     corpus_of,
     documents_of,
     finish,
+    mesh_of,
     prose,
     rows_of,
     saved_weights,
@@ -39,11 +40,12 @@ from slicewise.data.corpus import tokenizer_for
 from slicewise.data.datasets import TrainSet
 from slicewise.data.order import Mixture
 from slicewise.data.tokenizer import Bytes
-from slicewise.files import clients, lease
+from slicewise.files import clients, lease, orbax_format
 from slicewise.files.clients import StorageError
 from slicewise.files.paths import files_in, locate
 from slicewise.runs.folder import RunFolder
 from slicewise.spec.config import DataConfig
+from slicewise.storage.probe import prove_saving
 
 pytestmark = pytest.mark.slow
 both = pytest.mark.parametrize("server", ["s3", "gs"], indirect=True)
@@ -230,6 +232,21 @@ def test_of_many_that_ask_for_a_lease_at_once_one_gets_it(bucket):
         assert sum(pool.map(lease.Lease.take, leases)) == 1
     for one in leases:
         one.release()
+
+
+@both
+def test_a_trial_checkpoint_leaves_a_bucket_empty(bucket):
+    prove_saving(RunFolder(bucket / "run"), mesh_of(fsdp=2), "check")
+    assert not bucket.files()
+
+
+def test_a_run_whose_arrays_the_bucket_would_refuse_does_not_start(bucket, monkeypatch):
+    """Arrays go through TensorStore, which looks for credentials by itself."""
+    usual, anonymous = orbax_format.kvstore, {"aws_credentials": {"type": "anonymous"}}
+    monkeypatch.setattr(orbax_format, "kvstore", lambda url: usual(url) | anonymous)
+    with pytest.raises(InputError, match="a checkpoint can't be written"):
+        train(f"run.dir={bucket}/run")
+    assert not bucket.files()
 
 
 def test_what_cannot_work_is_refused_by_name(bucket, monkeypatch):
