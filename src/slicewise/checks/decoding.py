@@ -81,7 +81,7 @@ def _comparison(forward: Forward, model: ModelConfig) -> Callable[[Any, np.ndarr
         padding = chunk // 2
         shifted = np.stack([inputs[0], np.roll(inputs[1], padding, axis=0)])
         cache, parts = new_cache(np.array([0, padding], np.int32), length), []
-        prompt = max(length - 64, 2 * chunk) // chunk * chunk
+        prompt = min(max(length - 64, 2 * chunk), length) // chunk * chunk
         for part in np.split(shifted, [*range(chunk, prompt, chunk), *range(prompt, length)], 1):
             outputs, cache = step(weights, part, cache)
             parts.append(np.asarray(outputs))

@@ -98,7 +98,7 @@ def supervise_check(
     if "result" in report:
         return dict(report["result"])
     if not isinstance(ending, Failure):
-        raise KeyboardInterrupt
+        raise SystemExit(128 + (ending or signal.SIGTERM))
     if ending.cause == InputError.cause:
         raise InputError(ending.message)
     terminal.say(f"The check did not end: {ending.message}", "red")
