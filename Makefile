@@ -6,7 +6,7 @@ CUDA_VENV ?= .venv-cuda
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint requirements.lock --editable
 
-.PHONY: install train test test-slow test-tpu test-cuda lint benchmark benchmark-gpu lock
+.PHONY: install train test test-slow test-tpu test-cuda test-gpu lint benchmark benchmark-gpu lock
 
 install: $(VENV)/.installed
 
@@ -23,11 +23,12 @@ test-tpu:
 	$(MAKE) VENV=$(TPU_VENV) $(TPU_VENV)/.installed-dev $(TPU_VENV)/.installed-tpu
 	$(TPU_VENV)/bin/pytest -q -n 2 -m tpu $(ARGS)
 
-# The GPU compiler needs an older JAX than the lock file has.
 test-cuda:
-	$(MAKE) VENV=$(CUDA_VENV) $(CUDA_VENV)/bin/python
-	$(CUDA_VENV)/bin/python -m pip install --quiet --editable '.[dev,cuda-compiler]'
-	$(CUDA_VENV)/bin/pytest -q -m cuda tests/cli $(ARGS)
+	$(MAKE) VENV=$(CUDA_VENV) $(CUDA_VENV)/.compiles-for-gpus
+	$(CUDA_VENV)/bin/pytest -q -n 2 --dist worksteal -m cuda tests/cli $(ARGS)
+
+test-gpu: $(VENV)/.installed-dev $(VENV)/.installed-cuda
+	$(BIN)/pytest -q --gpu -m gpu tests/ops tests/training $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
@@ -38,7 +39,7 @@ lint: $(VENV)/.installed-dev
 benchmark: $(VENV)/.installed-oracles
 	$(BIN)/python benchmarks/train_speed.py $(ARGS)
 
-benchmark-gpu: $(VENV)/.installed-dev $(VENV)/.installed-cuda $(VENV)/.installed-oracles
+benchmark-gpu: $(VENV)/.installed-cuda $(VENV)/.installed-oracles
 	$(BIN)/python benchmarks/gpu_speed.py $(ARGS)
 
 lock: install
@@ -53,6 +54,11 @@ $(BIN)/python:
 $(VENV)/.installed: pyproject.toml requirements.lock | $(BIN)/python
 	@echo "Installing into $(VENV); the first time takes a minute or two"
 	$(INSTALL) .
+	@touch $@
+
+# The GPU compiler needs an older JAX than the lock file has. A later cuDNN refuses its account of a GPU.
+$(VENV)/.compiles-for-gpus: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable '.[dev,cuda-compiler]' 'nvidia-cudnn-cu13==9.24.*' nvidia-cuda-nvrtc
 	@touch $@
 
 # `make .venv/.installed-tpu` adds the `tpu` extra, and so on.

@@ -131,16 +131,6 @@ def test_int8_reaches_the_matrix_units_and_the_step_can_be_saved():
     assert result["saved"] == "step.zip" and zipfile.ZipFile("step.zip").read("16")
 
 
-@pytest.mark.slow
-@pytest.mark.cuda
-@pytest.mark.skipif(not find_spec("jax_cuda13_plugin"), reason="it needs the cuda-compiler extra")
-def test_fp8_reaches_cublaslt_on_two_hosts_of_gpus():
-    keys = "model.layers=1 compute.quantize=fp8 --on h100-8 --slices 2"
-    result, text = compiled_text(*keys.split())
-    assert text.count('"__cublas$lt$matmul$f8"') == 4 * 3 and "__cudnn$fmha" in text
-    assert {one["network"] for one in result["collectives"]} == {"ici", "dcn"}
-
-
 @pytest.mark.parametrize(
     ("groups", "network"),
     [

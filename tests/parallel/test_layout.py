@@ -1,5 +1,6 @@
 from types import SimpleNamespace
 
+import jax
 import numpy as np
 import pytest
 from support import TINY, mesh_of, packed_batch
@@ -32,6 +33,15 @@ def test_a_users_own_flag_beats_the_overlap_options(monkeypatch):
     assert "xla_enable_async_all_gather" in compiler_options("tpu", "tpu-v6e", ComputeConfig())
     monkeypatch.setenv("LIBTPU_INIT_ARGS", "--xla_enable_async_all_gather=false")
     assert "xla_enable_async_all_gather" not in compiler_options("tpu", "tpu-v6e", ComputeConfig())
+
+
+def test_this_version_of_xla_has_each_gpu_option():
+    # All back ends share one list of options. test_compile_for_gpus.py has their effects.
+    options = compiler_options("gpu", "h100-sxm", ComputeConfig(deterministic=True), one_host=True)
+    lowered = jax.jit(abs).lower(-1)
+    lowered.compile(options)
+    with pytest.raises(jax.errors.JaxRuntimeError, match="No such compile option"):
+        jax.jit(abs).lower(-1.0).compile(options | {"xla_gpu_no_longer_there": True})
 
 
 def test_a_batch_is_read_once_and_laid_over_the_batch_axes():

@@ -107,7 +107,7 @@ COMPILED = list(csv.DictReader((ROOT / "benchmarks/compiled_jobs.csv").read_text
 
 
 @pytest.mark.parametrize("row", COMPILED, ids=range(len(COMPILED)))
-def test_memory_and_dcn_bytes_are_those_that_the_tpu_compiler_reported(row):
+def test_memory_and_dcn_bytes_are_those_that_the_compilers_reported(row):
     job = job_for(
         CATALOGUE.cluster(row["on"], int(row["slices"])), read_config(row["keys"].split())
     )
