@@ -36,7 +36,7 @@ def grouped_matmul(
         return triton_grouped_matmul(x, matrices, sizes, quantize)
     if kernel == "tiled":
         return _tiled(quantize, x, matrices, sizes)
-    return (megablox if kernel == "megablox" else reference_grouped_matmul)(x, matrices, sizes)
+    return {"megablox": megablox, "reference": reference_grouped_matmul}[kernel](x, matrices, sizes)
 
 
 def megablox(x: Rows, matrices: Matrices, sizes: Sizes) -> Rows:
