@@ -13,6 +13,7 @@ from slicewise.ops.grouped import grouped_matmul
 from slicewise.ops.matvec import cast
 from slicewise.parallel.sharding import (
     gather_over,
+    kernels,
     layout_of,
     names,
     per_device,
@@ -62,7 +63,12 @@ def _whole(weight: Array, layout: PartitionSpec) -> Array:
     """Undo FSDP here, where the gradient's way back is a reduce-scatter."""
     for dimension, entry in enumerate(layout):
         if axes := tuple(axis for axis in names(entry) if axis in RULES["expert_width"]):
-            whole = jax.lax.all_gather(summable(weight), axes, axis=dimension, tiled=True)
+            gather = partial(jax.lax.all_gather, summable(weight), axes)
+            if kernels().gathers_first_axis:  # or the compiler transposes the stack of all layers
+                shape = (*weight.shape[:dimension], -1, *weight.shape[dimension + 1 :])
+                whole = jnp.moveaxis(gather(), 0, dimension).reshape(shape)
+            else:
+                whole = gather(axis=dimension, tiled=True)
             weight = whole.astype(weight.dtype)
     return weight
 

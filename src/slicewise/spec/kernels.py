@@ -37,6 +37,7 @@ class Kernels:
     matvec: bool = False  # decode by loops that read each weight once, and not by a library
     wide_side_right: bool = False  # transpose a long float32 product to have it there
     per_device_gradients: bool = False  # so that a large slice reduce-scatters them
+    gathers_first_axis: bool = False  # its collectives join and split along no other
     overlaps_loop_turns: bool = False  # the compiler moves work into the turn before
     fast_fp8_sums: bool = (
         False  # whether fp8 is summed in fewer bits, unless a product asks for all
@@ -66,6 +67,7 @@ KERNELS = {
     "gpu": Kernels(
         attention=("cudnn", "triton", "blocked", "reference"),
         grouped_matmul=("triton", "tiled", "reference"),
+        gathers_first_axis=True,
         overlaps_loop_turns=True,
         fast_fp8_sums=True,
     ),
