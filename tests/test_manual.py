@@ -169,6 +169,10 @@ def run_shrunk(words, seen):
         return  # tests/files and tests/maxtext have the servers and the checkpoints
     if name == "compile":
         assert "slicewise[" in invoke(*words).stderr, line
+    elif name == "check" and given["save"]:  # which a later example reads
+        run(*words, *small, "--devices", "1")
+    elif name == "check" or (name == "launch" and given["check"]):
+        load_config(source, split_settings(list(given["settings"] or ()))[1])  # see tests/checks
     elif name == "train" and source and not given["maxtext"]:
         load_config(source)  # it is for a cluster
     elif name == "train":
@@ -194,7 +198,7 @@ def test_the_examples_run_in_the_manuals_order(monkeypatch, plugin):
     seen = set()
     for words in map(list, dict.fromkeys(map(tuple, EXAMPLES))):
         run_shrunk(words, seen)
-        seen.add(words[0])
+        seen.add("check" if "--check" in words else words[0])
 
     train = slicewise.train
     monkeypatch.setattr(

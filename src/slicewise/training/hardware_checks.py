@@ -143,27 +143,26 @@ class MatmulProbe:
         self._flops = 2 * size**3
         # A GPU multiplies constants faster than real data, since they draw less power.
         rows = np.random.default_rng(0).standard_normal((64, size), np.float32)
-        values = np.tile(rows.astype(jnp.dtype(self.dtype)), (size // 64, 1))
         with jax.set_mesh(None):
-            self._x = jax.device_put(values, device)
-        self._seconds()  # which compiles
+            self._x = jnp.tile(jnp.asarray(rows, self.dtype, device=device), (size // 64, 1))
+        self._seconds(1)  # which compiles
 
     def best_seconds(self) -> float:
-        return min(self._seconds() for _ in range(3))
+        return min(self._seconds(1) for _ in range(5))
 
     def rate(self, seconds: float) -> float:
         """FLOP/s, kept up for this long."""
         started, count = time.perf_counter(), 0
         while (spent := time.perf_counter() - started) < seconds:
-            self._seconds()
+            self._seconds(_QUEUED)
             count += _QUEUED
         return count * self._flops / spent
 
-    def _seconds(self) -> float:
+    def _seconds(self, count: int) -> float:
         with jax.set_mesh(None):
             started = time.perf_counter()
-            jax.block_until_ready([_square(self._x) for _ in range(_QUEUED)])
-        return (time.perf_counter() - started) / _QUEUED
+            jax.block_until_ready([_square(self._x) for _ in range(count)])
+        return time.perf_counter() - started
 
 
 def _raise(what: str, found: list[tuple[int, str]]) -> None:
