@@ -99,7 +99,7 @@ def _attention(job: Job) -> tuple[float, float, float]:
             (length if job.attention == "reference" else keys) * layers * heads.heads / place.tensor
         )
         pairs, flops = pairs + own, flops + 4 * own * _padded(heads.head_dim, tile)
-    if job.attention == "fused":  # whose backward pass makes the scores again
+    if job.is_fused:  # whose backward pass makes the scores again
         return flops * (3.5 + redo), 0, 0
     return 0, flops * (3 + redo), 4 * pairs * (3 + redo)
 

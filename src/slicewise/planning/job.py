@@ -125,7 +125,7 @@ class Job(NamedTuple):
     placement: Placement
     precision: str = "bfloat16"  # of the layers' matmuls
     bytes: int = 2  # of an activation
-    attention: str = "fused"  # or, with the scores in memory, `blocked` or `reference`
+    attention: str = "fused"  # or one of our kernels
     accumulate: int = 1
     microbatches: int = 1
     interleave: int = 1
@@ -141,12 +141,11 @@ class Job(NamedTuple):
         """With the kernels that `train` would choose."""
         hardware, model = hardware_of(placement.cluster), placement.work.model
         compute = choose_compute(compute, hardware, model, placement.context)
-        attention = compute.attention
         return cls(
             placement,
             compute.precision,
             4 if compute.dtype == "float32" else 2,
-            attention if attention in ("blocked", "reference") else "fused",
+            compute.attention,
             accumulate,
             compute.microbatches or 1,
             compute.interleave if placement.stages > 1 else 1,
@@ -157,6 +156,11 @@ class Job(NamedTuple):
         kept = _kept(self.placement.work, remat.removesuffix("_offloaded"))
         on_host = remat.endswith("_offloaded") and not self.placement.cluster.is_cpu
         return self._replace(kept=kept, offloaded=kept if kept and on_host else frozenset())
+
+    @property
+    def is_fused(self) -> bool:
+        """Whether attention keeps its scores out of memory."""
+        return self.attention not in ("blocked", "reference")
 
     @property
     def bubble(self) -> float:

@@ -72,10 +72,11 @@ def count_memory(job: Job) -> dict[str, float]:
     inner = max(inner, _attention_bytes(job))
     # Most of the weights are cast once, outside the layers' loop. A pipeline's ends hold all rows,
     # and each of its ticks has a result and gradients of its own.
-    lasting = 1.6 * layers * (size == 2 and not work.frozen)
+    ticks = 0.0
     if place.stages > 1:
         copies = job.microbatches * (5 + job.interleave * (1 + job.bubble))
-        lasting += copies * hidden / place.tensor + gradients / job.interleave
+        ticks = copies * hidden / place.tensor + gradients / job.interleave
+    lasting = 1.6 * layers * (size == 2 and not work.frozen) + ticks
     working = 2.75 * inner + 14 * hidden + layer / 2
     fetched = state.optimizer * job.offload_optimizer  # partly ahead, and then all at once
     on_chip = _VECTOR_MEMORY if place.cluster.chip.torus_axes == 2 else 0
@@ -84,6 +85,12 @@ def count_memory(job: Job) -> dict[str, float]:
         (summed + gradients, saved, lasting + 4 * table + working + 0.2 * fetched),
         (summed + gradients, 0, max(10 * table, 1.3 * fetched)),
     ]
+    if place.own and hardware_of(place.cluster).platform == "gpu":
+        # Its compiler casts a layer at a time, gathers the next layers' weights ahead, and lets
+        # the buffers of the loss and of the update overlap those of the backward pass.
+        gathering = 3 * layer + 0.75 * _transposed_bytes(job) if _gathers(job) else 0
+        working = 4.4 * (table + inner) + 8.5 * hidden + gathering + 1.3 * fetched + ticks / 2
+        phases = [(summed + gradients, saved, working)]
     gradients, saved, buffers = max(phases, key=lambda phase: sum(phase) - min(phase[2], on_chip))
     peak = {"gradients": gradients, "activations": saved, "buffers": max(buffers - on_chip, 0)}
     return {
@@ -108,12 +115,30 @@ def _outputs(job: Job, matrix: Matrix) -> float:
 
 
 def _attention_bytes(job: Job) -> float:
-    """What a layer's attention kernel works in, during the backward pass."""
+    """What a layer's attention kernel works in, to set beside one buffer of the widest block."""
     place, tokens = job.placement, job.microbatch_tokens
     heads = max((heads.heads for heads, _ in place.work.attention), default=0) / place.tensor
-    if job.attention == "fused":
+    if job.attention == "cudnn":
+        # For each document, the queries' gradient in float32, and the keys' and values' by query
+        # head. There is one workspace, where that block has about 3.5 buffers.
+        widest = max((one.heads * one.head_dim for one, _ in place.work.attention), default=0)
+        return CUDNN_DOCUMENTS * 8 * tokens * widest / place.tensor / 3.5
+    if job.is_fused:
         return 0
     queries = keys = place.work.seq_len
     if job.attention == "blocked":
         queries = keys = min(hardware_of(place.cluster).kernels.attention_block, keys)
     return 4 * tokens * queries / place.work.seq_len * keys * heads
+
+
+def _gathers(job: Job) -> bool:
+    return job.placement.dense.used > job.placement.dense.held
+
+
+def _transposed_bytes(job: Job) -> float:
+    """A GPU gathers along the first axis, so it copies the stacks that are split by their last."""
+    work = job.placement.work
+    dense = [one.parameter for one in work.matrices if one.parameter.role == "matrix"]
+    by_last = sum(one.size for one in dense if one.axes[-1] == "width")
+    share = by_last / max(sum(one.size for one in dense), 1)
+    return (job.bytes if work.frozen else 4) * job.placement.dense.held * share
