@@ -56,16 +56,21 @@ def test_a_disk_that_gives_other_bytes_back_is_found(monkeypatch):
 
 
 def test_a_run_with_no_room_to_save_fails_before_it_reads_its_data(monkeypatch):
+    def with_no_room(*arguments, write=orbax_format.write_host):
+        """The limit is the whole process's, so it holds only while the arrays are written."""
+        limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (2048, limits[1]))
+        try:
+            write(*arguments)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+    monkeypatch.setattr(orbax_format, "write_host", with_no_room)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)  # which Python would leave cut short
     monkeypatch.setattr(setup, "start_compiling", lambda program: None)
     monkeypatch.setattr(setup, "_open_data", lambda *_: pytest.fail("the data was opened"))
-    monkeypatch.setattr(sys, "dont_write_bytecode", True)  # which Python would leave cut short
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (2048, limits[1]))
-    try:
-        with pytest.raises(RunError, match="a checkpoint can't be written"):
-            train("run.dir=run", "data.train=synthetic")
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    with pytest.raises(RunError, match="a checkpoint can't be written"):
+        train("run.dir=run", "data.train=synthetic")
     assert not Path("run").exists()
 
 
