@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from slicewise.planning.compute import moments
 from slicewise.planning.job import Job, Matrix, expert_rows, hardware_of
+from slicewise.spec.kernels import CUDNN_DOCUMENTS
 
 _VECTOR_MEMORY = 100e6  # where v5e and v6e keep small buffers
 LANES = 128  # a TPU pads an array's last axis to this
