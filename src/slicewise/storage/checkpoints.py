@@ -38,8 +38,6 @@ VERSION = 1
 _SLOWEST_HOST_MS = 3_600_000  # a dead host ends the wait at once, and a hang is the watchdog's
 _barriers = itertools.count()
 
-_RETRIES_RAN_OUT = ("ABORTED", "UNAVAILABLE", "DEADLINE_EXCEEDED")  # TensorStore's status codes
-
 
 class Checkpoints:
     """Every host makes every call. Each writes its own shards and reads them back for their
@@ -161,11 +159,16 @@ class Checkpoints:
             if self._folder.leads and isinstance(draft, Path):
                 remove_folder(draft)  # which on a full disk leaves room to log this
             intact = f"The checkpoint of step {before} is intact" if before else "None was saved"
-            passing = isinstance(error, Outage) or str(error).startswith(_RETRIES_RAN_OUT)
-            raise (Outage if passing else StorageError)(
+            raise (Outage if is_outage(error) else StorageError)(
                 f"the checkpoint {self._saved[step]} was not written: {brief_cause(error)}. "
                 f"{intact}; once that is put right, the same command goes on"
             ) from error
+
+
+def is_outage(error: Exception) -> bool:
+    """TensorStore has no type for it, only the status with which its retries ran out."""
+    statuses = ("ABORTED", "UNAVAILABLE", "DEADLINE_EXCEEDED")
+    return isinstance(error, Outage) or str(error).startswith(statuses)
 
 
 def find_damage(saved: CheckpointFolder, step: int, without: str = "") -> str | None:

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from slicewise.files.clients import StorageError
+from slicewise.files.clients import Outage, StorageError
 from slicewise.files.paths import AnyPath, remove_folder
 from slicewise.parallel.hosts import gather, lost_touch
 from slicewise.runs.checkpoints import CheckpointFolder, CheckpointInfo
@@ -22,6 +22,7 @@ from slicewise.storage.checkpoints import (
     brief_cause,
     copy_to_host,
     finish_draft,
+    is_outage,
     restore,
     write_own_files,
 )
@@ -107,7 +108,7 @@ def _on_all_hosts(work: Callable[[], None], folder: RunFolder, done: str) -> Non
     try:
         work()
     except InputError as error:
-        fault = str(error), True
+        fault = str(error), InputError.code
     except Exception as error:  # TensorStore raises several kinds
         if lost_touch(error):
             raise
@@ -117,10 +118,14 @@ def _on_all_hosts(work: Callable[[], None], folder: RunFolder, done: str) -> Non
             f"a checkpoint can't be {done} in run.dir={folder.name}: {cause}; check its room, its "
             "permissions and any credentials, or choose another run.dir"
         )
-        fault = message, refused
+        fault = (
+            message,
+            (InputError if refused else Outage if is_outage(error) else StorageError).code,
+        )
     faults = gather(fault)
     for host, found in enumerate(faults):
         if found:
-            message, refused = found
+            message, code = found
             where = "" if all(faults) or not host else f"on host {host}, "
-            raise (InputError if refused else StorageError)(where + message)
+            kinds = {kind.code: kind for kind in (InputError, Outage, StorageError)}
+            raise kinds[code](where + message)

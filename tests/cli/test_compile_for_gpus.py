@@ -1,0 +1,113 @@
+"""Real jobs through the real GPU compiler and cuDNN, with no GPU. `make test-cuda` runs these."""
+
+import csv
+import re
+import sys
+from collections import Counter
+from importlib.util import find_spec
+from itertools import pairwise
+
+import pytest
+from support import ROOT
+
+from slicewise.cli.shared import read_config
+from slicewise.spec.kernels import GPU_POOL
+
+sys.path.append(str(ROOT / "benchmarks"))
+from plan_memory import JOBS, cluster_of, compile_job, planned_gib
+
+lacking = not (find_spec("jax_cuda13_plugin") and find_spec("nvidia.cudnn"))
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.cuda,
+    pytest.mark.skipif(lacking, reason="it needs the packages of make test-cuda"),
+]
+CHECKS = [
+    row
+    for row in csv.DictReader(JOBS.read_text().splitlines())
+    if row["set"] == "check" and not cluster_of(row).chip.torus_axes
+]
+
+
+def job(keys, on="h100-8", slices=1):
+    return {"on": on, "slices": str(slices), "keys": keys}
+
+
+def calls(program):
+    return Counter(re.findall(r'custom_call_target="([^"]+)"', program))
+
+
+def assert_no_host_round_trip(program):
+    """A GPU copies a branch's choice to the host, and so a loop's unless its length is known."""
+    loops = [line for line in program.splitlines() if " while(" in line]
+    assert loops and all("known_trip_count" in loop for loop in loops)
+    assert not re.search(r" (conditional|infeed|outfeed)\(|is_host_transfer=true|callback", program)
+
+
+def fitting(row):
+    gib, program = compile_job(row)
+    assert gib < GPU_POOL * cluster_of(row).memory / 2**30
+    assert planned_gib(row) == pytest.approx(gib, rel=0.1)
+    assert_no_host_round_trip(program)
+    return gib, program
+
+
+@pytest.mark.parametrize("row", CHECKS, ids=lambda row: f"{row['on']} {row['keys'][:50]}")
+def test_a_job_fits_as_planned_with_its_kernels_and_never_waits_for_the_host(row):
+    _, program = fitting(row)
+    config, found = read_config(row["keys"].split()), calls(program)
+    takes_cudnn = not (row["on"].startswith("a100") or config.compute.deterministic)
+    assert bool(found["__cudnn$fmhaSoftmaxBackward"]) == takes_cudnn
+    assert found["__cublas$lt$matmul"] and "attention_to_keys" in program
+    assert ("grouped_matrices" in program) == bool(config.model.experts)
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        job("llama3-8b-128k data.batch_size=2 mesh.ici.context=8 compute.remat=full", slices=2),
+        job("llama3-70b-offloaded data.batch_size=128 mesh.dcn.fsdp=8", slices=8),
+    ],
+    ids=["context", "offloaded"],
+)
+def test_the_other_recipes_fit_as_planned(row):
+    assert "attention_to_keys" in fitting(row)[1]
+
+
+def test_the_memory_of_llama_3_8b_is_linear_from_8k_to_64k_tokens():
+    sizes = []
+    for length in (8192, 16384, 32768, 65536):
+        gib, program = fitting(job(f"llama3-8b data.batch_size=8 data.seq_len={length}"))
+        sizes.append((length, gib))
+        # cuDNN itself has asked for this: 8 bytes for each element of the queries, for 4 documents.
+        workspace = max(map(int, re.findall(r"u8\[(\d+)\]", program)))
+        assert workspace == pytest.approx(32 * length * 4096, rel=0.02)
+    slopes = [(b - a) / (m - n) for (n, a), (m, b) in pairwise(sizes)]
+    assert max(slopes) < 1.1 * min(slopes)
+
+
+@pytest.mark.parametrize("mode", ["fp8", "int8"])
+def test_8_bit_products_reach_cublaslt_and_every_kernel_becomes_machine_code(mode):
+    keys = "model.layers=1 model.width=256 model.heads=2 model.experts=4 model.shared_experts=1 "
+    keys += f"data.seq_len=256 data.batch_size=16 compute.quantize={mode} mesh.ici.expert=2"
+    _, program = compile_job(job(keys, slices=2), whole=True)
+    assert "grouped_rows" in program and " conditional(" not in program
+    if mode == "int8":
+        assert len(re.findall(r'= \(s32\[.*"__cublas\$lt\$matmul"', program)) == 4 * 3
+        return
+    products = [line for line in program.splitlines() if '"__cublas$lt$matmul$f8"' in line]
+    exact = [line for line in products if '"operand_precision":["HIGHEST","HIGHEST"]' in line]
+    assert (len(products), len(exact)) == (4 * 3, 4 * 2)  # of each projection, the backward two
+
+
+def test_the_options_make_the_compiler_gather_a_layers_weights_during_the_layer_before(monkeypatch):
+    def gathers_before_the_loop():
+        keys = "model.layers=8 model.width=256 model.heads=2 data.seq_len=256 data.batch_size=8"
+        main = compile_job(job(keys))[1].partition("\nENTRY")[2]
+        return len(
+            re.findall(r"bf16\[256,768\]", main.partition(" while(")[0])
+        )  # query, key, value
+
+    assert gathers_before_the_loop()
+    monkeypatch.setenv("JAX_OPTIMIZATION_LEVEL", "O0")
+    assert not gathers_before_the_loop()
