@@ -73,11 +73,10 @@ def count_memory(job: Job) -> dict[str, float]:
     inner = max(inner, _attention_bytes(job))
     # Most of the weights are cast once, outside the layers' loop. A pipeline's ends hold all rows,
     # and each of its ticks has a result and gradients of its own.
-    ticks = 0.0
+    lasting = 1.6 * layers * (size == 2 and not work.frozen)
     if place.stages > 1:
         copies = job.microbatches * (5 + job.interleave * (1 + job.bubble))
-        ticks = copies * hidden / place.tensor + gradients / job.interleave
-    lasting = 1.6 * layers * (size == 2 and not work.frozen) + ticks
+        lasting += copies * hidden / place.tensor + gradients / job.interleave
     working = 2.75 * inner + 14 * hidden + layer / 2
     fetched = state.optimizer * job.offload_optimizer  # partly ahead, and then all at once
     on_chip = _VECTOR_MEMORY if place.cluster.chip.torus_axes == 2 else 0
@@ -90,7 +89,8 @@ def count_memory(job: Job) -> dict[str, float]:
         # Its compiler casts a layer at a time, gathers the next layers' weights ahead, and lets
         # the buffers of the loss and of the update overlap those of the backward pass.
         gathering = 3 * layer + 0.75 * _transposed_bytes(job) if _gathers(job) else 0
-        working = 4.4 * (table + inner) + 8.5 * hidden + gathering + 1.3 * fetched + ticks / 2
+        working = 4.4 * (table + inner) + 8.5 * hidden + gathering + 1.3 * fetched
+        working += gradients / job.interleave * (place.stages > 1)
         phases = [(summed + gradients, saved, working)]
     gradients, saved, buffers = max(phases, key=lambda phase: sum(phase) - min(phase[2], on_chip))
     peak = {"gradients": gradients, "activations": saved, "buffers": max(buffers - on_chip, 0)}
