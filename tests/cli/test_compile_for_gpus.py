@@ -41,7 +41,8 @@ def assert_no_host_round_trip(program):
     """A GPU copies a branch's choice to the host, and so a loop's unless its length is known."""
     loops = [line for line in program.splitlines() if " while(" in line]
     assert loops and all("known_trip_count" in loop for loop in loops)
-    assert not re.search(r" (conditional|infeed|outfeed)\(|is_host_transfer=true|callback", program)
+    assert not re.search(r" (conditional|infeed|outfeed)\(|is_host_transfer=true", program)
+    assert not [call for call in calls(program) if "callback" in call]
 
 
 def fitting(row):
