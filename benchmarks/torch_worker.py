@@ -9,6 +9,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import torch
+from torch.nn.utils import parametrize
 from transformers import AutoModelForCausalLM, GPT2Config, LlamaConfig, MixtralConfig
 from web_rows import rows
 
@@ -44,6 +45,18 @@ def make_model(shape: dict, attention: str) -> torch.nn.Module:
             {"experts_implementation": "grouped_mm"},
         )
     return AutoModelForCausalLM.from_config(config, attn_implementation=attention, **options)
+
+
+class InBfloat16(torch.nn.Module):
+    def forward(self, weight):
+        return weight.bfloat16()
+
+
+def cast_experts(model: torch.nn.Module) -> None:
+    """Autocast passes them by, and in float32 transformers multiplies them one at a time."""
+    for experts in [one for one in model.modules() if hasattr(one, "gate_up_proj")]:
+        for name in ("gate_up_proj", "down_proj"):
+            parametrize.register_parametrization(experts, name, InBfloat16(), unsafe=True)
 
 
 def compiled_loss(model: torch.nn.Module, by_layer: bool):
@@ -98,6 +111,8 @@ def main() -> None:
         return
     with torch.device(device):
         model = make_model(shape, attention)
+    if dtype != "float32":
+        cast_experts(model)
     if dtype == "fp8":
         from torchao.float8 import convert_to_float8_training
 

@@ -2,6 +2,7 @@
 
 import csv
 import re
+import subprocess
 import sys
 from collections import Counter
 from importlib.util import find_spec
@@ -112,3 +113,29 @@ def test_the_options_make_the_compiler_gather_a_layers_weights_during_the_layer_
     assert gathers_before_the_loop()
     monkeypatch.setenv("JAX_OPTIMIZATION_LEVEL", "O0")
     assert not gathers_before_the_loop()
+
+
+ON_A_SMALL_CARD = """
+from slicewise.parallel import topology
+from slicewise.spec.hardware import parse_slice
+topology._GPUS["a100-80"] = (8, 58, 100, 48, 2.0)  # with an L4's shared memory
+topology.prepare_compiler(target := parse_slice("a100-1"))
+import jax
+from slicewise.ops.attention import Scoring, attention
+from slicewise.parallel.sharding import described, precision
+mesh = jax.sharding.Mesh(topology.absent_devices(target, 1), "x")
+def passes(q, segments):
+    return jax.grad(lambda q: attention(q, q, q, segments, "triton", Scoring()).sum())(q)
+for dtype in ("bfloat16", "float32"):
+    for size in (32, 64, 128, 256):
+        given = described(mesh, (), (), dtype), described(mesh, (), (), "int32")
+        given = given[0].update(shape=(1, 512, 2, size)), given[1].update(shape=(1, 512))
+        with jax.sharding.use_abstract_mesh(mesh.abstract_mesh), precision(dtype):
+            step = jax.jit(passes).trace(*given).lower(lowering_platforms=("cuda",)).compile()
+        print(step.as_text().count("__gpu$xla.gpu.triton"))
+"""
+
+
+def test_triton_attention_fits_the_smallest_cards_shared_memory():
+    done = subprocess.run([sys.executable, "-c", ON_A_SMALL_CARD], capture_output=True, text=True)
+    assert done.stdout.split() == ["3"] * 8, done.stderr[-2000:]

@@ -60,7 +60,7 @@ def test_an_export_keeps_the_stored_bits_in_shards_and_overwrites_nothing():
     assert "is not empty" in export("out", "base", code=2)
     Path("out", places[UP]).unlink()
     assert f"{places[UP]} is missing" in export("out", "again", code=2)
-    assert sorted(path.name for path in Path().iterdir()) == ["base", "out"]
+    assert sorted(path.name for path in Path().iterdir()) == ["base", "cache", "out"]
 
 
 @pytest.mark.parametrize(

@@ -47,6 +47,16 @@ def test_all_three_products_have_8_bit_operands_and_are_close_to_exact(mode, gro
         assert np.linalg.norm(actual - exact) < ERRORS[mode] * np.linalg.norm(exact)
 
 
+def test_operands_past_the_reach_of_tritons_offsets_stay_in_16_bits():
+    def types(rows):
+        given = (
+            jax.ShapeDtypeStruct(shape, "bfloat16") for shape in ((rows, 2**14), (3, 2**14, 128))
+        )
+        return str(jax.make_jaxpr(lambda *x: grouped_matmul(*x, SIZES, "triton", "int8"))(*given))
+
+    assert "i8[" in types(2**16) and "i8[" not in types(2**17)
+
+
 def test_int8_gradients_are_rounded_without_bias_where_activations_go_to_the_nearest():
     x = np.tile(np.float32([127, 0.3, -0.3, 5.9, 0]), (20_000, 1))
     np.testing.assert_allclose(quantized(x, 1, "int8", True).values.mean(0), x[0], atol=0.01)

@@ -1,6 +1,7 @@
 """A wrong kernel is named by `check`, and given up by `train` and by a loaded model."""
 
 import json
+from functools import partial
 from pathlib import Path
 
 import jax
@@ -13,9 +14,13 @@ from typer.testing import CliRunner
 import slicewise
 from slicewise.cli.app import app
 from slicewise.inference import loading
-from slicewise.ops import blocked, cudnn, grouped, matmul, verdicts
+from slicewise.ops import blocked, comparisons, cudnn, grouped, matmul, verdicts
 from slicewise.ops.comparisons import Comparison, compare
 from slicewise.parallel.platforms import hardware_of
+from slicewise.spec.config import ComputeConfig
+from slicewise.spec.errors import RunError
+from slicewise.spec.kernels import choose_compute
+from slicewise.spec.model import ModelConfig
 from slicewise.training.program import Program
 
 
@@ -77,6 +82,21 @@ def test_a_kernel_that_does_not_compile_is_replaced_and_the_verdict_is_remembere
     train("run.steps=2", "run.dir=run")
     assert " ".join(capfd.readouterr().err.split()).count("no such instruction") == 2
     assert kernel_used("run")["attention"] == "reference"
+
+
+def test_a_kernel_that_brings_the_device_down_is_the_only_one_blamed(monkeypatch):
+    def fault(*_):
+        raise jax.errors.JaxRuntimeError("INTERNAL: CUDA_ERROR_ILLEGAL_ADDRESS")
+
+    device, model = jax.devices()[0], ModelConfig()
+    choose = partial(choose_compute, ComputeConfig(), hardware_of(H100), model, 1)
+    with monkeypatch.context() as patch:
+        patch.setattr(comparisons, "attention", fault)
+        patch.setattr(jax, "device_put", fault)
+        with pytest.raises(RunError, match="stopped working in the check of cudnn") as failure:
+            verdicts.find_failures(choose, model, device)
+    assert failure.value.code == 75
+    assert [*verdicts.find_failures(choose, model, device)] == [("attention", "cudnn")]
 
 
 def test_a_verdict_holds_only_for_the_same_libraries(monkeypatch):

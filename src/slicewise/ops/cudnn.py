@@ -34,10 +34,13 @@ def cudnn_attention(q: Queries, k: Keys, v: Keys, segments: Segments, scoring: S
         return triton.triton_attention(q, k, v, segments, scoring)
     document = triton.documents(segments)
     starts, lengths = _longest(document)
-    if not isinstance(window := scoring.window, int):
-        # It is compiled for one window. Where layers differ, it takes the documents that have none.
-        lengths, window = lengths * ((window == 0) | (lengths <= window)), 0
-    spans = triton.find_spans(document, scoring).without(_inside(starts, lengths, q.shape[1]))
+    done, window = lengths, scoring.window
+    if not isinstance(window, int):
+        # It is compiled for one window. Where layers differ, it does the documents that have none.
+        # Of the others it gets one token, which is written over, so that its list is never empty.
+        done, window = lengths * ((window == 0) | (lengths <= window)), 0
+        lengths = jnp.maximum(done, lengths > 0)
+    spans = triton.find_spans(document, scoring).without(_inside(starts, done, q.shape[1]))
     return _attend(q, k, v, *triton.saved((_places(starts, lengths, q, k), spans)), window)
 
 

@@ -25,7 +25,8 @@ LogSums = Float[Array, "batch heads seq"]  # of each query's weights, to base 2
 Gradients = tuple[Queries, Keys, Keys]
 Ref = Any
 
-_TILE_BYTES = 2**15  # of the tile that a program holds. The smallest cards share 99 KiB
+# The elements of the tile that a program holds, by their bytes. The smallest cards share 99 KiB.
+_TILE = {2: 2**14, 4: 2**12}
 _LOG2_E = math.log2(math.e)
 
 
@@ -132,7 +133,7 @@ def _forward(tiles: "_Tiles", span: Span, *refs: Ref) -> None:
         return out, new_top, total * fading + weights.sum(1)
 
     state = jnp.zeros(q.shape), jnp.full(len(q), MASKED, jnp.float32), jnp.zeros(len(q))
-    out, top, total = _along(span, 2 * tiles.inner, step, state)
+    out, top, total = _along(span, min(2 * tiles.inner, tiles.outer), step, state)
     _store(out_ref, out / total[:, None], span)
     log_sums_ref[...] = top + jnp.log2(total)
 
@@ -199,7 +200,7 @@ class _Tiles:
     def __init__(self, q: Queries, k: Keys, cap: float) -> None:
         self.scale, self.cap, self.group = q.shape[3] ** -0.5, cap, q.shape[2] // k.shape[2]
         self.width = max(pl.next_power_of_2(q.shape[3]), 16)
-        self.outer = min(_TILE_BYTES // (self.width * q.dtype.itemsize), 128)
+        self.outer = min(_TILE[q.dtype.itemsize] // self.width, 128)
         self.inner = max(self.outer // 4, 16)
 
     def scores(self, a: Array, b: Array) -> Array:

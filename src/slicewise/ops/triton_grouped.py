@@ -43,7 +43,7 @@ def _by_rows(x: Rows, matrices: Matrices, sizes: Sizes, quantize: str, summed: i
     """Each row by its group's matrix, over that axis of the matrix."""
     (rows, depth), columns, groups = x.shape, matrices.shape[2 - summed], len(sizes)
     a, b = Scaled(x, None), Scaled(matrices, None)
-    if quantize != "none":
+    if is_scaled := _in_8_bits(quantize, x, matrices):
         a = quantized(x, 1, quantize, gradient=summed == 1)
         b = jax.vmap(partial(quantized, summed=summed, mode=quantize))(matrices)
         a = a._replace(scales=jnp.broadcast_to(a.scales.reshape(-1), (rows,)))
@@ -64,13 +64,18 @@ def _by_rows(x: Rows, matrices: Matrices, sizes: Sizes, quantize: str, summed: i
 
         turns = ((group < groups) & (start < stop)).astype(jnp.int32) * pl.cdiv(depth, step)
         out = _sum_of_products(operands, turns, (1, summed), a.values.dtype)
-        if quantize != "none":
+        if is_scaled:
             out *= _load(a.scales, own)[:, None] * _load(b.scales, written, group=matrix)[None]
         _store(out_ref, out, own, written)
 
     tiles = _tiles(sizes, rows)
     out = jax.ShapeDtypeStruct((rows, columns), x.dtype)
     return _call(program, "grouped_rows", out, (tiles.shape[1] * across,))(tiles, a, b)
+
+
+def _in_8_bits(quantize: str, *operands: Array) -> bool:
+    """Pallas widens its signed offsets only past 2^32 bytes, which is too late for single bytes."""
+    return quantize != "none" and all(x.size < 2**31 for x in operands)
 
 
 def _tiles(sizes: Sizes, rows: int) -> Int[Array, "3 tiles"]:
@@ -89,7 +94,7 @@ def _by_groups(x: Rows, d_out: Rows, sizes: Sizes, quantize: str, dtype: Any) ->
     """The matrices' gradient: for each group, a sum over its own rows."""
     inputs, outputs = x.shape[1], d_out.shape[1]
     a, b = Scaled(x, None), Scaled(d_out, None)
-    if quantize != "none":
+    if is_scaled := _in_8_bits(quantize, x, d_out):
         grouped = jnp.arange(len(x))[:, None] < sizes.sum()  # other rows must not set a scale
         a = quantized(jnp.where(grouped, x, 0), 0, quantize)
         b = quantized(jnp.where(grouped, d_out, 0), 0, quantize, gradient=True)
@@ -108,7 +113,7 @@ def _by_groups(x: Rows, d_out: Rows, sizes: Sizes, quantize: str, dtype: Any) ->
             return _load(a.values, own, rows), _load(b.values, own, columns)
 
         out = _sum_of_products(operands, pl.cdiv(stop - start, step), (0, 0), a.values.dtype)
-        if quantize != "none":
+        if is_scaled:
             out *= _load(a.scales, rows)[:, None] * _load(b.scales, columns)[None]
         _store(out_ref, out, rows, columns, group=group)
 

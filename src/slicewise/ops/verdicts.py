@@ -8,6 +8,8 @@ from functools import cache
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
+import jax
+
 from slicewise.files.paths import cache_root, digest, write_whole
 from slicewise.ops.comparisons import Comparison, compare
 from slicewise.parallel.backend import cpu_features
@@ -16,6 +18,7 @@ from slicewise.report.terminal import Terminal
 from slicewise.spec.blocks import blocks_of
 from slicewise.spec.check import Check
 from slicewise.spec.config import ComputeConfig
+from slicewise.spec.errors import Unavailable
 from slicewise.spec.kernels import Failed
 from slicewise.spec.model import ModelConfig
 
@@ -83,7 +86,21 @@ def verdict(comparison: Comparison, device: Device, afresh: bool = False) -> Che
         with suppress(OSError):  # as in a read-only home
             file.parent.mkdir(parents=True, exist_ok=True)
             write_whole(file, json.dumps(check._asdict()).encode())
+    if not check.passed and not _responds(device):
+        # After a bad address, a GPU fails all that the process runs, and sound kernels too.
+        raise Unavailable(
+            f"{device} stopped working in the check of {check.name}, in {check.detail}. "
+            "The same command goes on without that kernel"
+        )
     return check
+
+
+def _responds(device: Device) -> bool:
+    try:
+        with jax.set_mesh(None):
+            return bool(jax.device_put(1.0, device) + 1 == 2)
+    except jax.errors.JaxRuntimeError:
+        return False
 
 
 def warn(failures: Mapping[Choice, str]) -> None:
