@@ -5,6 +5,7 @@ import runpy
 import shlex
 import shutil
 from contextlib import suppress
+from importlib.util import find_spec
 from pathlib import Path
 
 import pyarrow as pa
@@ -19,7 +20,6 @@ from typer.testing import CliRunner
 import slicewise
 from slicewise.cli.app import app
 from slicewise.cli.shared import split_settings
-from slicewise.parallel import topology
 from slicewise.spec.config_file import KEYS, is_key, load_config
 from slicewise.spec.yaml_file import RECIPES
 from slicewise.studies.grid import read_grid
@@ -168,8 +168,8 @@ def run_shrunk(words, seen):
     if re.search(r"(s3|gs)://|items@", line):
         return  # tests/files and tests/maxtext have the servers and the checkpoints
     if name == "compile":
-        assert "slicewise[" in invoke(*words).stderr, line
-    elif name == "check" and given["save"]:  # which a later example reads
+        return  # see the last test
+    if name == "check" and given["save"]:  # which a later example reads
         run(*words, *small, "--devices", "1")
     elif name == "check" or (name == "launch" and given["check"]):
         load_config(source, split_settings(list(given["settings"] or ()))[1])  # see tests/checks
@@ -192,8 +192,6 @@ def run_shrunk(words, seen):
 
 @pytest.mark.slow
 def test_the_examples_run_in_the_manuals_order(monkeypatch, plugin):
-    """`compile` goes as far as asking for its compiler, and tests/cli/test_compile.py further."""
-    monkeypatch.setattr(topology, "find_spec", lambda name: None)
     write_what_the_examples_read()
     seen = set()
     for words in map(list, dict.fromkeys(map(tuple, EXAMPLES))):
@@ -206,3 +204,11 @@ def test_the_examples_run_in_the_manuals_order(monkeypatch, plugin):
     )
     for page, text in blocks("python"):
         exec(compile(text, page, "exec"), {"slicewise": slicewise})
+
+
+@pytest.mark.slow
+@pytest.mark.tpu
+@pytest.mark.skipif(not find_spec("libtpu"), reason="the tpu extra is not installed")
+@pytest.mark.parametrize("words", [w for w in EXAMPLES if w[0] == "compile"], ids=" ".join)
+def test_the_examples_of_compile_fit(words):
+    assert command_json(*words)["fits"]
