@@ -286,11 +286,10 @@ def test_a_run_outlasts_a_short_outage_and_reports_a_long_one(server, bucket, mo
         faults = pool.submit(outages)
         with pytest.raises(StorageError, match=re.escape(str(bucket))) as failure:
             train(*keys, f"run.dir={run.path}", "run.steps=200")
-        assert failure.value.code == 75
         faults.result()
     server.start()
     monkeypatch.delenv("SLICEWISE_STORAGE_PATIENCE")
-    assert run.latest_step >= steps[1]
+    assert failure.value.code == 75 and run.latest_step >= steps[1]
 
     length = f"run.steps={run.latest_step + 1}"
     train(*keys, f"run.dir={run.path}", length)

@@ -159,16 +159,12 @@ class Checkpoints:
             if self._folder.leads and isinstance(draft, Path):
                 remove_folder(draft)  # which on a full disk leaves room to log this
             intact = f"The checkpoint of step {before} is intact" if before else "None was saved"
-            raise (Outage if is_outage(error) else StorageError)(
+            # A bucket has taken this run's trial checkpoint, and doesn't fill up. TensorStore's
+            # error need not say that it is down, and the next start finds a lasting refusal.
+            raise (StorageError if isinstance(draft, Path) else Outage)(
                 f"the checkpoint {self._saved[step]} was not written: {brief_cause(error)}. "
                 f"{intact}; once that is put right, the same command goes on"
             ) from error
-
-
-def is_outage(error: Exception) -> bool:
-    """TensorStore has no type for it, only the status with which its retries ran out."""
-    statuses = ("ABORTED", "UNAVAILABLE", "DEADLINE_EXCEEDED")
-    return isinstance(error, Outage) or str(error).startswith(statuses)
 
 
 def find_damage(saved: CheckpointFolder, step: int, without: str = "") -> str | None:

@@ -22,13 +22,13 @@ from slicewise.storage.checkpoints import (
     brief_cause,
     copy_to_host,
     finish_draft,
-    is_outage,
     restore,
     write_own_files,
 )
 
 _WORDS = 1024  # on each device. TensorStore would keep fewer in its index, and write no data file
 # Errors that waiting won't cure: the system's, and TensorStore's.
+_RETRIES_RAN_OUT = ("ABORTED", "UNAVAILABLE", "DEADLINE_EXCEEDED")  # TensorStore's statuses
 _REFUSALS = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXIST, errno.ENOENT)
 _REFUSED = re.compile(r"PERMISSION_DENIED|UNAUTHENTICATED")
 
@@ -114,13 +114,14 @@ def _on_all_hosts(work: Callable[[], None], folder: RunFolder, done: str) -> Non
             raise
         cause = brief_cause(error)
         refused = getattr(error, "errno", None) in _REFUSALS or bool(_REFUSED.search(cause))
+        passing = isinstance(error, Outage) or str(error).startswith(_RETRIES_RAN_OUT)
         message = (
             f"a checkpoint can't be {done} in run.dir={folder.name}: {cause}; check its room, its "
             "permissions and any credentials, or choose another run.dir"
         )
         fault = (
             message,
-            (InputError if refused else Outage if is_outage(error) else StorageError).code,
+            (InputError if refused else Outage if passing else StorageError).code,
         )
     faults = gather(fault)
     for host, found in enumerate(faults):
