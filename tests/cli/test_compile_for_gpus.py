@@ -9,7 +9,7 @@ from importlib.util import find_spec
 from itertools import pairwise
 
 import pytest
-from support import ROOT
+from support import ROOT, command_json
 
 from slicewise.cli.shared import read_config
 from slicewise.spec.kernels import GPU_POOL
@@ -86,6 +86,9 @@ def test_the_memory_of_llama_3_8b_is_linear_from_8k_to_64k_tokens():
         assert workspace == pytest.approx(32 * length * 4096, rel=0.02)
     slopes = [(b - a) / (m - n) for (n, a), (m, b) in pairwise(sizes)]
     assert max(slopes) < 1.1 * min(slopes)
+    # The command itself has no cuDNN to ask.
+    keys = ["llama3-8b", "data.batch_size=8", f"data.seq_len={length}", "--on", "h100-8"]
+    assert gib <= command_json("compile", *keys)["hbm_gib"] < 1.05 * gib
 
 
 @pytest.mark.parametrize("mode", ["fp8", "int8"])

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from slicewise.planning.compute import moments
 from slicewise.planning.job import Job, Matrix, expert_rows, hardware_of
-from slicewise.spec.kernels import CUDNN_DOCUMENTS
+from slicewise.spec.kernels import CUDNN_WORKSPACE
 
 _VECTOR_MEMORY = 100e6  # where v5e and v6e keep small buffers
 LANES = 128  # a TPU pads an array's last axis to this
@@ -120,10 +120,9 @@ def _attention_bytes(job: Job) -> float:
     place, tokens = job.placement, job.microbatch_tokens
     heads = max((heads.heads for heads, _ in place.work.attention), default=0) / place.tensor
     if job.attention == "cudnn":
-        # For each document, the queries' gradient in float32, and the keys' and values' by query
-        # head. There is one workspace, where that block has about 3.5 buffers.
+        # There is one workspace, where that block has about 3.5 buffers.
         widest = max((one.heads * one.head_dim for one, _ in place.work.attention), default=0)
-        return CUDNN_DOCUMENTS * 8 * tokens * widest / place.tensor / 3.5
+        return CUDNN_WORKSPACE * tokens * widest / place.tensor / 3.5
     if job.is_fused:
         return 0
     queries = keys = place.work.seq_len

@@ -16,8 +16,10 @@ _QKV = ("query", "key", "value")
 # What each `compute.remat` keeps of a layer besides its input. The default, `matmuls`, keeps every
 # product and the attention's result. It redoes only elementwise work, which is as cheap as storing.
 KEPT = {"attention": (*_QKV, "attended", "attention_out"), "qkv": _QKV, "full": ()}
-GPU_POOL = 0.92  # of a GPU's memory is XLA's. The driver, NCCL and CUDA graphs need the rest
 CUDNN_DOCUMENTS = 4  # of each row, the longest, go to cuDNN. Each takes a workspace of a whole row
+# Bytes for each query element: their gradient in float32, and the keys' and values' by query head.
+CUDNN_WORKSPACE = 8 * CUDNN_DOCUMENTS
+GPU_POOL = 0.92  # of a GPU's memory is XLA's. The driver, NCCL and CUDA graphs need the rest
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Compile the train step for hardware that is not there, and report what the compiler found."""
 
+import math
 import re
 import time
 from typing import Any
@@ -9,7 +10,7 @@ import jax
 from slicewise.parallel.collectives import find_collectives
 from slicewise.spec.errors import RunError
 from slicewise.spec.hardware import Slice
-from slicewise.spec.kernels import GPU_POOL
+from slicewise.spec.kernels import CUDNN_WORKSPACE, GPU_POOL
 from slicewise.spec.mesh import batch_shards, splittable, supports
 from slicewise.spec.parameters import parameter_count
 from slicewise.training import executables
@@ -18,6 +19,7 @@ from slicewise.training.state import bytes_on_device
 from slicewise.training.step import train_step
 
 _OUT_OF_MEMORY = re.compile(r"(Used |temporaries \()([\d.]+)([KMGT])")
+_CUDNN_BACKWARD = re.compile(r"= \(bf16\[([\d,]+)\].*u8\[0\].* custom-call.*fmhaSoftmaxBackward")
 
 
 def compile_ahead(program: Program, target: Slice, save_as: str | None = None) -> dict[str, Any]:
@@ -33,7 +35,7 @@ def compile_ahead(program: Program, target: Slice, save_as: str | None = None) -
                 compiled = everything[train_step, program.config.data.batch_size]
             else:
                 compiled = executables.compile_train_step(program)
-            needed = executables.step_bytes(compiled)
+            needed = executables.step_bytes(compiled) + _unasked_workspace(compiled.as_text() or "")
         except jax.errors.JaxRuntimeError as error:
             needed = _bytes_refused(str(error), state_bytes)
     seconds = time.perf_counter() - started
@@ -63,6 +65,12 @@ def compile_ahead(program: Program, target: Slice, save_as: str | None = None) -
         "saved": save_as if fits else None,
         "collectives": collectives,
     }
+
+
+def _unasked_workspace(text: str) -> int:
+    """With no GPU, cuDNN is not asked what it needs, and each call gets 0 bytes."""
+    shapes = _CUDNN_BACKWARD.findall(text)  # of the queries' gradients
+    return CUDNN_WORKSPACE * max((math.prod(map(int, one.split(","))) for one in shapes), default=0)
 
 
 def _bytes_refused(error: str, state_bytes: int) -> int | None:
