@@ -68,7 +68,8 @@ def test_a_long_sum_does_not_overflow_and_zeros_stay_zeros():
     np.testing.assert_allclose(scaled_dot(ones, ones, (1, 1), "float32"), [[2e5, 0], [0, 0]], 1e-5)
 
 
-@pytest.mark.parametrize("mode", ["int8", pytest.param("fp8", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", ERRORS)
 def test_lora_learns_in_8_bits_goes_on_without_them_and_exports(mode):
     keys = [f"model.load={write_model()}", "data.tokenizer=bytes", f"data.train={write_corpus()}"]
     keys += ["lora.rank=2", "optim.lr=0.02", "run.dir=run"]

@@ -56,6 +56,7 @@ def test_a_run_saved_on_four_devices_goes_on_alike_on_two_and_on_eight():
         assert column(f"on{devices}", "loss") == pytest.approx(column("whole", "loss"), rel=1e-5)
 
 
+@pytest.mark.slow
 def test_a_run_stopped_by_signals_and_a_kill_ends_bitwise_equal_to_an_unbroken_one():
     keys = [*TINY, f"data.train={write_corpus()}", "run.steps=600", "checkpoint.every=100"]
     command_json("train", *keys, "run.dir=whole")

@@ -21,6 +21,7 @@ from slicewise.training.step import Controls
 RAMP = ("data.start_batch_size=2", "data.ramp_steps=4", "optim.accumulate=2")
 
 
+@pytest.mark.slow
 def test_a_ramp_keeps_the_order_of_the_data_and_resumes_exactly(monkeypatch):
     keys, read, batch = (f"data.train={write_corpus()}", *RAMP), [], TrainSet.batch
     keys += ("optim.schedule=constant", "optim.warmup_steps=0")
