@@ -27,10 +27,10 @@ from slicewise.spec.objectives import OBJECTIVES
 from slicewise.training.diloco import outer_step
 from slicewise.training.executables import Executables
 from slicewise.training.gradients import sums_and_gradients
-from slicewise.training.objective import BASE, Frozen
+from slicewise.training.objective import Frozen
 from slicewise.training.program import Program
 from slicewise.training.state import initial_state
-from slicewise.training.step import Controls, objective_of, train_step, with_seeds
+from slicewise.training.step import Controls, objective_of, split_buffers, train_step, with_seeds
 
 # Sums in another order move a float32 loss or gradient by about 1e-6 of its size. One token that is
 # lost or counted twice among a thousand moves it by 1e-3 or more.
@@ -174,9 +174,7 @@ class _Gradients:
 
     def _compute(self, weights: Weights, frozen: Frozen, batch: Any) -> Any:
         program = self._program
-        trained = {path: weights[path] for path in program.optimized}
-        buffers = {path: x for path, x in weights.items() if path not in trained}
-        frozen = frozen | {BASE: frozen.get(BASE, {}) | buffers}
+        trained, _, frozen = split_buffers(weights, frozen, program)
         examples, parts = with_seeds(batch, 0), program.config.optim.accumulate
         sums, gradients, _ = sums_and_gradients(
             objective_of(program), trained, frozen, examples, parts

@@ -150,15 +150,12 @@ def _with_limits(check: Check, shape: Shape, wanted: Shape | None) -> Check:
 
 def _facts(config: Config, program: Program) -> dict[str, str]:
     small, data = program.config.model, program.config.data
-    where = plural(program.mesh.size, f"{program.device.device_kind} device")
-    if jax.process_count() > 1 or program.slices > 1:
-        where += f" on {plural(jax.process_count(), 'host')} in {plural(program.slices, 'slice')}"
     return {
         "Model": f"{config.model.name}, {parameter_count(config.model):,} parameters",
         "Tested as": f"{parameter_count(small):,} parameters: {plural(small.layers, 'layer')}, "
         f"width {small.width}, {plural(small.heads, 'head')} of {small.head_dim}, "
         f"on {data.batch_size:,} x {data.seq_len} tokens",
-        "Devices": f"{where}, {program.describe_compute()}",
+        "Devices": program.describe_devices(),
     }
 
 

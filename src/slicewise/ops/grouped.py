@@ -49,11 +49,11 @@ def megablox(x: Rows, matrices: Matrices, sizes: Sizes) -> Rows:
         return rows, min(inputs, side), min(outputs, side)
 
     # The kernel leaves the rows past the last group unwritten, in both passes.
-    padded = jnp.pad(_within(x, sizes.sum()), ((0, -len(x) % rows), (0, 0)))
+    padded = jnp.pad(within(x, sizes.sum()), ((0, -len(x) % rows), (0, 0)))
     out = gmm(
         padded, matrices, sizes, x.dtype, tiling, None, None, False, kernels().interprets_pallas
     )
-    return _within(out[: len(x)], sizes.sum())
+    return within(out[: len(x)], sizes.sum())
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -72,7 +72,7 @@ def _tiled_backward(
     x, d_out = _padded(x), _padded(d_out)
 
     def add(start: Array, count: int, end: Array, total: Array) -> Array:
-        own = _within(_rows(x, start, count), end - start)
+        own = within(_rows(x, start, count), end - start)
         return total + local_dot(TO_WEIGHT, quantize, own, _rows(d_out, start, count))
 
     def group(bounds: tuple[Array, Array]) -> Array:
@@ -103,7 +103,7 @@ def _products(
     out, _ = jax.lax.scan(
         group, jnp.zeros((len(padded), width), x.dtype), (matrices, ends - sizes, ends)
     )
-    return _within(out[: len(x)], ends[-1])
+    return within(out[: len(x)], ends[-1])
 
 
 def _over_tiles(
@@ -129,5 +129,5 @@ def _rows(x: Rows, start: Array, count: int) -> Rows:
     return jax.lax.dynamic_slice_in_dim(x, start, count)
 
 
-def _within(x: Rows, count: Array) -> Rows:
+def within(x: Rows, count: Array) -> Rows:
     return jnp.where(jnp.arange(len(x))[:, None] < count, x, 0)

@@ -14,7 +14,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as plgpu
 from jaxtyping import Array, Int
 
-from slicewise.ops.grouped import Matrices, Rows, Sizes
+from slicewise.ops.grouped import Matrices, Rows, Sizes, within
 from slicewise.ops.quantize import Scaled, quantized
 from slicewise.parallel.sharding import kernels
 
@@ -95,9 +95,9 @@ def _by_groups(x: Rows, d_out: Rows, sizes: Sizes, quantize: str, dtype: Any) ->
     inputs, outputs = x.shape[1], d_out.shape[1]
     a, b = Scaled(x, None), Scaled(d_out, None)
     if is_scaled := _in_8_bits(quantize, x, d_out):
-        grouped = jnp.arange(len(x))[:, None] < sizes.sum()  # other rows must not set a scale
-        a = quantized(jnp.where(grouped, x, 0), 0, quantize)
-        b = quantized(jnp.where(grouped, d_out, 0), 0, quantize, gradient=True)
+        # Rows past the last group must not set a scale.
+        a = quantized(within(x, sizes.sum()), 0, quantize)
+        b = quantized(within(d_out, sizes.sum()), 0, quantize, gradient=True)
         a, b = (
             y._replace(scales=jnp.broadcast_to(y.scales[0], y.values.shape[1:])) for y in (a, b)
         )

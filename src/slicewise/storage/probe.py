@@ -27,8 +27,8 @@ from slicewise.storage.checkpoints import (
 )
 
 _WORDS = 1024  # on each device. TensorStore would keep fewer in its index, and write no data file
-# Errors that waiting won't cure: the system's, and TensorStore's.
 _RETRIES_RAN_OUT = ("ABORTED", "UNAVAILABLE", "DEADLINE_EXCEEDED")  # TensorStore's statuses
+# Errors that waiting won't cure: the system's, and TensorStore's.
 _REFUSALS = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXIST, errno.ENOENT)
 _REFUSED = re.compile(r"PERMISSION_DENIED|UNAUTHENTICATED")
 

@@ -15,7 +15,7 @@ from slicewise.training.program import Program
 def check_kernels(program: Program) -> list[Check]:
     """On this host's first device. Each verdict replaces the one that `train` remembers."""
     model, compute = program.config.model, program.compute
-    used = [one for pair in program.models for _, one in comparisons_for(pair[1], pair[0])]
+    used = [one for shape, chosen in program.models for _, one in comparisons_for(chosen, shape)]
     # Attention is also tried with what this model doesn't have.
     widest = [
         one._replace(group=max(one.group, 2), windows=(True,))

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any, Self
 
+import jax
 from jax.sharding import Mesh
 
 from slicewise.data.batch import Batches
@@ -14,6 +15,7 @@ from slicewise.families.source import Source
 from slicewise.parallel.devices import Device, device_memory
 from slicewise.parallel.mesh import count_slices, describe_batch, make_mesh
 from slicewise.parallel.platforms import hardware_of, speeds_up
+from slicewise.report.terminal import plural
 from slicewise.spec.blocks import Table
 from slicewise.spec.config import ComputeConfig, Config
 from slicewise.spec.errors import InputError
@@ -129,6 +131,15 @@ class Program:
         return flops_per_token(
             self.config.model, self.config.data.seq_len, causal, self.config.lora
         )
+
+    def describe_devices(self) -> str:
+        where, hosts = (
+            plural(self.mesh.size, f"{self.device.device_kind} device"),
+            jax.process_count(),
+        )
+        if hosts > 1 or self.slices > 1:
+            where += f" on {plural(hosts, 'host')} in {plural(self.slices, 'slice')}"
+        return f"{where}, {self.describe_compute()}"
 
     def describe_compute(self) -> str:
         compute = self.compute

@@ -32,7 +32,7 @@ from slicewise.parallel.devices import Device, start_devices
 from slicewise.parallel.hosts import gather, require_agreement, together
 from slicewise.parallel.joining import HostOptions, find_job
 from slicewise.processes import Parent
-from slicewise.report.terminal import Terminal, plural
+from slicewise.report.terminal import Terminal
 from slicewise.runs import plugins
 from slicewise.runs.folder import RunFolder
 from slicewise.runs.metrics import recent_rows
@@ -337,9 +337,6 @@ def _facts(run: Run, request: Request, changes: list[str], corpora: list[Corpus]
     facts |= report.model_facts(config)
     if base := run.base:
         facts["From"] = "; ".join([facts["From"], *base.remarks])
-    where = plural(program.mesh.size, f"{program.device.device_kind} device")
-    if jax.process_count() > 1 or program.slices > 1:
-        where += f" on {plural(jax.process_count(), 'host')} in {plural(program.slices, 'slice')}"
-    facts["Devices"] = f"{where}, {program.describe_compute()}"
+    facts["Devices"] = program.describe_devices()
     facts |= report.mesh_facts(config, program.mesh.shape)
     return facts | report.data_facts(config, corpora, run.train_set, run.eval_set)

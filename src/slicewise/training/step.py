@@ -49,9 +49,7 @@ def train_step(
     state: TrainState, frozen: Frozen, batch: Any, controls: Controls, program: Program
 ) -> tuple[TrainState, Metrics]:
     optim, examples = program.config.optim, with_seeds(batch, controls.seed)
-    trained = {path: state.weights[path] for path in program.optimized}
-    buffers = {path: x for path, x in state.weights.items() if path not in trained}
-    frozen = frozen | {BASE: frozen.get(BASE, {}) | buffers}
+    trained, buffers, frozen = split_buffers(state.weights, frozen, program)
     with precision(program.compute.dtype):
         sums, gradients, spread = sums_and_gradients(
             objective_of(program), trained, frozen, examples, optim.accumulate, optim.noise_scale
@@ -72,6 +70,15 @@ def train_step(
     trained, optimizer = _update(before, gradients, controls.lr, program.optimized, optim)
     weights = trained | _updated_buffers(buffers, sums.layers, program)
     return optax.tree.where(sound, TrainState(weights, optimizer), state), metrics
+
+
+def split_buffers(
+    weights: Weights, frozen: Frozen, program: Program
+) -> tuple[Weights, Weights, Frozen]:
+    """The weights that have gradients; the buffers; and the frozen weights, with those added."""
+    trained = {path: weights[path] for path in program.optimized}
+    buffers = {path: x for path, x in weights.items() if path not in trained}
+    return trained, buffers, frozen | {BASE: frozen.get(BASE, {}) | buffers}
 
 
 def objective_of(program: Program) -> Any:
