@@ -91,6 +91,18 @@ def test_eval_names_its_own_options(options, message):
 
 
 @pytest.mark.slow
+def test_the_data_decides_whether_logits_are_skipped_which_changes_no_loss():
+    Path("b.jsonl").write_text(Path("a.jsonl").read_text().replace('"messages"', '"talk"'))
+    keys = ["data.train=b.jsonl", "data.field=talk", "data.chat_template=simple", "run.steps=3"]
+    skipping = tune(*keys, "run.dir=auto")
+    plain = tune(*keys, "run.dir=off", "compute.skip_untrained=false")
+    for run, skips in (("auto", True), ("off", False)):
+        assert json.loads(Path(run, "run.json").read_text())["compute"]["skip_untrained"] is skips
+    assert column("auto", "grad_norm") == pytest.approx(column("off", "grad_norm"), rel=1e-5)
+    assert skipping["eval_loss"] == pytest.approx(plain["eval_loss"], rel=1e-5)
+
+
+@pytest.mark.slow
 def test_lora_on_a_mesh_matches_one_device():
     keys = [*LORA, "run.steps=3", "optim.name=sgd", "optim.lr=0.5"]
     tune(*keys, "run.dir=one")

@@ -23,6 +23,11 @@ class TrainSet:
     seq_len: int
     seed: int
 
+    @property
+    def supervised(self) -> bool:
+        """Whether it has prompts, which are not trained on."""
+        return any(isinstance(span, Examples) for span in self.spans)
+
     def batch(self, examples: Iterable[int]) -> Batch[np.ndarray]:
         return pack(_each(self._window, examples, self.spans), self.seq_len)
 

@@ -12,6 +12,7 @@ from jax.sharding import Mesh
 
 from slicewise.data.batch import Batch, empty_row
 from slicewise.data.datasets import EvalSet
+from slicewise.data.packing import Examples
 from slicewise.data.prefetch import prefetch
 from slicewise.model.layer import Weights
 from slicewise.model.outputs import Forward
@@ -37,9 +38,11 @@ def evaluate(
     sums = np.zeros((len(data.spans), 2))  # of nats and of tokens, for each part
     for part, span in enumerate(data.spans):
         batch_at = batch_reader(partial(data.batch, part=part), like)
+        skips = isinstance(span, Examples) and compute.skip_untrained is not False
+        for_part = compute.model_copy(update={"skip_untrained": skips})
         end = done + span.rows(data.seq_len)
         for batch in prefetch(batch_at, range(0, end - done, rows)):
-            sums[part] += jax.device_get(_sums(weights, batch, model, compute))
+            sums[part] += jax.device_get(_sums(weights, batch, model, for_part))
             done = min(done + rows, end)
             if advance:
                 advance(done, f"{sums[:, 1].sum():,.0f} tokens")

@@ -4,6 +4,7 @@ The loss is the last thing computed, so the gradients are taken while some logit
 the backward pass only scales them. Tensor parallelism splits the vocabulary.
 """
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ from jax.sharding import PartitionSpec
 from jaxtyping import Array, Bool, Float, Int
 
 from slicewise.ops.attention import MASKED, softcap
-from slicewise.ops.loss import Head, Hidden, Logits, chunk_count, in_chunks, logits
+from slicewise.ops.loss import Head, Hidden, Logits, chunk_count, in_chunks, logits, trained_first
 from slicewise.ops.matmul import einsum32, gradient_dtype
 from slicewise.ops.matvec import cast
 from slicewise.parallel import exchange
@@ -32,6 +33,7 @@ Targets = Int[Array, "batch seq"]
 Mask = Bool[Array, "batch seq"]
 Scores = Float[Array, "tokens some_vocab"]
 PerToken = Float[Array, "tokens"]
+Count = Int[Array, ""] | None  # of the trained tokens, if they have been put first
 
 
 def reference_cross_entropy(
@@ -45,14 +47,18 @@ def reference_cross_entropy(
 
 @jax.named_scope("loss")
 def cross_entropy(
-    outputs: Logits, targets: Targets, loss_mask: Mask, z_loss: float
+    outputs: Logits, targets: Targets, loss_mask: Mask, z_loss: float, skips: bool = False
 ) -> tuple[Array, Array]:
-    """Two sums over the trained tokens: with the z-loss, to minimize, and without, to report."""
+    """Two sums over the trained tokens: with the z-loss, to minimize, and without, to report.
+
+    With `skips`, the other tokens get no logits, at the price of loops whose length depends on the
+    mask.
+    """
     hidden, head = between_blocks(outputs.hidden), outputs.head
     if padding := -len(head) % degrees().get("tensor", 1):  # only a model that trains is padded
         head = shard(jnp.pad(head, ((0, padding), (0, 0))), "vocab", "table_width")
     split = map(names, (*layout_of(head), *layout_of(hidden)[:2]))
-    kernel = _Kernel(outputs.vocab or len(outputs.head), outputs.cap, z_loss, *split)
+    kernel = _Kernel(outputs.vocab or len(outputs.head), outputs.cap, z_loss, skips, *split)
     objective, nats = _fused(kernel, hidden, head, targets, loss_mask)
     return objective, jax.lax.stop_gradient(nats)
 
@@ -63,6 +69,7 @@ class _Kernel(NamedTuple):
     vocab: int  # without padding
     cap: float
     z_loss: float
+    skips: bool
     over_vocab: Axes
     fsdp: Axes  # of the head's width
     rows: Axes
@@ -72,8 +79,14 @@ class _Kernel(NamedTuple):
         hidden = exchange.gather(hidden, 1, self.tokens)
         in_blocks = self.fsdp and len(head) * hidden.shape[2] > kernels().head_block
         run = self._by_blocks if in_blocks else self._by_tokens
-        sums, dx, d_head = run(hidden, cast(head, hidden.dtype), targets, jnp.float32(loss_mask))
-        dx = dx.reshape(hidden.shape).astype(gradient_dtype(hidden.dtype))
+        part, count = cast(head, hidden.dtype), None
+        tokens = [jax.lax.collapse(x, 0, 2) for x in (hidden, targets, jnp.float32(loss_mask))]
+        if self.skips:
+            order, places, count = trained_first(tokens[2] != 0)
+            tokens = [x[order] for x in tokens]
+        sums, dx, d_head = run(part, count, *tokens)
+        dx = dx.astype(gradient_dtype(hidden.dtype))
+        dx = (dx[places] if self.skips else dx).reshape(hidden.shape)
         dx = (
             exchange.scatter(dx, 1, self.tokens)
             if self.tokens
@@ -81,9 +94,14 @@ class _Kernel(NamedTuple):
         )
         return sums[None], dx.astype(hidden.dtype), d_head.astype(head.dtype)
 
-    def _by_tokens(self, hidden: Hidden, part: Head, targets: Targets, weights: Array) -> Any:
-        """A chunk of tokens at a time, against all of the head. Nothing is computed twice."""
-        head, first = self._whole(part, hidden), self._first_id(part)
+    def _by_tokens(
+        self, part: Head, count: Count, x: Array, target: Array, weight: PerToken
+    ) -> Any:
+        """A chunk of tokens at a time, against all of the head. Nothing is computed twice.
+
+        The devices that share the vocabulary have the same tokens, and so take as many turns.
+        """
+        head, first = self._whole(part, x), self._first_id(part)
 
         def chunk(d_head: Array, inputs: Any) -> tuple[Array, Any]:
             x, target, weight = inputs
@@ -100,33 +118,51 @@ class _Kernel(NamedTuple):
             d_head += einsum32("tv,tw->vw", d_scores, x)
             return d_head, (sums, einsum32("tv,vw->tw", d_scores, head))
 
-        chunks = chunk_count(targets.size, len(head))
-        inputs = tuple(in_chunks(x, chunks, "constant") for x in (hidden, targets, weights))
-        d_head, (sums, dx) = jax.lax.scan(chunk, jnp.zeros(head.shape), inputs)
-        dx = jax.lax.collapse(dx, 0, 2)[: targets.size]
-        return sums.sum(0), dx, self._own_share(d_head, part)
+        def add_chunk(totals: Any, inputs: Any, _: Array) -> Any:
+            d_head, (sums, dx) = chunk(totals[0], inputs)
+            return (d_head, totals[1] + sums), dx
 
-    def _by_blocks(self, hidden: Hidden, part: Head, targets: Targets, weights: Array) -> Any:
+        chunks, d_head = chunk_count(len(x), len(head)), jnp.zeros(head.shape)
+        inputs = [in_chunks(y, chunks, "constant") for y in (x, target, weight)]
+        if count is None:
+            d_head, (sums, dx) = jax.lax.scan(chunk, d_head, inputs)
+            sums, dx = sums.sum(0), jax.lax.collapse(dx, 0, 2)
+        else:
+            size, inputs = inputs[0].shape[1], [jax.lax.collapse(y, 0, 2) for y in inputs]
+            totals, dx = (d_head, jnp.zeros(2)), jnp.zeros(inputs[0].shape)
+            (d_head, sums), dx = _over_first(count, size, add_chunk, totals, inputs, dx)
+        return sums, dx[: len(x)], self._own_share(d_head, part)
+
+    def _by_blocks(
+        self, part: Head, count: Count, x: Array, target: Array, weight: PerToken
+    ) -> Any:
         """All tokens against a block of the head at a time, which FSDP treats like a layer: it is
-        gathered for the softmax's sums and again for the gradients, and its own is scattered."""
-        x, target, weight = (jax.lax.collapse(y, 0, 2) for y in (hidden, targets, weights))
-        most = max(min(kernels().head_block // x.shape[1], kernels().chunk_logits // len(x)), 1)
-        count = -(-len(part) // most)
-        size = -(-len(part) // count)
-        size += -size % min(most, 128)  # whole tiles
-        blocks = jnp.pad(part, ((0, count * size - len(part)), (0, 0))).reshape(count, size, -1)
-        starts, first = jnp.arange(count) * size, self._first_id(part)
+        gathered for the softmax's sums and again for the gradients, and its own is scattered.
 
-        def scored(block: Head, start: Array) -> tuple[Head, Scores, Array]:
-            head, own = self._whole(block, hidden), len(part) - start
+        Each device has a `count` of its own, so they exchange nothing in the loops over tokens.
+        """
+        most = max(min(kernels().head_block // x.shape[1], kernels().chunk_logits // len(x)), 1)
+        turns = -(-len(part) // most)
+        size = -(-len(part) // turns)
+        size += -size % min(most, 128)  # whole tiles
+        blocks = jnp.pad(part, ((0, turns * size - len(part)), (0, 0))).reshape(turns, size, -1)
+        starts, first = jnp.arange(turns) * size, self._first_id(part)
+        over_tokens = partial(_over_first, count, len(x))
+
+        def scored(head: Head, start: Array, x: Array, target: Array) -> tuple[Scores, Array]:
             places = jnp.where(target - first < len(part), target - first - start, -1)
-            return head, self._scores(x, head, first + start, own), places
+            return self._scores(x, head, first + start, len(part) - start), places
 
         def softmax(sums: Any, inputs: Any) -> Any:
-            (top, total, picked), (_, scores, places) = sums, scored(*inputs)
-            new_top = jnp.maximum(top, scores.max(-1))
-            total = total * jnp.exp(top - new_top) + jnp.exp(scores - new_top[:, None]).sum(-1)
-            return (new_top, total, picked + _picked(scores, places)), None
+            head, start = self._whole(inputs[0], x), inputs[1]
+
+            def chunk(_: None, tokens: Any, sums: Any) -> Any:
+                (top, total, picked), (scores, places) = sums, scored(head, start, *tokens)
+                new_top = jnp.maximum(top, scores.max(-1))
+                total = total * jnp.exp(top - new_top) + jnp.exp(scores - new_top[:, None]).sum(-1)
+                return None, (new_top, total, picked + _picked(scores, places))
+
+            return over_tokens(chunk, None, (x, target), sums)[1], None
 
         zeros = jnp.zeros(len(x))
         (top, total, picked), _ = jax.lax.scan(
@@ -134,20 +170,30 @@ class _Kernel(NamedTuple):
         )
         highest = jax.lax.pmax(top, self.over_vocab)
         log_z = highest + jnp.log(jax.lax.psum(total * jnp.exp(top - highest), self.over_vocab))
+        if count is not None:
+            log_z = jnp.where(total == 0, 0, log_z)  # a token that was skipped has no sum
         sums, slope = self._sums(log_z, jax.lax.psum(picked, self.over_vocab), weight)
 
         def gradients(dx: Array, inputs: Any) -> tuple[Array, Array]:
-            head, scores, places = scored(*inputs)
-            spread = jnp.exp(scores - log_z[:, None]) * slope[:, None]
-            d_scores = self._d_scores(scores, spread, places, weight).astype(x.dtype)
-            d_block = self._own_share(einsum32("tv,tw->vw", d_scores, x), inputs[0])
-            return dx + einsum32("tv,vw->tw", d_scores, head), d_block
+            head, start = self._whole(inputs[0], x), inputs[1]
+
+            def chunk(d_block: Array, tokens: Any, dx: Array) -> tuple[Array, Array]:
+                x, target, weight, log_z, slope = tokens
+                scores, places = scored(head, start, x, target)
+                spread = jnp.exp(scores - log_z[:, None]) * slope[:, None]
+                d_scores = self._d_scores(scores, spread, places, weight).astype(x.dtype)
+                d_block += einsum32("tv,tw->vw", d_scores, x)
+                return d_block, dx + einsum32("tv,vw->tw", d_scores, head)
+
+            tokens = x, target, weight, log_z, slope
+            d_block, dx = over_tokens(chunk, jnp.zeros(head.shape), tokens, dx)
+            return dx, self._own_share(d_block, inputs[0])
 
         dx, d_blocks = jax.lax.scan(gradients, jnp.zeros(x.shape), (blocks, starts))
         return sums, dx, jax.lax.collapse(d_blocks, 0, 2)[: len(part)]
 
-    def _whole(self, part: Head, hidden: Hidden) -> Head:
-        return exchange.whole(part, ((), self.fsdp), (len(part), hidden.shape[2]))
+    def _whole(self, part: Head, x: Array) -> Head:
+        return exchange.whole(part, ((), self.fsdp), (len(part), x.shape[1]))
 
     def _own_share(self, d_head: Head, part: Head) -> Head:
         d_head = d_head.astype(gradient_dtype(part.dtype))
@@ -176,6 +222,37 @@ class _Kernel(NamedTuple):
         is_target = jnp.arange(scores.shape[1]) == places[:, None]
         d_scores = spread - jnp.where(is_target, weight[:, None], 0)
         return d_scores * (1 - jnp.square((scores / self.cap).clip(-1))) if self.cap else d_scores
+
+
+def _over_first(
+    count: Count, size: int, step: Callable[..., Any], totals: Any, inputs: Any, results: Any
+) -> tuple[Any, Any]:
+    """`totals, results = step(totals, inputs, results)` for chunks of the tokens in `inputs` and
+    `results`, until the first `count` are done. `size` divides the number of tokens.
+
+    Chunks of `size` are the fastest, and the rest goes in small ones, which waste little.
+    """
+    if count is None:
+        return step(totals, inputs, results)
+
+    def in_turns(first: Any, turns: Array, size: int, carry: Any) -> Any:
+        def turn(index: Array, carry: Any) -> Any:
+            (totals, results), start = carry, first + index * size
+            take = partial(jax.lax.dynamic_slice_in_dim, start_index=start, slice_size=size)
+            put = partial(jax.lax.dynamic_update_slice_in_dim, start_index=start, axis=0)
+            totals, new = step(totals, *jax.tree.map(take, (inputs, results)))
+            return totals, jax.tree.map(put, results, new)
+
+        return jax.lax.fori_loop(0, turns, turn, carry)
+
+    tile = kernels().tiles[1]
+    small = tile * -(-size // (8 * tile))
+    left_over = size * 3 // 4 // small * small  # for more, one more large chunk is as fast
+    large = -((left_over - count) // size)
+    carry = in_turns(0, large, size, (totals, results))
+    if left_over:
+        carry = in_turns(large * size, -((large * size - count) // small), small, carry)
+    return carry
 
 
 def _picked(scores: Scores, places: Int[Array, "tokens"]) -> PerToken:

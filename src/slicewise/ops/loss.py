@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
-from jaxtyping import Array, Float, Shaped
+from jaxtyping import Array, Bool, Float, Shaped
 
 from slicewise.ops.attention import softcap
 from slicewise.ops.matmul import einsum32
@@ -84,7 +84,8 @@ def map_logits(function: Callable[..., Any], *arguments: Any) -> Any:
 
         chunks = chunk_count(rows * seq, sum(map(len, tables.values())))
         # The last token is repeated: at zeros, the function may have no finite gradient.
-        return jax.tree.map(whole, jax.lax.map(chunk, [in_chunks(x, chunks, "edge") for x in own]))
+        inputs = [in_chunks(jax.lax.collapse(x, 0, 2), chunks, "edge") for x in own]
+        return jax.tree.map(whole, jax.lax.map(chunk, inputs))
 
     by_token = PartitionSpec(*layout_of(arrays[0])[:2])
     tables = (x.whole_head() for x in heads.values())
@@ -96,7 +97,13 @@ def chunk_count(tokens: int, vocab: int) -> int:
     return -(-tokens // max(kernels().chunk_logits // vocab, FEWEST_TOKENS))
 
 
-def in_chunks(x: Shaped[Array, "batch seq ..."], chunks: int, padding: str) -> Array:
-    x = x.reshape(-1, *x.shape[2:])
+def trained_first(mask: Bool[Array, "tokens"]) -> tuple[Array, Array, Array]:
+    """An order with the trained tokens first, each token's place in it, and their number."""
+    count = mask.sum()
+    places = jnp.where(mask, jnp.cumsum(mask), count + jnp.cumsum(~mask)) - 1
+    return jnp.argsort(places), places, count
+
+
+def in_chunks(x: Shaped[Array, "tokens ..."], chunks: int, padding: str) -> Array:
     x = jnp.pad(x, [(0, -len(x) % chunks)] + [(0, 0)] * (x.ndim - 1), padding)
     return x.reshape(chunks, -1, *x.shape[1:])

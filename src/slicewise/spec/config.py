@@ -321,6 +321,9 @@ class ComputeConfig(Section):
     """`auto` is the fastest [kernel](speed.md#kernels) that is right for the device and model."""
     grouped_matmul: Annotated[_GroupedMatmul, AnyCase] = "auto"
     """The same for the experts' products."""
+    skip_untrained: bool | None = None
+    """Compute [no logits](speed.md#work-that-is-skipped) for prompts and padding. By default on
+    for chats and completions, and off for plain text."""
     deterministic: bool = False
     """On GPUs, use only kernels that give the same bits every time, as CPUs and TPUs always do.
     `faults.replay_every` implies it."""

@@ -41,6 +41,7 @@ class Program:
     mesh: Mesh
     frozen_sources: Mapping[str, Source | None] = field(default_factory=dict)  # None: LoRA's base
     failed_kernels: Failed = ()
+    supervised: bool | None = None  # whether the data has chats or completions, once it is open
 
     @classmethod
     def on(cls, config: Config, devices: Sequence[Device]) -> Self:
@@ -207,4 +208,8 @@ class Program:
     def compute_for(self, model: ModelConfig, failed: Failed) -> ComputeConfig:
         wanted, shape = self.config.wanted_compute, self.mesh.shape
         chosen = choose_compute(wanted, self.hardware, model, shape, failed)
-        return chosen.model_copy(update={"microbatches": microbatches(self.config, shape)})
+        data = self.config.data
+        guess = bool(data.prompt_field) or data.field == "messages"
+        skips = next(x for x in (wanted.skip_untrained, self.supervised, guess) if x is not None)
+        derived = {"microbatches": microbatches(self.config, shape), "skip_untrained": skips}
+        return chosen.model_copy(update=derived)

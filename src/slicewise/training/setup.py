@@ -210,6 +210,9 @@ def _prepare(
         if request.running != program.config:  # or it keeps the shapes that it has traced
             failed = program.failed_kernels
             program = replace(Program.on(request.running, found), failed_kernels=failed)
+        known = replace(program, supervised=train_set.supervised)
+        if known.compute != program.compute and not program.compute.executable:
+            program, sized = known, False
         compiling = compiling if sized else compile_for(program)
     phases["data"] = time.time()
     info = _info(program, tokenizer, corpora) | {"base": origin, "frozen": frozen}
