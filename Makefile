@@ -4,6 +4,7 @@ VENV ?= .venv
 TPU_VENV ?= .venv-tpu
 CUDA_VENV ?= .venv-cuda
 BIN := $(VENV)/bin
+BUILT_FROM := pyproject.toml setup.py $(wildcard src/slicewise/native/*.h src/slicewise/native/*.cc)
 INSTALL := $(BIN)/python -m pip install --quiet --constraint requirements.lock --editable
 
 .PHONY: install train test test-slow test-tpu test-cuda test-gpu lint benchmark benchmark-gpu lock
@@ -51,17 +52,17 @@ $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Slicewise needs Python 3.11 or later: make PYTHON=python3.12")'
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.installed: pyproject.toml requirements.lock | $(BIN)/python
+$(VENV)/.installed: $(BUILT_FROM) requirements.lock | $(BIN)/python
 	@echo "Installing into $(VENV); the first time takes a minute or two"
 	$(INSTALL) .
 	@touch $@
 
 # The GPU compiler needs an older JAX than the lock file has. A later cuDNN refuses its account of a GPU.
-$(VENV)/.compiles-for-gpus: pyproject.toml | $(BIN)/python
+$(VENV)/.compiles-for-gpus: $(BUILT_FROM) | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable '.[dev,cuda-compiler]' 'nvidia-cudnn-cu13==9.24.*' nvidia-cuda-nvrtc
 	@touch $@
 
 # `make .venv/.installed-tpu` adds the `tpu` extra, and so on.
-$(VENV)/.installed-%: pyproject.toml requirements.lock | $(BIN)/python
+$(VENV)/.installed-%: $(BUILT_FROM) requirements.lock | $(BIN)/python
 	$(INSTALL) '.[$*]'
 	@touch $@

@@ -8,7 +8,7 @@ import time
 from collections import Counter
 from pathlib import Path
 
-from web_rows import rows
+import web_rows
 
 from slicewise.parallel.backend import restart_with_huge_pages, return_free_memory
 
@@ -31,23 +31,25 @@ def main() -> None:
     restart_with_huge_pages()
     import jax
 
-    from slicewise.data.packing import pack
+    from slicewise.data.batch import Batch
+    from slicewise.families.resolve import resolve_config
+    from slicewise.families.source import open_source
     from slicewise.parallel.devices import start_devices
     from slicewise.parallel.mesh import on_devices
-    from slicewise.spec.config_file import load_config
     from slicewise.spec.parameters import parameter_count
     from slicewise.training.executables import compile_train_step
     from slicewise.training.kernel_checks import with_sound_kernels
     from slicewise.training.program import Program
-    from slicewise.training.state import initial_state
+    from slicewise.training.state import initial_state, read_frozen
     from slicewise.training.step import Controls
 
     job = json.loads(sys.argv[1])
-    sections = {name: job[name] for name in ("model", "data")}
-    config = load_config(sections, [f"compute.quantize={sys.argv[2]}", *sys.argv[3:]])
+    sections = {name: job[name] for name in ("model", "data", "lora") if name in job}
+    config = resolve_config(sections, [f"compute.quantize={sys.argv[2]}", *sys.argv[3:]])
     program = with_sound_kernels(Program.on(config, start_devices()[:1]))
     with jax.set_mesh(program.mesh):
         step, state = compile_train_step(program), jax.block_until_ready(initial_state(program))
+        frozen = read_frozen(program, config.model.load and open_source(config.model.load))
         return_free_memory()
         name = f"Slicewise, jax {jax.__version__}, {program.compute.precision}"
         facts = {
@@ -61,15 +63,13 @@ def main() -> None:
         }
         print(json.dumps(facts))
         for index, line in enumerate(sys.stdin):
-            windows = list(zip(*rows(job, index), strict=True))
-            batch = jax.block_until_ready(
-                on_devices(pack(windows, config.data.seq_len), program.batch)
-            )
+            batch = Batch(**web_rows.batch(job, index))
+            batch = jax.block_until_ready(on_devices(batch, program.batch))
             if folder := line.strip():
                 jax.profiler.start_trace(folder)
             started = time.perf_counter()
             state, metrics = jax.block_until_ready(
-                step(state, {}, batch, Controls(3e-4).as_arguments())
+                step(state, frozen, batch, Controls(3e-4).as_arguments())
             )
             seconds, memory = time.perf_counter() - started, program.device.memory_stats() or {}
             reply = {"seconds": seconds, "device_bytes": memory.get("peak_bytes_in_use")}

@@ -1,4 +1,4 @@
-"""The PyTorch peer: transformers under torch.compile, with fused AdamW."""
+"""The PyTorch peer: transformers, eager or under torch.compile, with fused AdamW."""
 
 import json
 import sys
@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 from torch.nn.utils import parametrize
 from transformers import AutoModelForCausalLM, GPT2Config, LlamaConfig, MixtralConfig
-from web_rows import rows
+from web_rows import batch
 
 
 def matmul_seconds(dtype: torch.dtype) -> float:
@@ -20,6 +20,9 @@ def matmul_seconds(dtype: torch.dtype) -> float:
 
 
 def make_model(shape: dict, attention: str) -> torch.nn.Module:
+    if name := shape.get("load"):
+        options = {"dtype": torch.float32, "use_cache": False, "attn_implementation": attention}
+        return AutoModelForCausalLM.from_pretrained(name, **options)
     common, options = {"vocab_size": shape["vocab_size"], "use_cache": False}, {}
     if shape.get("preset") == "gpt2":
         no_dropout = dict.fromkeys(["resid_pdrop", "embd_pdrop", "attn_pdrop"], 0.0)
@@ -59,23 +62,27 @@ def cast_experts(model: torch.nn.Module) -> None:
             parametrize.register_parametrization(experts, name, InBfloat16(), unsafe=True)
 
 
-def compiled_loss(model: torch.nn.Module, by_layer: bool):
+def with_adapters(model: torch.nn.Module, rank: int) -> torch.nn.Module:
+    from peft import LoraConfig, inject_adapter_in_model
+
+    return inject_adapter_in_model(LoraConfig(r=rank, target_modules="all-linear"), model)
+
+
+def loss_function(model: torch.nn.Module, compiled: str):
     """A layer at a time, as torchtitan does, compiles once for all layers, and so in seconds."""
 
     def head(hidden, targets):
         logits = model.lm_head(hidden).flatten(0, 1).float()
         return torch.nn.functional.cross_entropy(logits, targets.flatten())
 
-    def loss_of(tokens, positions):
-        hidden = model.base_model(input_ids=tokens[:, :-1], position_ids=positions)[0]
-        return head(hidden, tokens[:, 1:])
+    def loss_of(tokens, targets, positions):
+        return head(model.base_model(input_ids=tokens, position_ids=positions)[0], targets)
 
-    if not by_layer:
-        return torch.compile(loss_of)
-    for layer in model.base_model.layers:
-        layer.compile()
-    head = torch.compile(head)
-    return loss_of
+    if compiled == "by layer":
+        for layer in model.base_model.layers:
+            layer.compile()
+        head = torch.compile(head)
+    return torch.compile(loss_of) if compiled == "whole" else loss_of
 
 
 def busiest(profile, folder: str, device: str) -> dict[str, float]:
@@ -100,37 +107,43 @@ def reason_to_skip(shape: dict, dtype: str, device: str) -> str | None:
 
 
 def main() -> None:
-    """With `sdpa` a row's documents see each other, which is wrong but often the fastest. With
-    `flex_attention` they are kept apart, as in Slicewise."""
+    """In a job that is `packed`, `sdpa` lets a row's documents see each other, which is wrong but
+    often the fastest. Otherwise they are kept apart, as in Slicewise."""
     job, dtype = json.loads(sys.argv[1]), sys.argv[2]
     device, attention = sys.argv[3:] or ("cpu", "sdpa")
     shape, name = job["model"], f"torch {torch.__version__}, {dtype}"
-    name += f", {attention}" * bool(sys.argv[3:])
+    compiled = "" if job.get("eager") else "by layer" if job.get("compile_by_layer") else "whole"
+    name += f", {attention}" if sys.argv[3:] else ", compiled" if compiled else ", eager"
+    has_positions = attention != "sdpa" or "length" in job or "rows" in job
     if reason := reason_to_skip(shape, dtype, device):
         print(json.dumps({"name": name, "skipped": reason}))
         return
     with torch.device(device):
         model = make_model(shape, attention)
+    facts = {"name": name, "parameters": model.num_parameters()}
+    if "lora" in job:
+        model = with_adapters(model, job["lora"]["rank"])
     if dtype != "float32":
         cast_experts(model)
     if dtype == "fp8":
         from torchao.float8 import convert_to_float8_training
 
         convert_to_float8_training(model, module_filter_fn=lambda _, path: path != "lm_head")
-    optimizer = torch.optim.AdamW(model.parameters(), 3e-4, (0.9, 0.95), fused=True)
-    loss_of = compiled_loss(model, by_layer=job.get("compile_by_layer", False))
-    print(json.dumps({"name": name, "parameters": model.num_parameters()}))
+    trained = [weight for weight in model.parameters() if weight.requires_grad]
+    optimizer = torch.optim.AdamW(trained, 3e-4, (0.9, 0.95), fused=True)
+    loss_of = loss_function(model, compiled)
+    print(json.dumps(facts))
     for index, line in enumerate(sys.stdin):
-        tokens, begins = (torch.tensor(x, device=device) for x in rows(job, index))
-        places = torch.arange(begins.shape[1], device=device)
-        positions = (places - (places * begins).cummax(1).values)[:, :-1]
+        arrays = (torch.tensor(x, device=device).long() for x in batch(job, index).values())
+        tokens, targets, _, positions, loss_mask = arrays
+        targets[loss_mask == 0] = -100
         positions.sum().item()  # which waits for a GPU
         with torch.profiler.profile() if (folder := line.strip()) else nullcontext() as profile:
             started = time.perf_counter()
             with torch.autocast(device, torch.bfloat16, enabled=dtype != "float32"):
-                loss = loss_of(tokens, None if attention == "sdpa" else positions)
+                loss = loss_of(tokens, targets, positions if has_positions else None)
             loss.backward()
-            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=True)
+            torch.nn.utils.clip_grad_norm_(trained, 1.0, foreach=True)
             optimizer.step()
             optimizer.zero_grad()
             reply = {"loss": loss.item(), "seconds": time.perf_counter() - started}

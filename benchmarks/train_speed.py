@@ -1,4 +1,4 @@
-"""Training speed and peak memory of Slicewise, beside MaxText and transformers under torch.compile.
+"""Training speed and peak memory of Slicewise, beside transformers at its best, and MaxText.
 
 Each trainer is a process of its own, and they take turns step by step. A shared machine's speed
 drifts by tens of percent within a minute, so only neighbouring steps can be compared.
@@ -12,9 +12,11 @@ import select
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
+import numpy as np
 from maxtext_worker import OFFLINE, UNSHARE
 
 
@@ -22,9 +24,13 @@ def job(batch_size: int, seq_len: int, **model: object) -> dict:
     return {"model": model, "data": {"batch_size": batch_size, "seq_len": seq_len}}
 
 
+_36M = dict(layers=6, width=512, heads=8, mlp_width=1408, vocab_size=16_384)
 JOBS = {
-    "36m": job(4, 512, layers=6, width=512, heads=8, mlp_width=1408, vocab_size=16_384),
-    "110m": job(1, 1024, layers=12, width=768, heads=12, mlp_width=2048, vocab_size=16_384),
+    "36m": job(4, 512, **_36M),
+    "long": job(1, 4096, **_36M),
+    "packed": job(1, 4096, **_36M) | {"length": 400},
+    "chats": job(2, 512, load="HuggingFaceTB/SmolLM2-135M-Instruct")
+    | {"lora": {"rank": 8}, "compile_by_layer": True},
 }
 PATIENCE = 600  # seconds for a reply, compiling included
 HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1", "THP_MEM_ALLOC_ENABLE": "1"}
@@ -43,7 +49,7 @@ class Trainer:
             text=True,
         )
         self.facts = self._reply()
-        self.name = self.facts["name"] + ", huge pages" * ("GLIBC_TUNABLES" in env)
+        self.name = self.facts["name"]
 
     def step(self, pause: float = 0.2, profile: object = "") -> float:
         time.sleep(pause)  # until the threads of the trainer before have stopped spinning
@@ -92,47 +98,77 @@ def with_spread(ratios: list[float]) -> str:
     return f"{middle:.2f} ({low:.2f} to {high:.2f})"
 
 
-def start_trainers(options: argparse.Namespace) -> list[Trainer]:
-    job, here = JOBS[options.job], [sys.executable]
-    trainers = [ours := Trainer(here, "slicewise_worker.py", job, "none")]
-    trainers += [Trainer(here, "slicewise_worker.py", job, mode) for mode in options.quantize]
-    for dtype in ("float32", "bfloat16"):
-        for env in ({}, HUGE_PAGES):
-            peer = Trainer([options.peer_python], "torch_worker.py", job, dtype, **env)
-            if not peer.runs(ours):
-                break
-            trainers.append(peer)
-    if options.maxtext_python:
-        python = [*UNSHARE, options.maxtext_python]
-        shipped = Trainer(python, "maxtext_worker.py", job, **OFFLINE)
-        ours_too = HUGE_PAGES | {"XLA_FLAGS": ours.facts["xla_flags"]} | OFFLINE
-        tuned = Trainer(python, "maxtext_worker.py", job, "remat_policy=none", **ours_too)
-        trainers += [peer for peer in (shipped, tuned) if peer.runs(ours)]
-    return trainers
+def with_chats(job: dict, gsm8k: Path, folder: str) -> dict:
+    """Both sides get the rows that `slicewise train` would pack from those chats."""
+    from slicewise.data.corpus import make_datasets, open_corpora
+    from slicewise.families.request import new_request
+    from slicewise.report.terminal import Terminal
+
+    with (chats := Path(folder, "chats.jsonl")).open("w") as file:
+        for row in map(json.loads, gsm8k.read_text().splitlines()):
+            turns = {"user": row["question"], "assistant": row["answer"]}
+            messages = [{"role": role, "content": text} for role, text in turns.items()]
+            print(json.dumps({"messages": messages}), file=file)
+    data = job["data"] | {"train": str(chats), "field": "messages"}
+    request = new_request({"model": job["model"], "data": data})
+    config, tokenizer = request.config, request.tokenizer()
+    progress = Terminal(stderr=True).progress
+    corpora = open_corpora(config.data, tokenizer, config.model.vocab_size, progress)
+    size, train_set = config.data.batch_size, make_datasets(corpora, config.data, 0, tokenizer)[0]
+    rows = train_set.batch(range(32 * size))._asdict()
+    np.savez(f"{folder}/rows", **{name: x.reshape(32, size, -1) for name, x in rows.items()})
+    return job | {"rows": f"{folder}/rows.npz", "real": (rows["segments"] > 0).mean()}
+
+
+def start_trainers(job: dict, options: argparse.Namespace) -> tuple[list[Trainer], list[Trainer]]:
+    """Ours, with the default first, and the peers."""
+    settings = [[], *([key] for key in ("compute.dtype=float32", *options.also))]
+    ours = [Trainer([sys.executable], "slicewise_worker.py", job, "none", *x) for x in settings]
+    peers = [
+        Trainer([options.peer_python], "torch_worker.py", job | way, dtype, **HUGE_PAGES)
+        for dtype in options.peer_dtypes
+        for way in ({"eager": True}, {})
+    ]
+    if options.maxtext_python and job is JOBS["36m"]:
+        peers.append(Trainer([*UNSHARE, options.maxtext_python], "maxtext_worker.py", job, **OFFLINE))
+    return ours, [peer for peer in peers if peer.runs(ours[0])]
+
+
+def compare(name: str, job: dict, options: argparse.Namespace) -> None:
+    ours, peers = start_trainers(job, options)
+    trainers = ours + peers
+    for trainer in trainers:
+        trainer.step()  # which may compile
+    rounds = [{t: t.steady_step() for t in trainers} for _ in range(options.rounds)]
+    seconds = {t: statistics.median(turn[t] for turn in rounds) for t in trainers}
+    best = min((peer for peer in peers if peer.name.startswith("torch")), key=seconds.get)
+    tokens = job["data"]["batch_size"] * job["data"]["seq_len"] * job.get("real", 1)
+    print(f"{name:44}Tokens/s   GiB  Over PyTorch's best (quartiles)")
+    for t in trainers:
+        ratio = with_spread([turn[best] / turn[t] for turn in rounds]) * (t is not best)
+        print(f"{t.name:44}{tokens / seconds[t]:8,.0f}{t.finish():6.2f}  {ratio}", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peer-python", default=sys.executable, help="has torch and transformers")
+    parser.add_argument("--peer-dtypes", nargs="+", default=["float32", "bfloat16"])
     parser.add_argument("--maxtext-python", help="has MaxText, which is left out without this")
-    parser.add_argument("--job", choices=JOBS, default="36m")
-    parser.add_argument("--quantize", action="append", default=[], choices=["int8", "fp8"])
-    parser.add_argument("--rounds", type=int, default=10)
+    parser.add_argument("--gsm8k", type=Path, help="its train.jsonl, for the job `chats`")
+    parser.add_argument("--job", action="append", choices=JOBS, help="only these")
+    parser.add_argument("--also", action="append", default=[], help="such as compute.quantize=int8")
+    parser.add_argument("--rounds", type=int, default=6)
     options = parser.parse_args()
 
     print(f"{cpu_name()}; Slicewise on Python {platform.python_version()}")
-    trainers = start_trainers(options)
-    ours = trainers[0]
-    limit = Trainer([sys.executable], "matmul_worker.py", ours.facts["flops"], **HUGE_PAGES)
-    turns = range(1 + options.rounds)
-    rounds = [{t: t.steady_step() for t in (limit, *trainers)} for _ in turns][1:]
-    memory = {t: t.finish() for t in (limit, *trainers)}
-    data = JOBS[options.job]["data"]
-    print(f"{'':50}Tokens/s   GiB  Slicewise's speed over it (quartiles)")
-    for t in (*trainers, limit):
-        speed = data["batch_size"] * data["seq_len"] / statistics.median(turn[t] for turn in rounds)
-        ratio = with_spread([turn[t] / turn[ours] for turn in rounds]) * (t is not ours)
-        print(f"{t.name:50}{speed:8,.0f}{f'{memory[t]:.2f}' * (t is not limit):>6}  {ratio}")
+    for name in options.job or JOBS:
+        if name != "chats":
+            compare(name, JOBS[name], options)
+        elif not options.gsm8k:
+            print("chats is left out: it needs --gsm8k")
+        else:
+            with tempfile.TemporaryDirectory() as folder:
+                compare(name, with_chats(JOBS[name], options.gsm8k, folder), options)
 
 
 if __name__ == "__main__":

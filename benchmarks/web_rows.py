@@ -1,4 +1,4 @@
-"""Rows of random tokens, packed from documents with the lengths of real web pages."""
+"""The speed benchmarks' batches: random tokens in documents of given lengths, or saved rows."""
 
 import numpy as np
 
@@ -15,16 +15,24 @@ _LENGTHS = """
 """
 
 
-def rows(job, step):
-    """Tokens, and whether each begins a document, both [batch, seq + 1]. Unless the job says
-    `packed`, a row is one document."""
-    generator, shape = (
-        np.random.default_rng(step),
-        (job["data"]["batch_size"], job["data"]["seq_len"] + 1),
-    )
-    begins = np.zeros(shape, bool)
+def batch(job, step):
+    """The five arrays of a `Batch`, by name. A job may have `rows`, a file with such arrays for
+    several steps; or be `packed` with web pages, or with documents of one `length`. Otherwise a row
+    is one document."""
+    if "rows" in job:
+        return {name: x[step % len(x)] for name, x in np.load(job["rows"]).items()}
+    generator, seq_len = np.random.default_rng(step), job["data"]["seq_len"]
+    begins = np.zeros((job["data"]["batch_size"], seq_len + 1), bool)
     if job.get("packed"):
         ends = generator.choice(np.array(_LENGTHS.split(), int), begins.size).cumsum()
         begins.flat[ends[ends < begins.size]] = True
-    begins[:, 0] = True
-    return generator.integers(job["model"]["vocab_size"], size=shape), begins
+    begins[:, :: job.get("length", seq_len + 1)] = True
+    tokens = generator.integers(job["model"]["vocab_size"], size=begins.shape, dtype=np.int32)
+    places = np.arange(seq_len, dtype=np.int32)
+    return {
+        "tokens": tokens[:, :-1],
+        "targets": tokens[:, 1:],
+        "segments": begins[:, :-1].cumsum(1, dtype=np.int32),
+        "positions": places - np.maximum.accumulate(places * begins[:, :-1], axis=1),
+        "loss_mask": ~begins[:, 1:],
+    }

@@ -71,5 +71,5 @@ def _sums(
     weights: Weights, batch: Batch[Array], model: ModelConfig, compute: ComputeConfig
 ) -> tuple[Array, Array]:
     compute = compute.model_copy(update={"quantize": "none"})  # as the saved model will be used
-    with precision(compute.dtype):
+    with precision(compute.floats):
         return Forward(weights, model, compute)(batch).cross_entropy().sum, batch.loss_mask.sum()

@@ -64,7 +64,7 @@ class Sampler:
         slots = max(_FEWEST_SLOTS, 1 << (width + room - 1).bit_length())
         first = np.array([width - len(text) for text in texts], np.int32)
         padded = np.array([[0] * (width - len(text)) + text for text in texts], np.int32)
-        cache = _new_cache(self.model, first, slots, self.compute.dtype)
+        cache = _new_cache(self.model, first, slots, self.compute.floats)
         for tokens in np.split(padded, width // chunk, axis=1):
             scores, cache = _forward(self.weights, cache, tokens, self.model, self.compute)
         return scores, cache
@@ -98,7 +98,7 @@ def _forward(
     positions = cache.filled + jnp.arange(length) - cache.first[:, None]
     real = positions >= 0  # the padding is in segment 0, and each of its tokens at position 0
     rows = Rows(jnp.maximum(positions, 0), real.astype(jnp.int32), real)
-    with precision(compute.dtype):
+    with precision(compute.floats):
         hidden, read, _ = decoder(weights, tokens, rows, model, compute, cache)
         last = shard(hidden, "batch", None, None)[:, -1:]
         scores = logits(weights, last, model)[:, 0]

@@ -146,7 +146,7 @@ class Model:
         peak = peak_bandwidth(self._mesh) if self._reports_mbu else None
         lengths = [min(len(row.prompt) + len(times) // 2, self._context) for row in rows]
         with jax.set_mesh(self._mesh):
-            read = bytes_per_step(self._weights, self._shape, lengths, self._compute.dtype)
+            read = bytes_per_step(self._weights, self._shape, lengths, self._compute.floats)
         return {"tokens_per_second": speed, "mbu": read * speed / peak if peak else None}
 
 
@@ -194,7 +194,7 @@ def _logits(
 ) -> jax.Array:
     positions = jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape)
     tokens, positions = shard(tokens, "batch", None), shard(positions, "batch", None)
-    with precision(compute.dtype):
+    with precision(compute.floats):
         rows = Rows(positions, jnp.ones_like(tokens), jnp.ones_like(tokens, bool))
         scores = logits(weights, decoder(weights, tokens, rows, model, compute)[0], model)
     return shard(scores, None, None, None) if jax.process_count() > 1 else scores

@@ -25,7 +25,7 @@ def decoder(
     stack: Callable[..., Any] = run_layers,
 ) -> tuple[Hidden, Cache | None, Logs]:
     """The final hidden states. A token sees those before it in its segment, or in the cache."""
-    x = embed(weights, tokens, rows.positions, model, compute.dtype)
+    x = embed(weights, tokens, rows.positions, model, compute.floats)
     rows = rows._replace(rotations=rotations(rows.positions, model.head_dim, model))
     x, cache, logs = stack(decoder_layer, x, rows, cache, weights, model, compute)
     return norm(x, weights, "final_norm", model), cache, logs

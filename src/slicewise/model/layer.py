@@ -1,6 +1,6 @@
 """What a block has to work with: its layer's weights, and the operations that use them."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,6 +13,7 @@ from jaxtyping import Array, Bool, Float, Int, UInt32
 from slicewise.model.cache import Cache, zeros
 from slicewise.model.rope import Rotation, rotate, rotations
 from slicewise.ops.attention import Scoring, attention
+from slicewise.ops.int16 import InStack
 from slicewise.ops.matmul import matmul
 from slicewise.ops.matvec import cast
 from slicewise.parallel.context import stripe_count
@@ -91,10 +92,11 @@ class Layer:
         weights: dict[str, Weights],  # by block, with the norms around the blocks under ""
         rows: Rows,
         cache: Cache | None,
+        stacks: dict[str, Weights] | None = None,  # likewise, those that they were taken from
     ) -> None:
         self.model, self.compute, self.kind, self._index = model, compute, kind, index
         self.training = rows.keys is not None
-        self.cache, self.logs = cache, Logs({}, {})
+        self.cache, self.logs, self._stacks = cache, Logs({}, {}), stacks
         self._rows, self._blocks, self._draws = rows, blocks_of(model), 0
         self._own = jax.tree.map(_widened, weights)
         self._unpadded = {  # which the compiler drops, unless a block reads one for itself
@@ -160,13 +162,14 @@ class Layer:
         """Project `x` by each named matrix, with its adapter and its bias if it has them."""
         found = [self._parameter(name) for name in names]
         weights = [self.stored(name) for name in names]
-        outputs = matmul(x, weights, self.compute.quantize, [one.shape for one in found])
+        shapes, integers = [one.shape for one in found], self.compute.integers
+        outputs = matmul(x, weights, self.compute.operands, shapes, self._places(names))
         for index, (name, one) in enumerate(zip(names, found, strict=True)):
             y, (inputs, columns) = outputs[index], one.shape
             if (a := self._weight(f"{name}_lora_a", name)) is not None:
                 b, rank = self._weight(f"{name}_lora_b", name), a.shape[-1]
-                (narrow,) = matmul(x, [a], shapes=[(inputs, rank)])
-                y += matmul(narrow, [b], shapes=[(rank, columns)])[0]
+                (narrow,) = matmul(x, [a], integers, shapes=[(inputs, rank)])
+                y += matmul(narrow, [b], integers, shapes=[(rank, columns)])[0]
             if one.axes[1] is None:  # whole, it goes with the block's other arrays however split
                 y = gather_over(y, ["tensor"])
             elif one.axes[1] == "width":
@@ -255,6 +258,12 @@ class Layer:
     def _owner(self, name: str) -> str:
         self.weights[name]  # which refuses a name that the layer lacks
         return next(one for one in (self._block, *self.kind, "") if name in self._own.get(one, {}))
+
+    def _places(self, names: Sequence[str]) -> list[InStack]:
+        if not (stacks := self._stacks):
+            return []
+        owners = map(self._owner, names)
+        return [InStack(stacks[b][n], self._place(b)) for b, n in zip(owners, names, strict=True)]
 
     def _parameter(self, name: str) -> Parameter:
         return self._blocks[self._owner(name)].parameters[name]

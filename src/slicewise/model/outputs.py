@@ -36,7 +36,7 @@ class Outputs:
     logs: Logs
     _logits: loss.Logits
     _z_loss: float  # the weight of that which is still to be added
-    _skips: bool  # whether the cross-entropy computes logits for the trained tokens alone
+    _compute: ComputeConfig
 
     @property
     @_sharded
@@ -52,7 +52,8 @@ class Outputs:
         z_loss = 0.0
         if with_z_loss:
             z_loss, self._z_loss = self._z_loss, 0.0
-        penalized, nats = cross_entropy(self._logits, targets, mask, z_loss, self._skips)
+        how = bool(self._compute.skip_untrained), self._compute.integers
+        penalized, nats = cross_entropy(self._logits, targets, mask, z_loss, *how)
         zero = penalized - jax.lax.stop_gradient(penalized)
         return Mean(nats + zero, self.batch.loss_mask.sum(dtype=jnp.float32))
 
@@ -127,8 +128,7 @@ class Forward:
             self._weights, tokens, rows, self.config, self.compute, stack=self.stack
         )
         logits = deferred_logits(self._weights, hidden, self.config)
-        skips = bool(self.compute.skip_untrained)
-        self.passes.append(Outputs(batch, logs, logits, self.config.z_loss, skips))
+        self.passes.append(Outputs(batch, logs, logits, self.config.z_loss, self.compute))
         return self.passes[-1]
 
     def _keys(self, seeds: Array, batch: Batch[Array]) -> UInt32[Array, "examples ... seq 2"]:

@@ -15,7 +15,7 @@ from jaxtyping import Array
 from slicewise.model.cache import Cache
 from slicewise.model.layer import Hidden, Layer, Logs, Rows, Weights
 from slicewise.model.rope import rotations
-from slicewise.parallel.accumulation import after_layers, before_layers, in_layer
+from slicewise.parallel.accumulation import after_layers, before_layers, in_layer, plain_stacks
 from slicewise.parallel.pipeline import Slots, forward_only, stage_count
 from slicewise.spec.blocks import Parameter, Table
 from slicewise.spec.config import ComputeConfig
@@ -54,7 +54,7 @@ def run_layers(
         return x, None, logs_of(sums)
 
     def run(kind: LayerKind, rows: Rows, x: Hidden, cache: Cache | None, own: Stacks) -> Any:
-        layer = Layer(model, compute, kind, own.index, own.weights, rows, cache)
+        layer = Layer(model, compute, kind, own.index, own.weights, rows, cache, whole)
         return function(checkpoint_name(x, "input"), layer), layer.cache, layer.logs
 
     def step(run: Callable[..., Any], carry: Carry, own: Stacks) -> tuple[Carry, Logged]:
@@ -64,6 +64,7 @@ def run_layers(
 
     scanned, totals = before_layers(weights)
     stacks = Stacks(np.arange(model.layers, dtype=np.int32), _by_block(scanned, model))
+    whole = _by_block(plain_stacks(weights), model) if compute.operands == "int16" else None
     remat = partial(_rematerialized, compute.remat, model)
     steps = {kind: partial(step, remat(partial(run, kind))) for kind in set(model.kinds)}
     (x, cache, totals), logged = _scan(steps, model.kinds, (x, cache, totals), stacks)

@@ -27,6 +27,7 @@ Segments = Int[Array, "batch keys"]
 
 MASKED = -1e30
 _MODULES = {
+    "native": "native_attention",
     "blocked": "blocked",
     "splash": "splash",
     "cudnn": "cudnn",
@@ -36,7 +37,7 @@ _ON_GPUS = ("cudnn", "triton")
 
 
 class Scoring(NamedTuple):
-    # The tokens that one sees, itself included; 0 for all before it. A GPU's kernels take an array.
+    # The tokens that one sees, itself included; 0 for all before it. Some kernels take an array.
     window: Any = 0
     softcap: float = 0.0
     stride: int = 1  # one query for every N keys, at the last one's place
@@ -107,7 +108,7 @@ def _attend(
     attend = partial(_implementation(kernel), q, k, v, segments)
     if windowed is None:
         return attend(scoring)
-    if kernel in _ON_GPUS:  # where a branch would wait for the host
+    if kernel in ("native", *_ON_GPUS):  # on a GPU, a branch would wait for the host
         return attend(scoring._replace(window=scoring.window * windowed))
     whole = scoring._replace(window=0)
     return jax.lax.cond(windowed, lambda: attend(scoring), lambda: attend(whole))

@@ -23,7 +23,7 @@ from slicewise.spec.config import ComputeConfig
 
 # Of the largest value of each result. A rounding is 2^-9 of a value in bf16, up to 2^-8 of a row's
 # largest in int8, and 2^-3 of a gradient in fp8. A wrong mask, offset or scale errs by 0.3 or more.
-TOLERANCES = {"float32": 3e-4, "bfloat16": 3e-2, "int8": 5e-2, "fp8": 0.15}
+TOLERANCES = {"float32": 3e-4, "int16": 5e-3, "bfloat16": 3e-2, "int8": 5e-2, "fp8": 0.15}
 _WINDOW, _SOFTCAP = 40, 2.0  # small enough to matter on these inputs
 
 
@@ -58,8 +58,7 @@ class _Case(NamedTuple):
 
 def compare(comparison: Comparison, device: Device) -> Check:
     mesh = make_mesh(dict.fromkeys(MESH_AXES, 1), [device])
-    compute = ComputeConfig(quantize=comparison.quantize)  # type: ignore[arg-type]
-    options = compiler_options(device.platform, "", compute, one_host=True)
+    options = compiler_options(device.platform, "", ComputeConfig(), one_host=True)
     with jax.set_mesh(mesh):
         case = _INPUTS[comparison.operation](comparison, np.random.default_rng(0))
         about = f"{comparison.precision}, {case.about}"
@@ -161,7 +160,7 @@ def _loss(one: Comparison, generator: np.random.Generator) -> _Case:
         "the head": _normal(generator, 1001, 64, scale=0.2),
     }
     others = generator.integers(1001, size=(2, 96), dtype=np.int32), generator.random((2, 96)) < 0.7
-    functions = partial(loss, cross_entropy), partial(loss, reference_cross_entropy)
+    functions = partial(loss, partial(cross_entropy, integers=one.quantize)), partial(loss, reference_cross_entropy)
     return _Case("masked targets and a z-loss", *functions, floats, others)
 
 

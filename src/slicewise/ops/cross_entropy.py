@@ -13,6 +13,8 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, Bool, Float, Int
 
+from slicewise.ops import native
+from slicewise.ops.native_loss import native_cross_entropy
 from slicewise.ops.attention import MASKED, softcap
 from slicewise.ops.loss import Head, Hidden, Logits, chunk_count, in_chunks, logits, trained_first
 from slicewise.ops.matmul import einsum32, gradient_dtype
@@ -47,7 +49,7 @@ def reference_cross_entropy(
 
 @jax.named_scope("loss")
 def cross_entropy(
-    outputs: Logits, targets: Targets, loss_mask: Mask, z_loss: float, skips: bool = False
+    outputs: Logits, targets: Targets, loss_mask: Mask, z_loss: float, skips: bool = False, integers: str = 'none'
 ) -> tuple[Array, Array]:
     """Two sums over the trained tokens: with the z-loss, to minimize, and without, to report.
 
@@ -59,6 +61,8 @@ def cross_entropy(
         head = shard(jnp.pad(head, ((0, padding), (0, 0))), "vocab", "table_width")
     split = map(names, (*layout_of(head), *layout_of(hidden)[:2]))
     kernel = _Kernel(outputs.vocab or len(outputs.head), outputs.cap, z_loss, skips, *split)
+    if integers == "int16" and native.is_available() and not (kernel.over_vocab or kernel.fsdp):
+        kernel = kernel._replace(in_int16=True, skips=True)
     objective, nats = _fused(kernel, hidden, head, targets, loss_mask)
     return objective, jax.lax.stop_gradient(nats)
 
@@ -74,11 +78,13 @@ class _Kernel(NamedTuple):
     fsdp: Axes  # of the head's width
     rows: Axes
     tokens: Axes
+    in_int16: bool = False
 
     def run(self, hidden: Hidden, head: Head, targets: Targets, loss_mask: Mask) -> Any:
         hidden = exchange.gather(hidden, 1, self.tokens)
         in_blocks = self.fsdp and len(head) * hidden.shape[2] > kernels().head_block
         run = self._by_blocks if in_blocks else self._by_tokens
+        run = self._natively if self.in_int16 else run
         part, count = cast(head, hidden.dtype), None
         tokens = [jax.lax.collapse(x, 0, 2) for x in (hidden, targets, jnp.float32(loss_mask))]
         if self.skips:
@@ -93,6 +99,10 @@ class _Kernel(NamedTuple):
             else exchange.add_up(dx, self.over_vocab)
         )
         return sums[None], dx.astype(hidden.dtype), d_head.astype(head.dtype)
+
+    def _natively(self, part: Head, count: Count, *tokens: Array) -> Any:
+        sums, dx, d_head = native_cross_entropy(part, count, tokens, self.cap, self.z_loss)
+        return sums, dx, self._own_share(d_head, part)
 
     def _by_tokens(
         self, part: Head, count: Count, x: Array, target: Array, weight: PerToken

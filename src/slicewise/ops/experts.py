@@ -116,7 +116,7 @@ def _by_expert(
             rows, own["down"] = _gradients_together(rows, own["down"])
         elif gates is not None:
             (rows,) = _gradients_together(rows)
-        kernel, quantize = compute.grouped_matmul, compute.quantize
+        kernel, quantize = compute.grouped_matmul, compute.operands
         product = partial(grouped_matmul, rows, sizes=sizes, kernel=kernel, quantize=quantize)
         return [checkpoint_name(product(own[name]), f"expert_{name}") for name in wanted]
 

@@ -13,6 +13,7 @@ import jax
 from slicewise.files.paths import cache_root, digest, write_whole
 from slicewise.ops.comparisons import Comparison, compare
 from slicewise.parallel.backend import cpu_features
+from slicewise.parallel.native_build import native_build
 from slicewise.parallel.devices import Device
 from slicewise.report.terminal import Terminal
 from slicewise.spec.blocks import blocks_of
@@ -35,7 +36,11 @@ Choice = tuple[str, str]  # a key of `compute`, and its value
 def comparisons_for(compute: ComputeConfig, model: ModelConfig) -> list[tuple[Choice, Comparison]]:
     """Of the kernels that have others to fall back on, as this model uses them."""
     found: list[tuple[Choice, Comparison]] = []
-    dtype, quantize = compute.dtype, compute.quantize
+    dtype, quantize = compute.floats, compute.quantize
+    if compute.dtype == "int16":
+        found.append((("dtype", "int16"), Comparison("matmul", "int16", dtype, "int16")))
+        loss = Comparison("loss", "int16", dtype, "int16", has_softcap=model.logit_softcap > 0)
+        found.append((("dtype", "int16"), loss))
     if quantize != "none":
         found.append((("quantize", quantize), Comparison("matmul", quantize, dtype, quantize)))
     windows = tuple(sorted({window > 0 for window in model.windows}))
@@ -52,7 +57,7 @@ def comparisons_for(compute: ComputeConfig, model: ModelConfig) -> list[tuple[Ch
         )
         found.append((("attention", compute.attention), one))
     if model.sparse_layers:
-        one = Comparison("grouped_matmul", compute.grouped_matmul, dtype, quantize)
+        one = Comparison("grouped_matmul", compute.grouped_matmul, dtype, compute.operands)
         found.append((("grouped_matmul", compute.grouped_matmul), one))
     return [(choice, one) for choice, one in found if one.kernel != "reference"]
 
@@ -121,4 +126,5 @@ def _code() -> tuple[object, ...]:
         with suppress(PackageNotFoundError):
             versions.append((name, version(name)))
     files = [*sorted(Path(__file__).parent.glob("*.py")), *filter(Path.exists, [_DRIVER])]
+    files += filter(None, [native_build().library])
     return *versions, digest([file.read_bytes() for file in files])

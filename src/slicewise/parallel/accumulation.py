@@ -55,6 +55,12 @@ def before_layers(weights: dict[str, Any]) -> tuple[dict[str, Any], Weights]:
     return weights | placed, {path: x.total for path, x in adding.items()}
 
 
+def plain_stacks(weights: dict[str, Any]) -> Weights:
+    """To be read, and given no gradient."""
+    plain = {p: x.weight if isinstance(x, Adding | Closing) else x for p, x in weights.items()}
+    return jax.lax.stop_gradient(plain)
+
+
 def in_layer(weights: Any, totals: Weights) -> tuple[Any, Weights]:
     """One layer's weights, as plain arrays."""
     totals = dict(totals)

@@ -5,6 +5,7 @@ import os
 import jax
 
 from slicewise.parallel.backend import cpu_features, flags_in
+from slicewise.parallel.native_build import native_build
 from slicewise.parallel.devices import Device
 from slicewise.spec.config import ComputeConfig
 from slicewise.spec.hardware import find_device_kind
@@ -34,7 +35,9 @@ OPTIONS: dict[str, tuple[str, ...]] = {
 
 def hardware_of(device: Device) -> Hardware:
     if device.platform == "cpu":
-        return Hardware("cpu", bool(cpu_features() & {"avx512_bf16", "amx_bf16"}))
+        has_amx = "amx_bf16" in cpu_features()
+        has_bfloat16, has_native = has_amx or "avx512_bf16" in cpu_features(), native_build().library
+        return Hardware("cpu", has_bfloat16, has_native=bool(has_native), has_amx=has_amx)
     capability = _capability(device)
     return Hardware(device.platform, not 0 < capability < 8, capability)
 

@@ -173,7 +173,7 @@ class Job(NamedTuple):
         return cls(
             placement,
             compute.precision,
-            4 if compute.dtype == "float32" else 2,
+            4 if compute.floats == "float32" else 2,
             compute.attention,
             accumulate,
             compute.microbatches or 1,

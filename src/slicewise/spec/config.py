@@ -292,7 +292,7 @@ _Remat = Literal["matmuls", "attention", "qkv", "full"]
 _OffloadedRemat = Literal[
     "matmuls_offloaded", "attention_offloaded", "qkv_offloaded", "full_offloaded"
 ]
-_Attention = Literal["auto", "blocked", "splash", "cudnn", "triton", "reference"]
+_Attention = Literal["auto", "native", "blocked", "splash", "cudnn", "triton", "reference"]
 _GroupedMatmul = Literal["auto", "tiled", "megablox", "triton", "reference"]
 
 
@@ -303,8 +303,9 @@ def _quantization(value: Any) -> Any:
 class ComputeConfig(Section):
     """How a step is computed. See [Speed](speed.md) and [Parallelism](parallelism.md)."""
 
-    dtype: Annotated[Literal["auto", "bfloat16", "float32"], AnyCase] = "auto"
-    """`auto` is bf16 where the hardware has it. Weights and optimizer state are always float32."""
+    dtype: Annotated[Literal["auto", "bfloat16", "int16", "float32"], AnyCase] = "auto"
+    """`auto` is the hardware's half precision: bf16, or on most x86 CPUs [int16](speed.md#int16).
+    Weights and optimizer state are always float32."""
     quantize: Annotated[Literal["none", "int8", "fp8"], BeforeValidator(_quantization)] = "none"
     """8-bit operands for the layers' matmuls."""
     remat: Annotated[Literal["none", _Remat, _OffloadedRemat], AnyCase] = "matmuls"
@@ -335,6 +336,21 @@ class ComputeConfig(Section):
     def precision(self) -> str:
         """Of the layers' matmuls."""
         return self.dtype if self.quantize == "none" else self.quantize
+
+    @property
+    def floats(self) -> str:
+        """The activations' type."""
+        return "float32" if self.dtype == "int16" else self.dtype
+
+    @property
+    def integers(self) -> str:
+        """What the operands of the matmuls that stay in `dtype` are rounded to, if anything."""
+        return "int16" if self.dtype == "int16" else "none"
+
+    @property
+    def operands(self) -> str:
+        """The same for the layers' matmuls."""
+        return self.integers if self.quantize == "none" else self.quantize
 
 
 class ProfileConfig(Section):

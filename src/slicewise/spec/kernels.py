@@ -58,7 +58,7 @@ class Kernels:
 
 KERNELS = {
     "cpu": Kernels(
-        attention=("blocked", "reference"),
+        attention=("native", "blocked", "reference"),
         grouped_matmul=("tiled", "reference"),
         tiles=(512, 128),
         attention_block=128,
@@ -94,6 +94,14 @@ class Hardware(NamedTuple):
     platform: str
     has_bfloat16: bool = True
     capability: float = 0.0  # NVIDIA's compute capability, or 0 for another maker's device
+    has_native: bool = False  # whether our C++ kernels run on it
+    has_amx: bool = False  # matrix units for bf16, which no vector instruction comes near
+
+    @property
+    def dtypes(self) -> list[str]:
+        """Those that it has fast units for, the fastest first."""
+        halves = ["int16"] * self.has_native + ["bfloat16"] * self.has_bfloat16
+        return [*(halves[::-1] if self.has_amx else halves), "float32"]
 
     @property
     def kernels(self) -> Kernels:
@@ -161,7 +169,10 @@ CHOICES: Mapping[str, Mapping[str, Kernel]] = {
             | {"a model.head_dim up to 256": lambda case: max(case.head_dims, default=0) <= 256},
         ),
         "splash": Kernel("the TPU's flash kernel", _A_TPU),
-        "blocked": Kernel("since a CPU has no flash kernel"),
+        "native": Kernel(
+            "the CPU's flash kernel", {"the native kernels": lambda case: case.hardware.has_native}
+        ),
+        "blocked": Kernel("a block of scores at a time"),
         "reference": Kernel("in plain JAX"),
     },
     "grouped_matmul": {
@@ -201,8 +212,10 @@ def case_of(
     failed: Failed = (),
 ) -> Case:
     changes = {}
-    if compute.dtype == "auto":
-        changes["dtype"] = "bfloat16" if hardware.has_bfloat16 else "float32"
+    if compute.dtype == "int16" and hardware.platform != "cpu":
+        raise InputError("compute.dtype=int16 is for CPUs; use auto, or compute.quantize=int8")
+    if compute.dtype == "auto" or ("dtype", compute.dtype) in failed:
+        changes["dtype"] = next(one for one in hardware.dtypes if ("dtype", one) not in failed)
     if ("quantize", compute.quantize) in failed:
         changes["quantize"] = "none"
     return Case(hardware, compute.model_copy(update=changes), model, mesh)

@@ -102,7 +102,7 @@ class _Step:
         parts: int,
     ) -> tuple[Any, Weights]:
         stages = stage_count()
-        weights = replicas.whole(weights, compute.dtype)
+        weights = replicas.whole(weights, compute.floats)
 
         def counted(parts: int) -> list[Array]:
             # The compiler drops all that the counts don't depend on, which as a rule is the model.

@@ -23,8 +23,8 @@ def check_kernels(program: Program) -> list[Check]:
         if one.operation == "attention"
     ]
     always = [
-        Comparison("matmul", "", compute.dtype),
-        Comparison("loss", "fused", compute.dtype, has_softcap=model.logit_softcap > 0),
+        Comparison("matmul", "", compute.floats),
+        Comparison("loss", "fused", compute.floats, has_softcap=model.logit_softcap > 0),
     ]
     results: dict[str, list[Check]] = {}
     for comparison in dict.fromkeys(used + widest + always):

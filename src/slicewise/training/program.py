@@ -14,6 +14,7 @@ from slicewise.families.resolve import open_frozen
 from slicewise.families.source import Source
 from slicewise.model.layer import Weights
 from slicewise.model.weights import describe_stored
+from slicewise.parallel.native_build import native_build
 from slicewise.parallel.devices import Device, device_memory
 from slicewise.parallel.mesh import count_slices, describe_batch, make_mesh
 from slicewise.parallel.padding import Padded, unpadded
@@ -177,6 +178,8 @@ class Program:
         config, failed = self.config, self.failed_kernels
         case = case_of(config.wanted_compute, self.hardware, config.model, self.mesh.shape, failed)
         lines = [f"{compute.dtype}, remat {compute.remat}"]
+        if self.hardware.platform == "cpu":
+            lines.append(native_build().about)
         lines.append("{} attention, {}".format(*choose_kernel("attention", case, failed)))
         if config.model.sparse_layers:
             lines.append("{} experts, {}".format(*choose_kernel("grouped_matmul", case, failed)))

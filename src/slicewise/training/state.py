@@ -51,7 +51,7 @@ def stored_frozen(program: Program) -> dict[str, dict[str, Padded]]:
     models = {name: one.model for name, one in program.frozen_sources.items() if one}
     if program.config.lora.rank:
         models[BASE] = program.config.model
-    dtype = program.compute.dtype if program.hardware.kernels.native_bfloat16 else "float32"
+    dtype = program.compute.floats if program.hardware.kernels.native_bfloat16 else "float32"
     return {
         name: describe_stored(
             parameter_table(model), program.mesh, program.stages_of(model), jnp.dtype(dtype)

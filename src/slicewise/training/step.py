@@ -49,7 +49,7 @@ def train_step(
 ) -> tuple[TrainState, Metrics]:
     optim, examples = program.config.optim, with_seeds(batch, controls.seed)
     trained, buffers, frozen = split_buffers(state.weights, frozen, program)
-    with precision(program.compute.dtype):
+    with precision(program.compute.floats):
         sums, gradients, spread = sums_and_gradients(
             objective_of(program),
             trained,

@@ -1,0 +1,105 @@
+// The kernels as XLA calls them. Their callers in `slicewise.ops` say what each array is.
+
+#include "attention.h"
+#include "matmul.h"
+#include "softmax.h"
+
+namespace {
+
+using F32 = ffi::Buffer<ffi::F32>;
+using S32 = ffi::Buffer<ffi::S32>;
+using U32 = ffi::Buffer<ffi::U32>;
+template <typename Buffer>
+using Out = ffi::Result<Buffer>;
+
+auto with_threads() { return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>(); }
+
+Packed packed(U32 buffer) {
+  auto shape = buffer.dimensions();
+  return {buffer.typed_data(), shape[0], shape[1], 2 * (shape[2] - 2), shape[3]};
+}
+
+// One matrix of a stack. As in XLA, an index that is out of range stands for the nearest.
+template <typename Value>
+Matrix<Value> matrix_in(ffi::AnyBuffer stack, S32 index) {
+  auto shape = stack.dimensions();
+  Index place = std::clamp<Index>(*index.typed_data(), 0, shape[0] - 1);
+  return {stack.reinterpret_data<Value>() + place * shape[1] * shape[2], shape[1], shape[2]};
+}
+
+ffi::Error Pack(ffi::ThreadPool pool, ffi::AnyBuffer stack, S32 index, Out<U32> out, bool by_rows) {
+  auto pack = [&](auto x) {
+    by_rows ? pack_rows(pool, x, packed(*out)) : pack_columns(pool, x, packed(*out));
+  };
+  bool is_float = stack.element_type() == ffi::F32;
+  is_float ? pack(matrix_in<float>(stack, index)) : pack(matrix_in<uint16_t>(stack, index));
+  return ffi::Error::Success();
+}
+
+// A third argument shares the result's memory, and is added to.
+ffi::Error Multiply(ffi::ThreadPool pool, U32 a, U32 b, ffi::RemainingArgs onto, Out<F32> out) {
+  Index rows = out->dimensions()[0], columns = out->dimensions()[1];
+  multiply(pool, packed(a), packed(b), {out->typed_data(), columns, rows, columns, !onto.empty()});
+  return ffi::Error::Success();
+}
+
+Attention attention(F32 q, F32 k, F32 v, S32 segments, S32 window, float cap) {
+  auto queries = q.dimensions(), keys = k.dimensions();
+  return {q.typed_data(), k.typed_data(), v.typed_data(), segments.typed_data(),
+          queries[0], queries[1], keys[1], queries[2], keys[2], queries[3],
+          *window.typed_data(), cap};
+}
+
+ffi::Error Attend(ffi::ThreadPool pool, F32 q, F32 k, F32 v, S32 segments, S32 window, float cap,
+                  Out<F32> out, Out<F32> log_sums) {
+  attend(pool, attention(q, k, v, segments, window, cap), out->typed_data(), log_sums->typed_data());
+  return ffi::Error::Success();
+}
+
+ffi::Error AttendBackward(ffi::ThreadPool pool, F32 q, F32 k, F32 v, S32 segments, S32 window,
+                          float cap, F32 out, F32 log_sums, F32 d_out, Out<F32> dq, Out<F32> dk,
+                          Out<F32> dv) {
+  attend_backward(pool, attention(q, k, v, segments, window, cap), out.typed_data(),
+                  log_sums.typed_data(), d_out.typed_data(), dq->typed_data(), dk->typed_data(),
+                  dv->typed_data());
+  return ffi::Error::Success();
+}
+
+auto attending() {
+  return with_threads().Arg<F32>().Arg<F32>().Arg<F32>().Arg<S32>().Arg<S32>().Attr<float>("cap");
+}
+
+// The gradient shares the logits' memory.
+ffi::Error Softmax(ffi::ThreadPool pool, F32 logits, S32 targets, F32 weights, float cap,
+                   float z_loss, Out<F32> gradient, Out<F32> tokens) {
+  auto shape = logits.dimensions();
+  CrossEntropy loss = {targets.typed_data(), weights.typed_data(), shape[0], shape[1], cap, z_loss};
+  cross_entropy(pool, loss, gradient->typed_data(), reinterpret_cast<Token*>(tokens->typed_data()));
+  return ffi::Error::Success();
+}
+
+}  // namespace
+
+#pragma GCC visibility push(default)
+
+extern "C" const int slicewise_lanes = kLanes;
+extern "C" const char slicewise_source[] = SOURCE;  // by which a stale library is known
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    slicewise_pack, Pack,
+    with_threads().Arg<ffi::AnyBuffer>().Arg<S32>().Ret<U32>().Attr<bool>("by_rows"));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    slicewise_multiply, Multiply,
+    with_threads().Arg<U32>().Arg<U32>().RemainingArgs().Ret<F32>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    slicewise_attend, Attend,
+    attending().Ret<F32>().Ret<F32>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    slicewise_attend_backward, AttendBackward,
+    attending().Arg<F32>().Arg<F32>().Arg<F32>().Ret<F32>().Ret<F32>().Ret<F32>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    slicewise_softmax, Softmax,
+    with_threads().Arg<F32>().Arg<S32>().Arg<F32>().Attr<float>("cap").Attr<float>("z_loss")
+        .Ret<F32>().Ret<F32>());
+
+#pragma GCC visibility pop

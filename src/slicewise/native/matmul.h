@@ -1,0 +1,73 @@
+// The product of two packed operands, summed exactly in each block and in float32 across them.
+//
+// A tile of kLeft x kRight sums stays in registers, the right operand's strip in the first cache,
+// and a task's strips of the left one in the second.
+#pragma once
+
+#include "pack.h"
+
+// A piece of the result, and whether a product is added to it or takes its place.
+struct Target {
+  float* values;
+  Index stride, rows, columns;
+  bool adds;
+};
+
+template <bool kWhole>
+inline void multiply_tile(const uint32_t* a, const uint32_t* b, Index depth, Target out) {
+  const uint32_t *a_scales = a + depth / 2 * kLeft, *b_scales = b + depth / 2 * kRight;
+  uint32_t any = 0;
+  UNROLL for (int r = 0; r < kLeft; r++) any |= a_scales[r];
+  Words sums[kLeft][2] = {};
+  // Lines of zeros are skipped. They are the gradients of padding, and of all that is not trained.
+  for (; any && a < a_scales; a += 2 * kLeft, b += 2 * kRight) {
+    Words b0[2] = {load<Words>(b), load<Words>(b + kLanes)};
+    Words b1[2] = {load<Words>(b + kRight), load<Words>(b + kRight + kLanes)};
+    UNROLL for (int r = 0; r < kLeft; r++) {
+      Words a0 = a[r] + Words{}, a1 = a[kLeft + r] + Words{};
+      UNROLL for (int c = 0; c < 2; c++) sums[r][c] = dot_step(sums[r][c], a0, a1, b0[c], b1[c]);
+    }
+  }
+  UNROLL for (int r = 0; r < kLeft; r++) {
+    UNROLL for (int c = 0; c < 2; c++) {
+      Index count = kWhole ? kLanes : r < out.rows ? out.columns - c * kLanes : 0;
+      Words exact = sums[r][c] - a_scales[kLeft + r] - load<Words>(b_scales + kRight + c * kLanes);
+      Floats term = __builtin_convertvector((Ints)exact, Floats) * load<float>(a_scales + r);
+      float* place = out.values + r * out.stride + c * kLanes;
+      Floats before = out.adds ? load_some(place, count) : Floats{};
+      store_some(place, term * load(b_scales + c * kLanes) + before, count);
+    }
+  }
+}
+
+// Strips of the left operand, from `a` on, by one of the right. The one after that is fetched.
+[[gnu::noinline]] inline void multiply_strip(const uint32_t* a, const uint32_t* b, Index depth,
+                                             Target out) {
+  const uint32_t* next = b + (depth / 2 + 2) * kRight;
+  for (; out.rows > 0; out.rows -= kLeft, out.values += kLeft * out.stride) {
+    UNROLL for (int r = 0; r < kLeft; r++) __builtin_prefetch(out.values + r * out.stride, 1);
+    UNROLL for (int i = 0; i < 8; i++, next += 16) __builtin_prefetch(next, 0, 2);
+    if (out.rows >= kLeft && out.columns >= kRight) {
+      multiply_tile<true>(a, b, depth, out);
+    } else {
+      multiply_tile<false>(a, b, depth, out);
+    }
+    a += (depth / 2 + 2) * kLeft;
+  }
+}
+
+inline void multiply(ffi::ThreadPool& pool, Packed a, Packed b, Target out) {
+  constexpr Index kRows = 128, kColumns = 256;
+  Index across = ceil_div(out.columns, kColumns);
+  parallel_for(pool, ceil_div(out.rows, kRows) * across, [=](Index task) {
+    Index top = task / across * kRows, rows = std::min(kRows, out.rows - top);
+    Index left = task % across * kColumns, right = std::min(left + kColumns, out.columns);
+    for (Index block = 0; block < a.blocks; block++) {
+      for (Index j = left; j < right; j += kRight) {
+        float* corner = out.values + top * out.stride + j;
+        multiply_strip(a.strip(block, top / kLeft), b.strip(block, j / kRight), a.depth,
+                       {corner, out.stride, rows, right - j, out.adds || block > 0});
+      }
+    }
+  });
+}

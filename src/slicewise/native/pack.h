@@ -1,0 +1,174 @@
+// Rounding a matmul's operand to 16-bit integers, laid out in the order that they are multiplied.
+//
+// A *line* is a row or column along which the product sums. Each is cut into blocks of one depth,
+// and each block has a scale, so chosen that its sum of products fits an int32. That sum is exact.
+#pragma once
+
+#include <cmath>
+
+#include "threads.h"
+
+// The lines that are multiplied at once, of the left operand and of the right.
+constexpr int kLeft = kLanes / 2, kRight = 2 * kLanes;
+constexpr int kMostDepth = 512;
+
+// [blocks, strips, depth / 2 + 2, width] words. A strip has `width` lines side by side: a row for
+// each two of their values, then one of their scales, and then one of `dot_step`'s offsets.
+struct Packed {
+  uint32_t* words;
+  Index blocks, strips, depth, width;
+
+  Index strip_words() const { return (depth / 2 + 2) * width; }
+  uint32_t* strip(Index block, Index n) const {
+    return words + (block * strips + n) * strip_words();
+  }
+};
+
+#ifdef __AVX512VNNI__
+// sum + a0 . b0 + a1 . b1, where each word holds two integers.
+inline Words dot_step(Words sum, Words a0, Words a1, Words b0, Words b1) {
+  __m512i half = _mm512_dpwssd_epi32((__m512i)sum, (__m512i)a0, (__m512i)b0);
+  return (Words)_mm512_dpwssd_epi32(half, (__m512i)a1, (__m512i)b1);
+}
+#else
+// Winograd's inner product (1968): (a0 + b1) . (a1 + b0) is a0 . b0 + a1 . b1, plus an offset from
+// each operand alone. It trades a multiplication for an addition, for which a core has more units.
+inline Words dot_step(Words sum, Words a0, Words a1, Words b0, Words b1) {
+  __m256i left = _mm256_add_epi16((__m256i)a0, (__m256i)b1);
+  return sum + (Words)_mm256_madd_epi16(left, _mm256_add_epi16((__m256i)a1, (__m256i)b0));
+}
+#endif
+
+// Row-major, of floats or of bf16's bits.
+template <typename Value>
+struct Matrix {
+  const Value* values;
+  Index rows, columns;
+
+  // Copies `count` rows of kColumns values from a corner, with zeros outside the matrix.
+  template <int kColumns>
+  void read(Index row, Index column, Index count, float (*to)[kColumns]) const {
+    for (Index i = 0; i < count; i++) {
+      if (row + i < rows && column + kColumns <= columns) {
+        const Value* from = values + (row + i) * columns + column;
+        UNROLL for (int j = 0; j < kColumns; j += 8) store(&to[i][j], widen(from + j));
+      } else {
+        for (int j = 0; j < kColumns; j++) to[i][j] = at(row + i, column + j);
+      }
+    }
+  }
+  void prefetch(Index row, Index column) const {
+    if (row + 8 > rows) return;
+    UNROLL for (int i = 0; i < 8; i++) __builtin_prefetch(values + (row + i) * columns + column, 0, 2);
+  }
+  float at(Index row, Index column) const {
+    if (row >= rows || column >= columns) return 0;
+    Value eight[8] = {values[row * columns + column]};
+    return widen(eight)[0];
+  }
+  static __m256 widen(const float* from) { return _mm256_loadu_ps(from); }
+  static __m256 widen(const uint16_t* from) {
+    return (__m256)_mm256_slli_epi32(_mm256_cvtepu16_epi32(load<__m128i>(from)), 16);
+  }
+};
+
+inline void transpose(__m256 (&x)[8]) {
+  __m256 y[8];
+  UNROLL for (int i = 0; i < 4; i++) {
+    y[i] = _mm256_permute2f128_ps(x[i], x[i + 4], 0x20);
+    y[i + 4] = _mm256_permute2f128_ps(x[i], x[i + 4], 0x31);
+  }
+  UNROLL for (int i = 0; i < 8; i += 4) {
+    __m256 a = _mm256_unpacklo_ps(y[i], y[i + 2]), b = _mm256_unpacklo_ps(y[i + 1], y[i + 3]);
+    __m256 c = _mm256_unpackhi_ps(y[i], y[i + 2]), d = _mm256_unpackhi_ps(y[i + 1], y[i + 3]);
+    x[i] = _mm256_unpacklo_ps(a, b), x[i + 1] = _mm256_unpackhi_ps(a, b);
+    x[i + 2] = _mm256_unpacklo_ps(c, d), x[i + 3] = _mm256_unpackhi_ps(c, d);
+  }
+}
+
+// A block of kRight lines. The odd size spreads an array of them over the cache's sets.
+using Unrounded = float[kMostDepth + 1][kRight];
+
+template <int kWidth>
+void round_lines(const Unrounded& from, Index depth, uint32_t* to) {
+  auto put = [=](Index row, int line, auto words) {
+    constexpr int kPiece = std::min(kWidth, kLanes);
+    UNROLL for (int i = 0; i < kLanes; i += kPiece) {
+      Index strip = (line + i) / kWidth, place = (strip * (depth / 2 + 2) + row) * kWidth;
+      std::memcpy(to + place + (line + i) % kWidth, (const char*)&words + 4 * i, 4 * kPiece);
+    }
+  };
+  // The largest whole number of which `depth` squares fit an int32, and two an int16.
+  float levels = std::min(std::floor(std::sqrt(double(INT32_MAX) / depth)), double(INT16_MAX / 2));
+  Ints bits[2] = {};  // as an integer, a NaN is the largest, and so it reaches the result
+  for (Index k = 0; k < depth; k += 4) {
+    UNROLL for (int i = 0; i < 8; i++) {
+      bits[i % 2] = max(bits[i % 2], load<Ints>(&from[k + i / 2][i % 2 * kLanes]) & INT32_MAX);
+    }
+  }
+  UNROLL for (int line = 0; line < kRight; line += kLanes) {
+    Floats top = (Floats)bits[line / kLanes], inverse = levels / max(top, splat(1e-30f));
+    auto pair = [&](Index row) {
+      Words low = (Words)(load(&from[2 * row][line]) * inverse + kRounder);
+      Words high = (Words)(load(&from[2 * row + 1][line]) * inverse + kRounder);
+      return (low & 0xffff) | high << 16;
+    };
+    Words offset = {};
+    for (Index row = 0; row < depth / 2; row += 2) {
+      Words first = pair(row), second = pair(row + 1);
+      put(row, line, first), put(row + 1, line, second);
+      offset = dot_step(offset, first, second, Words{}, Words{});
+    }
+    put(depth / 2, line, top < 1e-30f ? Floats{} : top / levels);
+    put(depth / 2 + 1, line, offset);
+  }
+}
+
+inline void round_lines(const Unrounded& from, Packed out, Index block, Index line) {
+  auto round = out.width == kLeft ? round_lines<kLeft> : round_lines<kRight>;
+  round(from, out.depth, out.strip(block, line / out.width));
+}
+
+template <typename Value>
+void pack_rows(ffi::ThreadPool& pool, Matrix<Value> x, Packed out) {
+  parallel_for(pool, ceil_div(x.rows, kRight), [=](Index task) {
+    alignas(64) Unrounded staged;
+    for (Index block = 0; block < out.blocks; block++) {
+      for (Index line = 0, row = task * kRight; line < kRight; line += 8, row += 8) {
+        for (Index k = 0, column = block * out.depth; k < out.depth; k += 8, column += 8) {
+          __m256 square[8];
+          if (row + 8 <= x.rows && column + 8 <= x.columns) {
+            const Value* corner = x.values + row * x.columns + column;
+            UNROLL for (int i = 0; i < 8; i++) square[i] = x.widen(corner + i * x.columns);
+          } else {
+            float edge[8][8];
+            x.read(row, column, 8, edge);
+            UNROLL for (int i = 0; i < 8; i++) square[i] = load<__m256>(edge[i]);
+          }
+          transpose(square);
+          UNROLL for (int i = 0; i < 8; i++) store(&staged[k + i][line], square[i]);
+        }
+      }
+      round_lines(staged, out, block, task * kRight);
+    }
+  });
+}
+
+// A task takes several strips, so that it reads a good stretch of each row.
+template <typename Value>
+void pack_columns(ffi::ThreadPool& pool, Matrix<Value> x, Packed out) {
+  constexpr Index kColumns = 64, kAhead = 16;
+  Index across = ceil_div(x.columns, kColumns);
+  parallel_for(pool, out.blocks * across, [=](Index task) {
+    Index block = task / across, left = task % across * kColumns;
+    Index count = ceil_div(std::min(kColumns, x.columns - left), kRight);
+    alignas(64) Unrounded staged[kColumns / kRight];
+    for (Index k = 0; k < out.depth; k += 8) {
+      for (Index n = 0; n < count; n++) {
+        x.prefetch(block * out.depth + k + kAhead, left + n * kRight);
+        x.read(block * out.depth + k, left + n * kRight, 8, &staged[n][k]);
+      }
+    }
+    for (Index n = 0; n < count; n++) round_lines(staged[n], out, block, left + n * kRight);
+  });
+}

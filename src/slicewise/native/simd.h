@@ -1,0 +1,89 @@
+// Vectors as wide as the instructions that the library is compiled for, and functions of them.
+#pragma once
+
+#include <immintrin.h>
+
+#include <cstdint>
+#include <cstring>
+
+#ifdef __AVX512VNNI__
+constexpr int kLanes = 16;
+#else
+constexpr int kLanes = 8;
+#endif
+
+using Index = int64_t;
+using Floats = float __attribute__((vector_size(4 * kLanes)));
+using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
+using Words = uint32_t __attribute__((vector_size(4 * kLanes)));  // whose sums may wrap around
+
+// An array of vectors stays in registers only if every loop over it is unrolled.
+#define UNROLL _Pragma("GCC unroll 16")
+
+constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
+
+template <typename Vector = Floats>
+Vector load(const void* from) {
+  Vector x;
+  std::memcpy(&x, from, sizeof x);
+  return x;
+}
+
+template <typename Vector>
+void store(void* to, Vector x) {
+  std::memcpy(to, &x, sizeof x);
+}
+
+inline Floats splat(float x) { return x - Floats{}; }
+
+// For the end of a row. Only the first `count` lanes are in memory, and the rest are `fill`.
+inline Floats load_some(const float* from, Index count, float fill = 0) {
+  if (count >= kLanes) return load(from);
+  float lanes[kLanes];
+  for (int i = 0; i < kLanes; i++) lanes[i] = i < count ? from[i] : fill;
+  return load(lanes);
+}
+
+inline void store_some(float* to, Floats x, Index count) {
+  if (count >= kLanes) return store(to, x);
+  if (count > 0) std::memcpy(to, &x, count * sizeof(float));
+}
+
+template <typename Vector>
+Vector max(Vector a, Vector b) {
+  return a > b ? a : b;
+}
+
+inline float sum(Floats x) {
+  float total = 0;
+  for (int i = 0; i < kLanes; i++) total += x[i];
+  return total;
+}
+
+// Adding this rounds a small float to an integer, which is then in the sum's low bits.
+constexpr float kRounder = 0x1.8p23f;
+
+// Within 2e-7 of e^x for x up to 88, and 0 below -87. e^x = 2^n e^r, where |r| <= ln(2) / 2.
+inline Floats exp(Floats x) {
+  Floats rounded = x * 1.44269504f + kRounder, n = rounded - kRounder;
+  Floats r = x - n * 0.693359375f + n * 2.12194440e-4f;  // ln(2) in two parts, the first exact
+  Floats series = ((((r * (1.f / 720) + 1.f / 120) * r + 1.f / 24) * r + 1.f / 6) * r + 0.5f) * r;
+  Floats power = (Floats)(((Words)rounded + 127) << 23);
+  return x < -87.f ? Floats{} : ((series + 1.f) * r + 1.f) * power;
+}
+
+// Near 0, where the quotient would cancel, this is Taylor's series.
+inline Floats tanh(Floats x) {
+  Floats size = max(x, -x), e = exp(-2.f * size), square = x * x;
+  Floats far = (1.f - e) / (1.f + e);
+  Floats near = (((square * (62.f / 2835) - 17.f / 315) * square + 2.f / 15) * square - 1.f / 3);
+  return size < 0.25f ? x + x * square * near : x < 0.f ? -far : far;
+}
+
+inline Floats capped(Floats x, float cap) { return cap * tanh(x * (1 / cap)); }
+
+// From the capped value. One that has been masked since has a slope of 0.
+inline Floats slope_of_cap(Floats y, float cap) {
+  Floats share = max(y * (1 / cap), splat(-1));
+  return 1.f - share * share;
+}

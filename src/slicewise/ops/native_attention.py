@@ -1,0 +1,41 @@
+"""The CPU's flash attention, `native/attention.h`. It computes in float32, whatever it is given."""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
+from jaxtyping import Array
+
+from slicewise.ops.attention import Keys, Queries, Scoring, Segments
+from slicewise.ops.native import call, floats
+
+
+def native_attention(q: Queries, k: Keys, v: Keys, segments: Segments, scoring: Scoring) -> Queries:
+    arrays = (x.astype(jnp.float32) for x in (q, k, v))
+    masks = segments.astype(jnp.int32), jnp.int32(scoring.window)
+    return _attend(float(scoring.softcap), *arrays, *masks).astype(q.dtype)
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _attend(cap: float, *arrays: Array) -> Queries:
+    return _forward(cap, *arrays)[0]
+
+
+def _forward(cap: float, *arrays: Array) -> tuple[Queries, Any]:
+    batch, seq, heads, _ = shape = arrays[0].shape
+    results = call("attend", [floats(*shape), floats(batch, heads, seq)], *arrays, cap=cap)
+    out, log_sums = (checkpoint_name(x, "attended") for x in results)
+    return out, (*arrays, out, log_sums)
+
+
+def _backward(cap: float, saved: Any, d_out: Queries) -> tuple[Any, ...]:
+    q, k = saved[:2]
+    by_query_head = floats(*k.shape[:2], *q.shape[2:])
+    results = floats(*q.shape), by_query_head, by_query_head
+    dq, *shares = call("attend_backward", results, *saved, d_out, cap=cap)
+    return dq, *(x.reshape(*k.shape[:3], -1, k.shape[3]).sum(3) for x in shares), None, None
+
+
+_attend.defvjp(_forward, _backward)

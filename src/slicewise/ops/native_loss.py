@@ -1,0 +1,49 @@
+"""The head and the cross-entropy in int16, for a CPU that holds the whole vocabulary."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from slicewise.ops import int16
+from slicewise.ops.loss import Head, in_chunks
+from slicewise.ops.native import call, floats
+
+_CHUNK = 512  # tokens, and so one block of the head's gradient
+
+
+def native_cross_entropy(
+    head: Head, count: Any, tokens: Sequence[Array], cap: float, z_loss: float
+) -> tuple[Float[Array, "2"], Float[Array, "tokens width"], Head]:
+    """The sums with and without the z-loss, and the first one's gradients.
+
+    `tokens` are the hidden states, the targets and their weights. The loop ends with the first
+    `count`, which are those that are trained. The rest of its last chunk is zeros, which the matmul
+    skips.
+    """
+    chunks = -(-len(tokens[0]) // _CHUNK)
+    x, targets, weights = (in_chunks(y, chunks, "constant") for y in tokens)
+    size, to_logits, to_input = x.shape[1], int16.right(head, 1), int16.right(head, 0)
+
+    def chunk(n: Array, totals: Any) -> Any:
+        (sums, dx, d_head), own, target, weight = totals, x[n], targets[n], weights[n]
+        own = jnp.where(weight[:, None] == 0, 0, own)
+        logits = int16.multiply(int16.left(own, 1), to_logits)
+        results = floats(*logits.shape), floats(size, 3)
+        options: Any = {"cap": float(cap), "z_loss": float(z_loss), "overwrites": 0}
+        d_others, by_token = call("softmax", results, logits, target, weight, **options)
+        log_z, picked, d_picked = by_token[:, 0], by_token[:, 1], by_token[:, 2:]
+        d_own = int16.multiply(int16.left(d_others, 1), to_input, onto=d_picked * head[target])
+        d_head = int16.multiply(int16.left(d_others, 0), int16.right(own, 0), onto=d_head)
+        nats = log_z - picked
+        return (
+            sums + (weight * jnp.stack([nats + z_loss * log_z**2, nats])).sum(-1),
+            dx.at[n].set(d_own),
+            d_head.at[target].add(d_picked * own),
+        )
+
+    zeros = jnp.zeros(2), jnp.zeros(x.shape), jnp.zeros(head.shape)
+    sums, dx, d_head = jax.lax.fori_loop(0, -(-count // size), chunk, zeros)
+    return sums, jax.lax.collapse(dx, 0, 2)[: len(tokens[0])], d_head

@@ -1,0 +1,43 @@
+"""Which build of the native kernels this machine runs, or why it has none."""
+
+import os
+import zlib
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+from slicewise.parallel.backend import cpu_features
+from slicewise.spec.errors import InputError
+
+FOLDER = Path(__file__).parents[1] / "native"
+# The libraries that `setup.py` builds, the fastest first, with what each needs of the CPU.
+NEEDS = {
+    "avx512": {"avx2", "fma", "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512_vnni"},
+    "avx2": {"avx2", "fma"},
+}
+
+
+class Build(NamedTuple):
+    library: Path | None
+    about: str
+
+
+@cache
+def native_build() -> Build:
+    """`SLICEWISE_NATIVE` can name a library to use in its place, or `none`."""
+    if (named := os.getenv("SLICEWISE_NATIVE")) == "none":
+        return Build(None, "no native kernels, as SLICEWISE_NATIVE says")
+    if named and not Path(named).is_file():
+        raise InputError(f"SLICEWISE_NATIVE={named} should be none, or a library's path")
+    if named:
+        return Build(Path(named).absolute(), f"native kernels from {named}")
+    if not (suited := [name for name, needs in NEEDS.items() if needs <= cpu_features()]):
+        return Build(None, "no native kernels, which need Linux and an x86 CPU with AVX2")
+    sources = b"".join(map(Path.read_bytes, sorted(FOLDER.glob("*.[ch]*"))))
+    why = "they were not built. For twice the speed, install a C++ compiler, and Slicewise again"
+    for name in suited:
+        if (library := FOLDER / f"{name}.abi3.so").exists():
+            if b"source %d\0" % zlib.crc32(sources) in library.read_bytes():
+                return Build(library, f"native kernels for {name}")
+            why = "their source has changed. Install Slicewise again, to build them"
+    return Build(None, f"no native kernels, since {why}")
