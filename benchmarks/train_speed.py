@@ -130,7 +130,9 @@ def start_trainers(job: dict, options: argparse.Namespace) -> tuple[list[Trainer
         for way in ({"eager": True}, {})
     ]
     if options.maxtext_python and job is JOBS["36m"]:
-        peers.append(Trainer([*UNSHARE, options.maxtext_python], "maxtext_worker.py", job, **OFFLINE))
+        peers.append(
+            Trainer([*UNSHARE, options.maxtext_python], "maxtext_worker.py", job, **OFFLINE)
+        )
     return ours, [peer for peer in peers if peer.runs(ours[0])]
 
 

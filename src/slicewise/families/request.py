@@ -67,6 +67,16 @@ class Request:
     def running(self) -> Config:
         return self.with_keys(self.layout).config
 
+    def in_its_arithmetic(self, platform: str) -> "Request":
+        """On CPUs, `auto` stays what it was at the last start, whatever this CPU is fastest in."""
+        previous = self.previous
+        if not (previous and previous.has_steps and self.config.compute.dtype == "auto"):
+            return self
+        on_cpus = platform == previous.info["hardware"]["platform"] == "cpu"
+        if not on_cpus or previous.config.compute.dtype != "auto":
+            return self
+        return replace(self, layout={"compute.dtype": previous.info["compute"]["dtype"]})
+
     def laid_out(self, check: Callable[[Config], object]) -> "Request":
         """A remembered layout that does not pass the `check` on these devices is left out of this
         start, since a layout never changes what a run computes."""

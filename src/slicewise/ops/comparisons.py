@@ -160,7 +160,10 @@ def _loss(one: Comparison, generator: np.random.Generator) -> _Case:
         "the head": _normal(generator, 1001, 64, scale=0.2),
     }
     others = generator.integers(1001, size=(2, 96), dtype=np.int32), generator.random((2, 96)) < 0.7
-    functions = partial(loss, partial(cross_entropy, integers=one.quantize)), partial(loss, reference_cross_entropy)
+    functions = (
+        partial(loss, partial(cross_entropy, integers=one.quantize)),
+        partial(loss, reference_cross_entropy),
+    )
     return _Case("masked targets and a z-loss", *functions, floats, others)
 
 

@@ -14,11 +14,11 @@ from jax.sharding import PartitionSpec
 from jaxtyping import Array, Bool, Float, Int
 
 from slicewise.ops import native
-from slicewise.ops.native_loss import native_cross_entropy
 from slicewise.ops.attention import MASKED, softcap
 from slicewise.ops.loss import Head, Hidden, Logits, chunk_count, in_chunks, logits, trained_first
 from slicewise.ops.matmul import einsum32, gradient_dtype
 from slicewise.ops.matvec import cast
+from slicewise.ops.native_loss import native_cross_entropy
 from slicewise.parallel import exchange
 from slicewise.parallel.exchange import Axes
 from slicewise.parallel.sharding import (
@@ -49,7 +49,12 @@ def reference_cross_entropy(
 
 @jax.named_scope("loss")
 def cross_entropy(
-    outputs: Logits, targets: Targets, loss_mask: Mask, z_loss: float, skips: bool = False, integers: str = 'none'
+    outputs: Logits,
+    targets: Targets,
+    loss_mask: Mask,
+    z_loss: float,
+    skips: bool = False,
+    integers: str = "none",
 ) -> tuple[Array, Array]:
     """Two sums over the trained tokens: with the z-loss, to minimize, and without, to report.
 
@@ -59,7 +64,7 @@ def cross_entropy(
     hidden, head = between_blocks(outputs.hidden), outputs.head
     if padding := -len(head) % degrees().get("tensor", 1):  # only a model that trains is padded
         head = shard(jnp.pad(head, ((0, padding), (0, 0))), "vocab", "table_width")
-    split = map(names, (*layout_of(head), *layout_of(hidden)[:2]))
+    split: Any = map(names, (*layout_of(head), *layout_of(hidden)[:2]))
     kernel = _Kernel(outputs.vocab or len(outputs.head), outputs.cap, z_loss, skips, *split)
     if integers == "int16" and native.is_available() and not (kernel.over_vocab or kernel.fsdp):
         kernel = kernel._replace(in_int16=True, skips=True)
@@ -83,7 +88,7 @@ class _Kernel(NamedTuple):
     def run(self, hidden: Hidden, head: Head, targets: Targets, loss_mask: Mask) -> Any:
         hidden = exchange.gather(hidden, 1, self.tokens)
         in_blocks = self.fsdp and len(head) * hidden.shape[2] > kernels().head_block
-        run = self._by_blocks if in_blocks else self._by_tokens
+        run: Any = self._by_blocks if in_blocks else self._by_tokens
         run = self._natively if self.in_int16 else run
         part, count = cast(head, hidden.dtype), None
         tokens = [jax.lax.collapse(x, 0, 2) for x in (hidden, targets, jnp.float32(loss_mask))]

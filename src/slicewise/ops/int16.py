@@ -21,7 +21,7 @@ class InStack(NamedTuple):
     """A matrix that a kernel reads where it lies. XLA would copy it out first."""
 
     stack: Float[Array, "layers rows columns"]
-    index: Int[Array, ""]
+    place: Int[Array, ""]
 
 
 class Packed(NamedTuple):

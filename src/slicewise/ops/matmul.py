@@ -67,8 +67,8 @@ def matmul(
     if is_matvec(x):
         return [matvec(x, weight) for weight in weights]
     if quantize == "int16" and jax.sharding.get_abstract_mesh().size == 1:
-        rows = jax.lax.collapse(x, 0, 2)
-        outputs = _in_place(rows, list(weights), list(places or jax.lax.stop_gradient(weights)))
+        read: Sequence[Any] = places or jax.lax.stop_gradient(list(weights))
+        outputs = _in_place(jax.lax.collapse(x, 0, 2), list(weights), list(read))
         return [y.reshape(*x.shape[:2], -1) for y in outputs]
     shapes, spec = shapes or [weight.shape for weight in weights], layout_of(weights[0])
     fsdp, copies = tuple(exchange.fsdp_axes(spec)[-2:]), tuple(map(names, spec[:-2]))
@@ -201,7 +201,7 @@ _product.defvjp(lambda *given: (_product(*given), given[1:]), _product_backward)
 @jax.custom_vjp
 def _in_place(x: Float[Array, "tokens in"], weights: list[Array], places: list[Any]) -> list[Array]:
     """In int16 on one device, where nothing is joined, cut or copied. The weights are read from
-    their `places`, so they are here only to be given gradients, and the compiler never makes them."""
+    their `places`, and are here only to be given gradients."""
     rows = int16.left(x, 1)
     return [int16.multiply(rows, int16.right(place, 0)) for place in places]
 

@@ -13,8 +13,8 @@ import jax
 from slicewise.files.paths import cache_root, digest, write_whole
 from slicewise.ops.comparisons import Comparison, compare
 from slicewise.parallel.backend import cpu_features
-from slicewise.parallel.native_build import native_build
 from slicewise.parallel.devices import Device
+from slicewise.parallel.native_build import native_build
 from slicewise.report.terminal import Terminal
 from slicewise.spec.blocks import blocks_of
 from slicewise.spec.check import Check

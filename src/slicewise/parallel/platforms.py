@@ -5,8 +5,8 @@ import os
 import jax
 
 from slicewise.parallel.backend import cpu_features, flags_in
-from slicewise.parallel.native_build import native_build
 from slicewise.parallel.devices import Device
+from slicewise.parallel.native_build import native_build
 from slicewise.spec.config import ComputeConfig
 from slicewise.spec.hardware import find_device_kind
 from slicewise.spec.kernels import Hardware
@@ -36,7 +36,10 @@ OPTIONS: dict[str, tuple[str, ...]] = {
 def hardware_of(device: Device) -> Hardware:
     if device.platform == "cpu":
         has_amx = "amx_bf16" in cpu_features()
-        has_bfloat16, has_native = has_amx or "avx512_bf16" in cpu_features(), native_build().library
+        has_bfloat16, has_native = (
+            has_amx or "avx512_bf16" in cpu_features(),
+            native_build().library,
+        )
         return Hardware("cpu", has_bfloat16, has_native=bool(has_native), has_amx=has_amx)
     capability = _capability(device)
     return Hardware(device.platform, not 0 < capability < 8, capability)

@@ -14,9 +14,9 @@ from slicewise.families.resolve import open_frozen
 from slicewise.families.source import Source
 from slicewise.model.layer import Weights
 from slicewise.model.weights import describe_stored
-from slicewise.parallel.native_build import native_build
 from slicewise.parallel.devices import Device, device_memory
 from slicewise.parallel.mesh import count_slices, describe_batch, make_mesh
+from slicewise.parallel.native_build import native_build
 from slicewise.parallel.padding import Padded, unpadded
 from slicewise.parallel.platforms import hardware_of, speeds_up
 from slicewise.parallel.sharding import shard

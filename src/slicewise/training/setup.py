@@ -32,6 +32,7 @@ from slicewise.parallel.backend import expect_slow_dcn
 from slicewise.parallel.devices import Device, start_devices
 from slicewise.parallel.hosts import gather, require_agreement, together
 from slicewise.parallel.joining import HostOptions, find_job
+from slicewise.parallel.platforms import hardware_of
 from slicewise.processes import Parent
 from slicewise.report.terminal import Terminal
 from slicewise.runs import plugins
@@ -174,9 +175,11 @@ def _prepare(
     packages = {package: version(package) for package in _PACKAGES}
     code = {f"the {name}": one.digest for name, one in plugins_in(request.config).items()}
     place = {"run.dir": str(folder.path)}
-    require_agreement(settings(request.config) | packages | code | place)
+    has_native = {"whether it has the native kernels": hardware_of(found[0]).has_native}
+    require_agreement(settings(request.config) | packages | code | place | has_native)
 
     with together():
+        request = request.in_its_arithmetic(found[0].platform)
         request = request.laid_out(lambda config: Program.on(config, found))
         program, changes = Program.on(request.running, found), []
         if leads:
