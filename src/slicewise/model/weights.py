@@ -8,7 +8,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.random import threefry2x32_p
 from jax.sharding import Mesh, PartitionSpec, reshard
 
 from slicewise.model.layer import Weights
@@ -60,13 +59,24 @@ def unpadded_weights(weights: Weights, model: ModelConfig, interleave: int) -> W
 def initial_weights(table: Table, like: Mapping[str, Padded], seed: jax.Array) -> Weights:
     """Under `jit`, each device makes only its own shards, and they are the same on any mesh."""
     # Keyed by name, so that adding a parameter leaves the others as they were.
-    keys = {
-        path: jax.random.fold_in(
-            jax.random.key(seed, impl="threefry2x32"), zlib.crc32(path.encode()) >> 1
-        )
-        for path in table
-    }
-    return {path: _initial(one, like[path], keys[path]) for path, one in table.items()}
+    names = np.array([zlib.crc32(path.encode()) >> 1 for path in table], np.uint32)
+    zero = np.uint32(0)
+    keys = jnp.stack(_threefry(zero, seed, zero, names), axis=1)  # as `jax.random.fold_in` does
+    return {path: _initial(one, like[path], keys[n]) for n, (path, one) in enumerate(table.items())}
+
+
+@jax.jit
+def _threefry(key0: Any, key1: Any, a: Any, b: Any) -> tuple[jax.Array, jax.Array]:
+    """JAX's hash, Threefry-2x32 (Salmon et al., 2011). On a CPU, JAX's own is a loop with a pass
+    over memory for every four rounds. Written out, it fuses with what uses it."""
+    keys = key0, key1, key0 ^ key1 ^ np.uint32(0x1BD11BDA)
+    a, b = a + key0, b + key1
+    for n in range(1, 6):
+        for bits in (13, 15, 26, 6) if n % 2 else (17, 29, 16, 24):
+            a += b
+            b = (b << bits | b >> 32 - bits) ^ a
+        a, b = a + keys[n % 3], b + (keys[(n + 1) % 3] + n)
+    return a, b
 
 
 def _initial(one: Parameter, like: Padded, key: jax.Array) -> jax.Array:
@@ -84,7 +94,7 @@ def _initial(one: Parameter, like: Padded, key: jax.Array) -> jax.Array:
             high, is_real = high + more + (low < less), is_real & (exists > 0)
         values = jnp.full(is_real.shape, one.mean, jnp.float32)
         if one.std:
-            a, b = threefry2x32_p.bind(*key, high, low)
+            a, b = _threefry(*key, high, low)
             unit = jax.lax.bitcast_convert_type((a ^ b) >> 9 | 0x3F800000, jnp.float32) - 1
             least = np.nextafter(np.float32(-1), np.float32(0))
             uniform = jnp.maximum(least, unit * (1 - least) + least)
@@ -96,7 +106,7 @@ def _initial(one: Parameter, like: Padded, key: jax.Array) -> jax.Array:
         high, low = np.divmod(source.clip(0) * math.prod(one.shape[n + 1 :]), 2**32)
         parts = np.stack([high, low, source >= 0]).astype(np.uint32)
         offsets.append(reshard(jnp.asarray(parts), PartitionSpec(None, axes)))
-    return per_device(on_device, spec)(jax.random.key_data(key), *offsets)
+    return per_device(on_device, spec)(key, *offsets)
 
 
 def with_frozen(trained: Weights, frozen: Weights, lora: LoraConfig) -> Weights:
