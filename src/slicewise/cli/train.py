@@ -54,7 +54,6 @@ def train(
     with command(as_json, parent) as output:
         request = None if maxtext else read_request(settings)
         from slicewise.parallel.joining import HostOptions, find_job
-        from slicewise.planning.calibration import run_page
         from slicewise.training import run
         from slicewise.training.report import show_next_steps
 
@@ -64,11 +63,17 @@ def train(
         request = request or read_request(_from_maxtext(settings, devices, host, output))
         request = replace(request, layout=dict(key.split("=") for key in layout or ()))
         result = run.train(
-            request, devices, output, began, make_page=run_page, host=host, parent=parent
+            request, devices, output, began, make_page=_page, host=host, parent=parent
         )
         if not supervised:
             show_next_steps(result, request.config, output)
         output.result(result)
+
+
+def _page(path: str) -> str:
+    from slicewise.planning.calibration import run_page  # which the first step needn't wait for
+
+    return run_page(path)
 
 
 def _from_maxtext(

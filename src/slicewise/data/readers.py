@@ -7,13 +7,12 @@ import lzma
 import os
 import re
 import shutil
+import sys
 import tempfile
 from collections.abc import Callable, Collection, Iterator
 from contextlib import closing, contextmanager
 from functools import cache
 from typing import IO, Any, BinaryIO
-
-import pyarrow as pa
 
 from slicewise.files.paths import AnyPath
 from slicewise.files.tfrecord import tf_records
@@ -81,9 +80,14 @@ def open_data(path: AnyPath) -> Iterator["DataFile"]:
     try:
         with path.open("rb") as file:
             yield (data := DataFile(file, path.name))
-    except (InputError, UnicodeError, OverflowError, OSError, pa.ArrowException) as error:
+    except (InputError, UnicodeError, OverflowError, OSError, _arrow_error()) as error:
         place = f", {_UNITS.get(data.format, 'row')} {data.number}" if data and data.number else ""
         raise InputError(f"{path}{place}: {_explain(error)}") from None
+
+
+def _arrow_error() -> type[Exception]:
+    """PyArrow is imported only for a file that needs it."""
+    return sys.modules["pyarrow"].ArrowException if "pyarrow" in sys.modules else OSError
 
 
 def _explain(error: Exception) -> str:
@@ -206,6 +210,8 @@ def _parquet(file: BinaryIO, choose: _Choose, size: int) -> Iterator[Any]:
 
 def _arrow(file: BinaryIO, choose: _Choose) -> Iterator[Any]:
     """Hugging Face's data sets are saved as Arrow streams, and Feather files have an index."""
+    import pyarrow as pa
+
     indexed = file.read(6) == b"ARROW1"
     file.seek(0)
     table = pa.ipc.open_file(file) if indexed else pa.ipc.open_stream(file)
@@ -296,6 +302,8 @@ def _marked(start: bytes, marks: dict[bytes, str]) -> str | None:
 
 class _Decompressed(io.RawIOBase):
     def __init__(self, file: BinaryIO, compression: str) -> None:
+        import pyarrow as pa
+
         self._file, self._size = file, 0
         decompress: Any = {"xz": lzma.LZMAFile, "bz2": bz2.BZ2File}.get(compression)
         self._stream = (

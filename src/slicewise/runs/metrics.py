@@ -4,10 +4,12 @@ import json
 import math
 import mmap
 import os
+import struct
 import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from ctypes import c_float
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -48,28 +50,28 @@ class MetricsWriter:
 
 
 class _Board:
-    """TensorBoard's event file, which a run can do without. tensorboardX's own writer has a thread
-    that a full disk kills, after which a run hangs."""
+    """TensorBoard's event file, which a run can do without. Its three kinds of `Event` are encoded
+    here: tensorboardX is slow to import, and a full disk kills its thread, which hangs the run."""
 
     def __init__(self, folder: Path, step: int) -> None:
         self._folder = folder
         self._file: BinaryIO | None = None
         with self._or_given_up():
-            from tensorboardX.proto.event_pb2 import Event
-
-            self._event = Event
             folder.mkdir(exist_ok=True)
             self._file = (folder / f"events.out.tfevents.{time.time():f}").open("ab")
-        self._add(file_version="brain.Event:2")
-        self._add(step=step + 1, session_log={"status": "START"})  # which hides lost steps
+        self._add(_field(3, b"brain.Event:2"))  # file_version
+        # A session_log with the status START, which hides lost steps.
+        self._add(_field(2, step + 1) + _field(7, _field(1, 1)))
 
     def write(self, row: Row) -> None:
-        scalars = [
-            {"tag": key, "simple_value": value}
+        values = [
+            _field(
+                1, _field(1, key.encode()) + b"\x15" + bytes(c_float(value))
+            )  # tag, simple_value
             for key, value in row.items()
             if key != "step" and isinstance(value, int | float)
         ]
-        self._add(step=row["step"], summary={"value": scalars})
+        self._add(_field(2, row["step"]) + _field(5, b"".join(values)))  # step, summary
 
     def close(self) -> None:
         file, self._file = self._file, None
@@ -77,20 +79,30 @@ class _Board:
             with suppress(OSError):
                 file.close()
 
-    def _add(self, **fields: Any) -> None:
+    def _add(self, fields: bytes) -> None:
         if self._file:
             with self._or_given_up():
-                content = self._event(wall_time=time.time(), **fields).SerializeToString()
-                self._file.write(as_record(content))
+                self._file.write(as_record(struct.pack("<Bd", 0x09, time.time()) + fields))
                 self._file.flush()
 
     @contextmanager
     def _or_given_up(self) -> Iterator[None]:
         try:
             yield
-        except Exception as error:  # of the disk, or of a protobuf that does not suit tensorboardX
+        except OSError as error:
             self.close()
             print(f"{self._folder} gets no more rows ({error}); the run goes on", file=sys.stderr)
+
+
+def _field(number: int, value: int | bytes) -> bytes:
+    """In Protocol Buffers' encoding: a whole number, or a text or a message after its length."""
+    if isinstance(value, int):
+        return bytes([number << 3]) + _varint(value)
+    return bytes([number << 3 | 2]) + _varint(len(value)) + value
+
+
+def _varint(value: int) -> bytes:
+    return bytes([value]) if value < 128 else bytes([value & 127 | 128]) + _varint(value >> 7)
 
 
 def recent_rows(path: Path, step: int) -> list[Row]:
