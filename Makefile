@@ -1,11 +1,24 @@
 # Each target installs what it needs into $(VENV), at the versions in requirements.lock.
-PYTHON ?= python3
+PYTHON ?= $(eval PYTHON := $(shell $(NEWEST_PYTHON)))$(PYTHON)
 VENV ?= .venv
 TPU_VENV ?= .venv-tpu
 CUDA_VENV ?= .venv-cuda
 BIN := $(VENV)/bin
 BUILT_FROM := pyproject.toml setup.py $(wildcard src/slicewise/native/*.h src/slicewise/native/*.cc)
 INSTALL := $(BIN)/python -m pip install --quiet --constraint requirements.lock --editable
+
+# The newest supported Python on PATH or in pyenv that runs, can make a venv and has the modules
+# that a build may lack. An older one gets an older JAX, which is much slower.
+SUITS := import bz2, ctypes, ensurepip, lzma, ssl, sys, sysconfig, venv; \
+	sys.exit(sys.version_info[1] != int(sys.argv[1]) or sysconfig.get_config_var("Py_GIL_DISABLED") == 1)
+NEWEST_PYTHON = pyenv=$${PYENV_ROOT:-$$(pyenv root 2>/dev/null || echo ~/.pyenv)}; IFS=:; \
+	for minor in 13 12 11; do \
+		for folder in $$PATH "$$pyenv"/versions/3.$$minor*/bin; do \
+			for python in "$$folder/python3.$$minor" "$$folder/python3"; do \
+				"$$python" -c '$(SUITS)' $$minor >/dev/null 2>&1 && echo "'$$python'" && exit; \
+			done; \
+		done; \
+	done; echo python3
 
 .PHONY: install train test test-slow test-tpu test-cuda test-gpu lint benchmark benchmark-gpu lock
 
