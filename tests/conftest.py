@@ -6,7 +6,7 @@ import tempfile
 os.environ["JAX_PLATFORMS"] = "cuda,cpu" if "--gpu" in sys.argv else "cpu"
 os.environ["TPU_SKIP_MDS_QUERY"] = "1"
 # Most of the tests' time is compiling, and many compile the same small programs.
-_compiled, _verdicts = tempfile.TemporaryDirectory(), tempfile.TemporaryDirectory()
+_compiled, _verdicts, _traced = (tempfile.TemporaryDirectory() for _ in range(3))
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", _compiled.name)
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.05"
 # This skips LLVM's passes, and none of XLA's. `support.full_speed` is for long runs.
@@ -30,9 +30,10 @@ def pytest_addoption(parser):
 @pytest.fixture(autouse=True)
 def own_folders(tmp_path, monkeypatch):
     monkeypatch.setenv("SLICEWISE_CACHE", str(tmp_path / "cache"))
-    # The kernels' verdicts are shared, or every run would compare them again.
+    # The kernels' verdicts and the traced steps are shared, or every run would make them again.
     (tmp_path / "cache").mkdir()
     (tmp_path / "cache/kernels").symlink_to(_verdicts.name)
+    (tmp_path / "cache/traced").symlink_to(_traced.name)
     monkeypatch.chdir(tmp_path)
 
 
@@ -47,6 +48,7 @@ def own_plugins(monkeypatch):
     for registry in registries:
         monkeypatch.setattr(registry, "_added", {})
     monkeypatch.setattr(plugins, "_files", {})
+    monkeypatch.setattr(plugins, "_packages", set())
     monkeypatch.setattr(sys, "path", [*sys.path])
     yield
     if any(registry._added for registry in registries):

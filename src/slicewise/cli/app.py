@@ -23,7 +23,6 @@ from slicewise.cli.scale import scale
 from slicewise.cli.shared import Command
 from slicewise.cli.sweep import sweep, sweep_worker
 from slicewise.cli.train import train
-from slicewise.parallel.backend import restart_with_huge_pages
 from slicewise.processes import exit_on_signals
 
 app = typer.Typer(
@@ -87,9 +86,6 @@ def _options(
 
 
 def main() -> None:
-    computes = len(sys.argv) > 1 and sys.argv[1] in ("train", "eval", "generate", "sweep-worker")
-    if computes and not {"-h", "--help"} & set(sys.argv):
-        restart_with_huge_pages()
     try:
         with exit_on_signals():
             app(prog_name="slicewise")

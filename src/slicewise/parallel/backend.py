@@ -5,7 +5,6 @@ import os
 import sys
 from contextlib import suppress
 from functools import cache
-from importlib.metadata import version
 from pathlib import Path
 
 _HUGE_PAGES = "glibc.malloc.hugetlb"
@@ -19,6 +18,8 @@ def cpu_features() -> frozenset[str]:
 
 
 def set_compiler_flags() -> None:
+    from importlib.metadata import version  # slow, and a restart comes first
+
     if "avx512f" in cpu_features():
         add_flags("XLA_FLAGS", {"xla_cpu_prefer_vector_width": "512"})
     if version("jaxlib").startswith("0.11."):

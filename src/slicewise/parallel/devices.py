@@ -10,7 +10,9 @@ import psutil
 
 from slicewise.parallel.backend import set_compiler_flags
 from slicewise.parallel.compile_cache import keep_compiled_programs
+from slicewise.parallel.garbage import collect_as_usual
 from slicewise.parallel.joining import HostOptions, join_job
+from slicewise.parallel.trace_cache import keep_traced_programs
 from slicewise.spec import limits
 from slicewise.spec.errors import InputError
 from slicewise.spec.kernels import GPU_POOL
@@ -25,6 +27,7 @@ def start_devices(
 
     With `join`, the devices of the job's other hosts too, if this process is part of one.
     """
+    collect_as_usual()
     set_compiler_flags()
     _set_memory_limits()
     if simulated is not None:
@@ -42,6 +45,7 @@ def start_devices(
         # several CPU processes often hang in an early collective, though their programs are equal.
         importlib.import_module("orbax.checkpoint")
     keep_compiled_programs(devices[0].platform)
+    keep_traced_programs()
     if jax.process_count() > 1:
         return devices
     if len(devices) < (simulated or 0):

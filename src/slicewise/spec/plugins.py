@@ -20,6 +20,7 @@ T = TypeVar("T")
 Function = Callable[..., Any] | str
 
 _files: dict[Path, list[str]] = {}  # of --plugin, with the code that each had
+_packages: set[str] = set()  # the entry points that have been loaded
 _from_package = ContextVar("from_package", default=False)
 
 
@@ -129,6 +130,11 @@ def _code_in(path: Path) -> list[str]:
     return [without_comments(text) for text in module_texts(path).values()]
 
 
+def any_loaded() -> bool:
+    """Whether a plugin's code has run in this process, where it may have changed anything."""
+    return bool(_files or _packages)
+
+
 def plugin_files() -> list[Path]:
     return list(_files)
 
@@ -143,6 +149,7 @@ def _import_packages() -> None:
     token = _from_package.set(True)
     try:
         for plugin in entry_points(group="slicewise.plugins"):
+            _packages.add(plugin.value)
             plugin.load()
     finally:
         _from_package.reset(token)

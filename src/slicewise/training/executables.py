@@ -25,15 +25,16 @@ from slicewise.spec.config_file import flatten
 from slicewise.spec.errors import InputError
 from slicewise.spec.objectives import plugins_in
 from slicewise.training import diloco
+from slicewise.training.lowering import SCHEDULE, StateFunction
 from slicewise.training.program import Program
-from slicewise.training.state import describe_frozen, describe_state, shardings_of
+from slicewise.training.state import describe_frozen, describe_state
 from slicewise.training.step import Controls, Metrics, train_step
 
 VERSION = 2
 # The loop applies these, so one executable serves any value of them.
 _AT_RUN_TIME = {
     "model": {"preset", "load", "init_std"},
-    "optim": {"lr", "warmup_steps", "schedule", "final_lr_fraction", "decay_fraction"},
+    "optim": SCHEDULE,
     "compute": {"executable"},
 }
 
@@ -72,31 +73,25 @@ def compile_all(program: Program) -> Executables:
         for size in sizes:
             found[_name(diloco.streaming_step, size)] = compile_streaming_step(program.at(size))
     elif program.config.diloco.sync_every:
-        step = partial(diloco.outer_step, diloco=program.config.diloco, optimized=program.optimized)
         state = describe_state(program)
-        traced = _trace(program, step, shardings_of(state), state)
-        found[_name(diloco.outer_step, 0)] = _compile(program, traced)
+        outer = StateFunction(_outer_step, (state,), state)
+        found[_name(diloco.outer_step, 0)] = _compile(program, outer)
     return Executables(found, time.perf_counter() - started)
 
 
 def trace_train_step(program: Program) -> jax.stages.Traced:
-    step: Any = partial(train_step, program=program)
-    if program.config.diloco.sync_every:
-        step = partial(diloco.inner_step, step)
-    arguments = _arguments(program)
-    return _trace(program, step, (shardings_of(arguments[0]), None), *arguments)
+    return _train_step(program).trace(program)
 
 
 def compile_train_step(program: Program) -> jax.stages.Compiled:
-    return _compile(program, trace_train_step(program))
+    return _compile(program, _train_step(program))
 
 
 def compile_streaming_step(program: Program) -> jax.stages.Compiled:
     """One program serves all fragments."""
-    step = partial(diloco.streaming_step, partial(train_step, program=program), program)
     arguments = (*_arguments(program), described(program.mesh, (), (), np.int32))
-    traced = _trace(program, step, (shardings_of(arguments[0]), None), *arguments)
-    return _compile(program, traced, streams=True)
+    step = StateFunction(_streaming_step, arguments, arguments[0], has_metrics=True)
+    return _compile(program, step, streams=True)
 
 
 def step_bytes(compiled: jax.stages.Compiled) -> int:
@@ -139,21 +134,29 @@ def _arguments(program: Program) -> tuple[Any, ...]:
     return describe_state(program), describe_frozen(program), program.batch, controls
 
 
-def _trace(program: Program, step: Any, out: Any, *arguments: Any) -> jax.stages.Traced:
-    jitted = jax.jit(step, donate_argnums=0, out_shardings=out)
-    with jax.sharding.use_abstract_mesh(program.mesh.abstract_mesh):
-        return jitted.trace(*arguments)
+def _train_step(program: Program) -> StateFunction:
+    step = _inner_step if program.config.diloco.sync_every else train_step
+    arguments = _arguments(program)
+    return StateFunction(step, arguments, arguments[0], has_metrics=True)
 
 
-def _compile(
-    program: Program, traced: jax.stages.Traced, streams: bool = False
-) -> jax.stages.Compiled:
+def _inner_step(*arguments: Any, program: Program) -> Any:
+    return diloco.inner_step(partial(train_step, program=program), *arguments)
+
+
+def _streaming_step(*arguments: Any, program: Program) -> Any:
+    return diloco.streaming_step(partial(train_step, program=program), program, *arguments)
+
+
+def _outer_step(state: Any, program: Program) -> Any:
+    return diloco.outer_step(state, program.config.diloco, program.optimized)
+
+
+def _compile(program: Program, step: StateFunction, streams: bool = False) -> jax.stages.Compiled:
     chip = program.accelerator.name if program.accelerator else ""
     options: Any = compiler_options(program.device.platform, chip, program.compute, streams=streams)
     with jax.sharding.use_abstract_mesh(program.mesh.abstract_mesh):
-        # JAX can't tell the maker of a GPU that is not there.
-        nvidia = ("cuda",) if program.device.device_kind.startswith("NVIDIA") else None
-        return traced.lower(lowering_platforms=nvidia).compile(options)
+        return step.lower(program).compile(options)
 
 
 def _made_for(program: Program) -> dict[str, Any]:

@@ -19,8 +19,10 @@ from slicewise.inference.loading import read_weights
 from slicewise.model.layer import Weights
 from slicewise.model.weights import Described, describe_stored, initial_weights, with_frozen
 from slicewise.parallel.padding import Padded
+from slicewise.parallel.sharding import described
 from slicewise.spec.parameters import parameter_table
 from slicewise.training import diloco
+from slicewise.training.lowering import StateFunction
 from slicewise.training.objective import BASE, Frozen
 from slicewise.training.optimizer import make_optimizer
 from slicewise.training.program import Program
@@ -64,8 +66,8 @@ def describe_frozen(program: Program) -> dict[str, Described]:
     return jax.tree.map(lambda one: one.array, stored_frozen(program))
 
 
-def shardings_of(described: Any) -> Any:
-    return jax.tree.map(lambda leaf: leaf.sharding, described)
+def shardings_of(tree: Any) -> Any:
+    return jax.tree.map(lambda leaf: leaf.sharding, tree)
 
 
 def bytes_on_device(program: Program) -> int:
@@ -78,15 +80,15 @@ def bytes_on_device(program: Program) -> int:
 
 def initial_state(program: Program, base: Source | None = None) -> Any:
     """Each device makes or reads its own shards, so no host ever holds the whole model."""
-
-    def from_seed(seed: jax.Array) -> Any:
-        return _start(program, initial_weights(program.table, program.stored, seed))
-
-    shardings = shardings_of(describe_state(program))
+    state = describe_state(program)
     if base and not program.config.lora.rank:
-        start = jax.jit(partial(_start, program), donate_argnums=0, out_shardings=shardings)
+        start = jax.jit(
+            partial(_start, program), donate_argnums=0, out_shardings=shardings_of(state)
+        )
         return start(read_weights(base, program.mesh, like=program.stored))
-    return jax.jit(from_seed, out_shardings=shardings)(np.uint32(program.config.run.seed))
+    seed = described(program.mesh, (), (), np.uint32)
+    make = StateFunction(_from_seed, (seed,), state, donates=False).lower(program).compile()
+    return make(np.uint32(program.config.run.seed))
 
 
 def read_frozen(program: Program, base: Source | None) -> Frozen:
@@ -118,6 +120,10 @@ def from_checkpoint(items: dict[str, Any]) -> Any:
     if "weights" in items:
         return TrainState(items["weights"], items["optimizer"])
     return items["optimizer"]
+
+
+def _from_seed(seed: jax.Array, program: Program) -> Any:
+    return _start(program, initial_weights(program.table, program.stored, seed))
 
 
 def _start(program: Program, weights: Weights) -> Any:
