@@ -51,8 +51,7 @@ def own_source() -> OwnSource | None:
 
 def _read() -> dict[str, bytes]:
     """Native libraries and tables too, but not what Python and editors leave."""
-    named = Path(os.getenv("SLICEWISE_NATIVE", ""))  # a build of the kernels that lies elsewhere
-    found = {"": named.read_bytes()} if named.is_file() else {}
+    found = {}
     for folder, below, names in os.walk(_PACKAGE, followlinks=True):
         below[:] = [name for name in below if name != "__pycache__" and name[0] != "."]
         for path in (os.path.join(folder, name) for name in names if name[0] != "."):

@@ -3,8 +3,6 @@
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from importlib import import_module
-from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 import jax
@@ -12,6 +10,7 @@ import jax.numpy as jnp
 from jax._src.config import embedded_constants_max_bytes
 from jax.sharding import PartitionSpec
 
+from slicewise.ops import native  # a kept step calls the kernels that this registers
 from slicewise.parallel import trace_cache
 from slicewise.parallel.backend import cpu_features
 from slicewise.spec.config import Config
@@ -50,11 +49,9 @@ class StateFunction(NamedTuple):
     def lower(self, program: Program) -> jax.stages.Lowered:
         narrow = replace(program, config=_without_loop_keys(program.config))
         if entry := trace_cache.entry_for(self._facts(program, narrow.config)):
-            if kept := trace_cache.read(entry):
-                if find_spec("slicewise.ops.native"):
-                    import_module("slicewise.ops.native")  # which registers its custom calls
-                if kept.put_into(lowered := self._stand_in(kept.notes)._lower(program)):
-                    return lowered
+            kept = trace_cache.read(entry)
+            if kept and kept.put_into(lowered := self._stand_in(kept.notes)._lower(program)):
+                return lowered
             # If an edit has it read a key that is left out, it is traced at each start.
             with suppress(AttributeError):
                 lowered = self._lower(narrow)
@@ -88,7 +85,7 @@ class StateFunction(NamedTuple):
         machine = device.device_kind, device.client.platform_version, sorted(cpu_features())
         mesh = program.mesh.abstract_mesh, program.mesh.device_ids.tolist(), jax.process_count()
         own = self.function.__name__, self.arguments, self.donates
-        return own, config, program.models, program.hardware, machine, mesh
+        return own, config, program.models, program.hardware, native.LANES, machine, mesh
 
 
 def _without_loop_keys(config: Config) -> Config:
