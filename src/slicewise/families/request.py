@@ -75,7 +75,9 @@ class Request:
         on_cpus = platform == previous.info["hardware"]["platform"] == "cpu"
         if not on_cpus or previous.config.compute.dtype != "auto":
             return self
-        return replace(self, layout={"compute.dtype": previous.info["compute"]["dtype"]})
+        return replace(
+            self, layout={**self.layout, "compute.dtype": previous.info["compute"]["dtype"]}
+        )
 
     def laid_out(self, check: Callable[[Config], object]) -> "Request":
         """A remembered layout that does not pass the `check` on these devices is left out of this

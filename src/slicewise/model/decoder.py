@@ -28,7 +28,7 @@ def decoder(
     x = embed(weights, tokens, rows.positions, model, compute.floats)
     rows = rows._replace(rotations=rotations(rows.positions, model.head_dim, model))
     x, cache, logs = stack(decoder_layer, x, rows, cache, weights, model, compute)
-    return norm(x, weights, "final_norm", model), cache, logs
+    return norm(x, weights, "final_norm", model, compute), cache, logs
 
 
 def embed(weights: Weights, tokens: Ids, positions: Ids, model: ModelConfig, dtype: str) -> Hidden:

@@ -11,11 +11,12 @@ from jax.sharding import PartitionSpec, reshard
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from slicewise.model.cache import Cache, zeros
-from slicewise.model.rope import Rotation, rotate, rotations
+from slicewise.model.rope import rotations
 from slicewise.ops.attention import Scoring, attention
 from slicewise.ops.int16 import InStack
 from slicewise.ops.matmul import matmul
 from slicewise.ops.matvec import cast
+from slicewise.ops.rows import Rotation, rms_norm, rotate
 from slicewise.parallel.context import stripe_count
 from slicewise.parallel.padding import cut_to
 from slicewise.parallel.sharding import (
@@ -181,17 +182,17 @@ class Layer:
         return outputs
 
     def norm(self, x: Array, name: str) -> Array:
-        return norm(x, self.weights, name, self.model)
+        return norm(x, self.weights, name, self.model, self.compute)
 
     @_sharded
     def rotate(self, x: Heads) -> Heads:
         found = self._rows.rotations
         if x.shape[-1] != self.model.head_dim:
             found = rotations(self._rows.positions, x.shape[-1], self.model)
-        if len(found) < 2:
-            return rotate(x, found[0]) if found else x
-        usual, local = found
-        return rotate(x, jax.tree.map(partial(jnp.where, self._window > 0), local, usual))
+        if len(found) == 2:
+            usual, local = found
+            found = (jax.tree.map(partial(jnp.where, self._window > 0), local, usual),)
+        return rotate(x, found[0], self.compute.integers) if found else x
 
     @_sharded
     def attend(self, q: Heads, k: Heads, v: Heads) -> Heads:
@@ -320,13 +321,15 @@ def _widened(weight: Array) -> Array:
     return cast(weight, jnp.float32) if weight.dtype == jnp.uint16 else weight
 
 
-def norm(x: Array, weights: Weights, name: str, model: ModelConfig) -> Array:
+def norm(
+    x: Array, weights: Weights, name: str, model: ModelConfig, compute: ComputeConfig
+) -> Array:
     """RMSNorm, or LayerNorm, which also centres and shifts. Always in float32."""
     y = x.astype(jnp.float32)
     if model.norm == "layernorm":
         y = y - y.mean(-1, keepdims=True)
     scale = weights[name] + 1 if model.norm == "rmsnorm1p" else weights[name]
-    y = y * jax.lax.rsqrt(jnp.square(y).mean(-1, keepdims=True) + model.norm_eps) * scale
+    y = rms_norm(y, scale, model.norm_eps, compute.integers)
     if model.norm == "layernorm":
         y = y + weights.get(f"{name}_bias", 0)
     return y.astype(x.dtype)

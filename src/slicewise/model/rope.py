@@ -4,11 +4,10 @@ import math
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Int
 
+from slicewise.ops.rows import Rotation
 from slicewise.spec.model import ModelConfig, RopeScaling
-
-Rotation = tuple[Float[Array, "batch seq 1 half"], Float[Array, "batch seq 1 half"]]
 
 
 def rotations(
@@ -24,12 +23,6 @@ def rotations(
     if model.positions != "rope":
         return ()
     return tuple(rotation(*rope) for rope in dict.fromkeys(map(model.rope, (False, True))))
-
-
-def rotate(x: Float[Array, "batch seq heads head_dim"], by: Rotation) -> Array:
-    """Pairs feature i with i + head_dim/2, as Hugging Face weights do."""
-    (cos, sin), (a, b) = by, jnp.split(x, 2, axis=-1)
-    return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1).astype(x.dtype)
 
 
 def frequencies(head_dim: int, theta: float, scaling: RopeScaling) -> np.ndarray:

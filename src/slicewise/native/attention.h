@@ -20,6 +20,8 @@ struct Attention {
   Index batch, seq, keys, heads, kv_heads, dim;
   Index window;  // or 0
   float cap;     // or 0
+
+  Index padded_dim() const { return ceil_div(dim, kTileColumns) * kTileColumns; }
 };
 
 // Zeros that start at a cache line. Their rows and columns are padded to whole tiles.
@@ -60,22 +62,29 @@ template <bool kAdds>
   }
 }
 
+// Copies `count` rows of `size` floats, times a factor. Rows are too far apart to be fetched unasked.
+inline void copy_rows(const float* from, Index from_stride, Index count, Index size, float* to,
+                      Index to_stride, float factor = 1) {
+  for (Index i = 0; i < count; i++, from += from_stride, to += to_stride) {
+    for (Index d = 0; d < size; d += kLanes) {
+      __builtin_prefetch(from + 8 * from_stride + d);
+      store_some(to + d, load_some(from + d, size - d) * factor, size - d);
+    }
+  }
+}
+
 // One head of one row, for the queries from `begin` to `end`, a block at a time.
 class Head {
  public:
   Head(const Attention& a, Index row, Index head, Index begin, Index end)
-      : a(a), row(row), head(head), stride(a.keys / a.seq), segments(a.segments + row * a.keys),
-        dim(ceil_div(a.dim, kTileColumns) * kTileColumns), earliest(first_keys(end * stride)),
-        low(first_key(begin, end)), k(end * stride - low + kTileRows, dim),
-        v(end * stride - low + kTileRows, dim) {
-    for (Index key = low; key < end * stride; key++) {
-      Index from = ((row * a.keys + key) * a.kv_heads + head / (a.heads / a.kv_heads)) * a.dim;
-      std::copy_n(a.k + from, a.dim, k[key - low]), std::copy_n(a.v + from, a.dim, v[key - low]);
-    }
+      : a(a), row(row), head(head), earliest(first_keys(end * stride)), low(first_key(begin, end)),
+        k(end * stride - low + kTileRows, dim), v(end * stride - low + kTileRows, dim) {
+    Index start = ((row * a.keys + low) * a.kv_heads + head / (a.heads / a.kv_heads)) * a.dim;
+    copy_rows(a.k + start, a.kv_heads * a.dim, end * stride - low, a.dim, k[0], dim);
+    copy_rows(a.v + start, a.kv_heads * a.dim, end * stride - low, a.dim, v[0], dim);
   }
 
   void forward(Index begin, float* out, float* log_sums) {
-    Array sums(dim, kQueries);
     start_block(begin);
     Floats top[kVectors], total[kVectors] = {};
     std::fill_n(top, kVectors, splat(kMasked));
@@ -89,32 +98,29 @@ class Head {
           store(scores[j] + lane, weight), more += weight;
         }
         Floats fading = exp(top[n] - highest);
-        for (Index d = 0; d < dim; d++) store(sums[d] + lane, load(sums[d] + lane) * fading);
+        scale_sums(lane, fading);
         top[n] = highest, total[n] = total[n] * fading + more;
       }
       product<true>(sums[0], dim, kQueries, keys, v[key - low], 1, dim, scores[0]);
     }
+    for (int n = 0; n < kVectors; n++) scale_sums(n * kLanes, 1.f / total[n]);
+    transpose(sums[0], kQueries, a.dim, count, out + at(begin), width);
     for (Index i = 0; i < count; i++) {
-      float whole = total[i / kLanes][i % kLanes], share = 1 / whole;
-      for (Index d = 0; d < a.dim; d++) out[at(begin + i) + d] = sums[d][i] * share;
-      log_sums[begin + i] = top[i / kLanes][i % kLanes] + std::log(whole);
+      log_sums[begin + i] = top[i / kLanes][i % kLanes] + std::log(total[i / kLanes][i % kLanes]);
     }
   }
 
   // Writes this block's `dq`, and adds to `dk` and `dv`. The weights are made again.
   void backward(Index begin, const float* out, const float* log_sums, const float* d_out, float* dq,
                 Array& dk, Array& dv) {
-    Array q_rows(kQueries, dim), d_rows(kQueries, dim), d_columns(dim, kQueries);
-    Array d_scores(kKeys, kQueries), sums(dim, kQueries), each(2, kQueries);
-    float *log_sum = each[0], *expected = each[1];
+    float log_sum[kQueries] = {}, expected[kQueries] = {};
     start_block(begin);
+    copy_rows(d_out + at(begin), width, count, a.dim, d_rows[0], dim);
+    transpose(d_rows[0], dim, kQueries, dim, d_columns[0], kQueries);
     for (Index i = 0; i < count; i++) {
-      const float *d_own = d_out + at(begin + i), *own = out + at(begin + i);
+      const float* own = out + at(begin + i);
       Floats terms = {};
-      for (Index d = 0; d < a.dim; d += kLanes) {
-        terms += load_some(d_own + d, a.dim - d) * load_some(own + d, a.dim - d);
-      }
-      for (Index d = 0; d < a.dim; d++) d_rows[i][d] = d_columns[d][i] = d_own[d], q_rows[i][d] = q[d][i];
+      for (Index d = 0; d < a.dim; d += kLanes) terms += load(d_rows[i] + d) * load_some(own + d, a.dim - d);
       log_sum[i] = log_sums[begin + i], expected[i] = sum(terms);
     }
     for (Index key = first; key < last; key += kKeys) {
@@ -132,21 +138,19 @@ class Head {
       product<true>(dk[key], keys, dim, kQueries, d_scores[0], kQueries, 1, q_rows[0]);
       product<true>(sums[0], dim, kQueries, keys, k[key - low], 1, dim, d_scores[0]);
     }
-    for (Index i = 0; i < count; i++) {
-      for (Index d = 0; d < a.dim; d++) dq[at(begin + i) + d] = sums[d][i] * scale;
-    }
+    for (Index lane = 0; lane < kQueries; lane += kLanes) scale_sums(lane, splat(scale));
+    transpose(sums[0], kQueries, a.dim, count, dq + at(begin), width);
   }
-
-  const Attention& a;
-  const Index row, head, stride;  // there is a query for every `stride` keys, at the last one's place
-  const int32_t* const segments;
-  const Index dim;  // padded
 
  private:
   static constexpr int kVectors = kQueries / kLanes;
 
-  Index at(Index query) const { return ((row * a.seq + query) * a.heads + head) * a.dim; }
+  Index at(Index query) const { return (row * a.seq + query) * width + head * a.dim; }
   Index place(Index query) const { return (query + 1) * stride - 1; }
+
+  void scale_sums(Index lane, Floats factor) {
+    for (Index d = 0, end = dim; d < end; d++) store(sums[d] + lane, load(sums[d] + lane) * factor);
+  }
 
   // For each place, the first key that it sees. An id may come back after another.
   std::vector<Index> first_keys(Index keys) const {
@@ -176,14 +180,16 @@ class Head {
       ids[i] = segments[place(query)], from[i] = earliest[place(query)];
       to[i] = i < count ? place(query) : -1;
       is_one_document &= ids[i] == ids[0];
-      for (Index d = 0; d < a.dim; d++) q[d][i] = a.q[at(query) + d] * scale;
     }
+    copy_rows(a.q + at(begin), width, count, a.dim, q_rows[0], dim, scale);
+    transpose(q_rows[0], dim, kQueries, dim, q_columns[0], kQueries);
+    std::fill_n(sums[0], dim * kQueries, 0);
   }
 
   // Fills `scores` with a tile's, from that key on, and returns the number of its keys.
   Index score(Index key) {
     Index keys = std::min(kKeys, ceil_div(last - key, kTileRows) * kTileRows);
-    product<false>(scores[0], keys, kQueries, a.dim, k[key - low], dim, 1, q[0]);
+    product<false>(scores[0], keys, kQueries, a.dim, k[key - low], dim, 1, q_columns[0]);
     for (Index j = 0; j < keys; j++) {
       int32_t here = key + j, id = segments[std::min(key + j, last - 1)];
       bool all_see = is_one_document && id == ids[0] && from[kQueries - 1] <= here && here <= to[0];
@@ -198,10 +204,16 @@ class Head {
     return keys;
   }
 
+  const Attention a;
+  const Index row, head, dim = a.padded_dim(), width = a.heads * a.dim;
+  const Index stride = a.keys / a.seq;  // there is a query for every N keys, at the last one's place
+  const int32_t* const segments = a.segments + row * a.keys;
   const float scale = 1 / std::sqrt(float(a.dim));
   const std::vector<Index> earliest;
   const Index low;  // the first key in `k` and `v`
-  Array k, v, q{dim, kQueries}, scores{kKeys, kQueries};
+  Array k, v, scores{kKeys, kQueries}, d_scores{kKeys, kQueries}, sums{dim, kQueries};
+  // The block's scaled queries and its output's gradient, each as it is and transposed.
+  Array q_rows{kQueries, dim}, q_columns{dim, kQueries}, d_rows{kQueries, dim}, d_columns{dim, kQueries};
   // Of the present block: its queries, its keys, and each query's segment and range of keys.
   Index count, first, last;
   int32_t ids[kQueries], from[kQueries], to[kQueries];
@@ -225,14 +237,14 @@ inline void attend_backward(ffi::ThreadPool& pool, const Attention& a, const flo
                             const float* log_sums, const float* d_out, float* dq, float* dk,
                             float* dv) {
   parallel_for(pool, a.batch * a.heads, [&](Index n) {
-    Head head(a, n / a.heads, n % a.heads, 0, a.seq);
-    Array own_dk(a.keys + kTileRows, head.dim), own_dv(a.keys + kTileRows, head.dim);
+    Index row = n / a.heads, dim = a.padded_dim(), width = a.heads * a.dim;
+    Head head(a, row, n % a.heads, 0, a.seq);
+    Array own_dk(a.keys + kTileRows, dim), own_dv(a.keys + kTileRows, dim);
     for (Index begin = 0; begin < a.seq; begin += kQueries) {
       head.backward(begin, out, log_sums + n * a.seq, d_out, dq, own_dk, own_dv);
     }
-    for (Index key = 0; key < a.keys; key++) {
-      Index to = ((head.row * a.keys + key) * a.heads + head.head) * a.dim;
-      std::copy_n(own_dk[key], a.dim, dk + to), std::copy_n(own_dv[key], a.dim, dv + to);
-    }
+    Index start = row * a.keys * width + n % a.heads * a.dim;
+    copy_rows(own_dk[0], dim, a.keys, a.dim, dk + start, width);
+    copy_rows(own_dv[0], dim, a.keys, a.dim, dv + start, width);
   });
 }

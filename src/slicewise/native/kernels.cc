@@ -2,6 +2,7 @@
 
 #include "attention.h"
 #include "matmul.h"
+#include "rows.h"
 #include "softmax.h"
 
 namespace {
@@ -78,6 +79,26 @@ ffi::Error Softmax(ffi::ThreadPool pool, F32 logits, S32 targets, F32 weights, f
   return ffi::Error::Success();
 }
 
+Rows rows_of(F32 x) { return {x.dimensions()[0], x.dimensions()[1]}; }
+
+ffi::Error Norm(ffi::ThreadPool pool, F32 x, F32 scale, float eps, Out<F32> y) {
+  norm(pool, rows_of(x), x.typed_data(), scale.typed_data(), eps, y->typed_data());
+  return ffi::Error::Success();
+}
+
+ffi::Error NormBackward(ffi::ThreadPool pool, F32 x, F32 scale, F32 dy, float eps, Out<F32> dx,
+                        Out<F32> d_scale) {
+  norm_backward(pool, rows_of(x), x.typed_data(), scale.typed_data(), eps, dy.typed_data(),
+                dx->typed_data(), d_scale->typed_data(), d_scale->dimensions()[0]);
+  return ffi::Error::Success();
+}
+
+ffi::Error Rotate(ffi::ThreadPool pool, F32 x, F32 cos, F32 sin, Out<F32> y) {
+  rotate(pool, rows_of(x), rows_of(cos).size, x.typed_data(), cos.typed_data(), sin.typed_data(),
+         y->typed_data());
+  return ffi::Error::Success();
+}
+
 }  // namespace
 
 #pragma GCC visibility push(default)
@@ -101,5 +122,14 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(
     slicewise_softmax, Softmax,
     with_threads().Arg<F32>().Arg<S32>().Arg<F32>().Attr<float>("cap").Attr<float>("z_loss")
         .Ret<F32>().Ret<F32>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    slicewise_norm, Norm,
+    with_threads().Arg<F32>().Arg<F32>().Attr<float>("eps").Ret<F32>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    slicewise_norm_backward, NormBackward,
+    with_threads().Arg<F32>().Arg<F32>().Arg<F32>().Attr<float>("eps").Ret<F32>().Ret<F32>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    slicewise_rotate, Rotate,
+    with_threads().Arg<F32>().Arg<F32>().Arg<F32>().Ret<F32>());
 
 #pragma GCC visibility pop

@@ -72,20 +72,6 @@ struct Matrix {
   }
 };
 
-inline void transpose(__m256 (&x)[8]) {
-  __m256 y[8];
-  UNROLL for (int i = 0; i < 4; i++) {
-    y[i] = _mm256_permute2f128_ps(x[i], x[i + 4], 0x20);
-    y[i + 4] = _mm256_permute2f128_ps(x[i], x[i + 4], 0x31);
-  }
-  UNROLL for (int i = 0; i < 8; i += 4) {
-    __m256 a = _mm256_unpacklo_ps(y[i], y[i + 2]), b = _mm256_unpacklo_ps(y[i + 1], y[i + 3]);
-    __m256 c = _mm256_unpackhi_ps(y[i], y[i + 2]), d = _mm256_unpackhi_ps(y[i + 1], y[i + 3]);
-    x[i] = _mm256_unpacklo_ps(a, b), x[i + 1] = _mm256_unpackhi_ps(a, b);
-    x[i + 2] = _mm256_unpacklo_ps(c, d), x[i + 3] = _mm256_unpackhi_ps(c, d);
-  }
-}
-
 // A block of kRight lines. The odd size spreads an array of them over the cache's sets.
 using Unrounded = float[kMostDepth + 1][kRight];
 

@@ -60,6 +60,39 @@ inline float sum(Floats x) {
   return total;
 }
 
+inline void transpose(__m256 (&x)[8]) {
+  __m256 y[8];
+  UNROLL for (int i = 0; i < 4; i++) {
+    y[i] = _mm256_permute2f128_ps(x[i], x[i + 4], 0x20);
+    y[i + 4] = _mm256_permute2f128_ps(x[i], x[i + 4], 0x31);
+  }
+  UNROLL for (int i = 0; i < 8; i += 4) {
+    __m256 a = _mm256_unpacklo_ps(y[i], y[i + 2]), b = _mm256_unpacklo_ps(y[i + 1], y[i + 3]);
+    __m256 c = _mm256_unpackhi_ps(y[i], y[i + 2]), d = _mm256_unpackhi_ps(y[i + 1], y[i + 3]);
+    x[i] = _mm256_unpacklo_ps(a, b), x[i + 1] = _mm256_unpackhi_ps(a, b);
+    x[i + 2] = _mm256_unpacklo_ps(c, d), x[i + 3] = _mm256_unpackhi_ps(c, d);
+  }
+}
+
+// to[j][i] = from[i][j], for i below `rows` and j below `columns`.
+inline void transpose(const float* from, Index from_stride, Index rows, Index columns, float* to,
+                      Index to_stride) {
+  Index whole_rows = rows / 8 * 8, whole_columns = columns / 8 * 8;
+  for (Index i = 0; i < whole_rows; i += 8) {
+    for (Index j = 0; j < whole_columns; j += 8) {
+      __m256 square[8];
+      UNROLL for (int n = 0; n < 8; n++) square[n] = load<__m256>(from + (i + n) * from_stride + j);
+      transpose(square);
+      UNROLL for (int n = 0; n < 8; n++) store(to + (j + n) * to_stride + i, square[n]);
+    }
+  }
+  for (Index i = 0; i < rows; i++) {
+    for (Index j = i < whole_rows ? whole_columns : 0; j < columns; j++) {
+      to[j * to_stride + i] = from[i * from_stride + j];
+    }
+  }
+}
+
 // Adding this rounds a small float to an integer, which is then in the sum's low bits.
 constexpr float kRounder = 0x1.8p23f;
 

@@ -1,0 +1,65 @@
+"""RMSNorm and rotary positions: in plain JAX, and by `native/rows.h` for one CPU in int16."""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from slicewise.ops import native
+
+Heads = Float[Array, "batch seq heads head_dim"]
+Rotation = tuple[Float[Array, "batch seq 1 half"], Float[Array, "batch seq 1 half"]]
+
+_ROWS_IN_PART = 256  # whose gradients of the scale one thread adds up
+
+
+def rms_norm(
+    x: Float[Array, "... width"], scale: Float[Array, "width"], eps: float, integers: str = "none"
+) -> Float[Array, "... width"]:
+    """Of float32."""
+    if _is_native(x, integers) and scale.shape == x.shape[-1:]:
+        return _norm(float(eps), x.reshape(-1, len(scale)), jnp.float32(scale)).reshape(x.shape)
+    return x * jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + eps) * scale
+
+
+def rotate(x: Heads, by: Rotation, integers: str = "none") -> Heads:
+    """Pairs feature i with i + head_dim/2, as Hugging Face weights do."""
+    (cos, sin), (a, b) = by, jnp.split(x, 2, axis=-1)
+    if _is_native(x, integers) and x.ndim == 4 and x.shape[:2] == cos.shape[:2]:
+        rows = (y.reshape(len(x) * x.shape[1], -1) for y in (x, cos, sin))
+        return _rotate(*rows).reshape(x.shape)
+    return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1).astype(x.dtype)
+
+
+def _is_native(x: Array, integers: str) -> bool:
+    alone = jax.sharding.get_abstract_mesh().size == 1
+    return integers == "int16" and alone and native.is_available() and x.dtype == jnp.float32
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _norm(eps: float, x: Array, scale: Array) -> Array:
+    return native.call("norm", native.floats(*x.shape), x, scale, eps=eps)
+
+
+def _norm_backward(eps: float, saved: tuple[Array, Array], dy: Array) -> tuple[Array, Array]:
+    rows, width = dy.shape
+    results = native.floats(rows, width), native.floats(-(-rows // _ROWS_IN_PART), width)
+    dx, d_scales = native.call("norm_backward", results, *saved, dy, eps=eps)
+    return dx, d_scales.sum(0)
+
+
+_norm.defvjp(lambda eps, *arrays: (_norm(eps, *arrays), arrays), _norm_backward)
+
+
+@jax.custom_vjp
+def _rotate(x: Array, cos: Array, sin: Array) -> Array:
+    return native.call("rotate", native.floats(*x.shape), x, cos, sin)
+
+
+def _rotate_back(by: tuple[Array, Array], dy: Array) -> tuple[Any, ...]:
+    return _rotate(dy, by[0], -by[1]), None, None
+
+
+_rotate.defvjp(lambda x, *by: (_rotate(x, *by), by), _rotate_back)
