@@ -75,6 +75,24 @@ struct Matrix {
 // A block of kRight lines. The odd size spreads an array of them over the cache's sets.
 using Unrounded = float[kMostDepth + 1][kRight];
 
+// The finest at which two values add up in an int16, and any two lines' sum of products fits an
+// int32. That is at most the product of their norms, to which rounding adds 12 each at most.
+inline Floats scales(const Unrounded& from, Index depth, int line) {
+  constexpr float kMostValue = 16383, kMostNorm = 46300;
+  Ints bits = {};  // as an integer, a NaN is the largest, and so it reaches the result
+  Floats squares[4] = {};
+  for (Index k = 0; k < depth; k += 4) {
+    UNROLL for (int i = 0; i < 4; i++) {
+      Floats x = load(&from[k + i][line]);
+      bits = max(bits, (Ints)x & INT32_MAX), squares[i] += x * x;
+    }
+  }
+  Floats top = (Floats)bits, norm = sqrt((squares[0] + squares[1]) + (squares[2] + squares[3]));
+  // Where the squares may have left float32's range, a bound stands in for the norm.
+  norm = (top > 1e-15f) & (top < 1e15f) ? norm : top * std::sqrt(float(depth));
+  return top < 1e-30f ? Floats{} : max(top / kMostValue, norm / kMostNorm);
+}
+
 template <int kWidth>
 void round_lines(const Unrounded& from, Index depth, uint32_t* to) {
   auto put = [=](Index row, int line, auto words) {
@@ -84,16 +102,8 @@ void round_lines(const Unrounded& from, Index depth, uint32_t* to) {
       std::memcpy(to + place + (line + i) % kWidth, (const char*)&words + 4 * i, 4 * kPiece);
     }
   };
-  // The largest whole number of which `depth` squares fit an int32, and two an int16.
-  float levels = std::min(std::floor(std::sqrt(double(INT32_MAX) / depth)), double(INT16_MAX / 2));
-  Ints bits[2] = {};  // as an integer, a NaN is the largest, and so it reaches the result
-  for (Index k = 0; k < depth; k += 4) {
-    UNROLL for (int i = 0; i < 8; i++) {
-      bits[i % 2] = max(bits[i % 2], load<Ints>(&from[k + i / 2][i % 2 * kLanes]) & INT32_MAX);
-    }
-  }
   UNROLL for (int line = 0; line < kRight; line += kLanes) {
-    Floats top = (Floats)bits[line / kLanes], inverse = levels / max(top, splat(1e-30f));
+    Floats scale = scales(from, depth, line), inverse = scale == 0 ? Floats{} : 1.f / scale;
     auto pair = [&](Index row) {
       Words low = (Words)(load(&from[2 * row][line]) * inverse + kRounder);
       Words high = (Words)(load(&from[2 * row + 1][line]) * inverse + kRounder);
@@ -105,7 +115,7 @@ void round_lines(const Unrounded& from, Index depth, uint32_t* to) {
       put(row, line, first), put(row + 1, line, second);
       offset = dot_step(offset, first, second, Words{}, Words{});
     }
-    put(depth / 2, line, top < 1e-30f ? Floats{} : top / levels);
+    put(depth / 2, line, scale);
     put(depth / 2 + 1, line, offset);
   }
 }

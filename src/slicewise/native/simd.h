@@ -54,6 +54,11 @@ Vector max(Vector a, Vector b) {
   return a > b ? a : b;
 }
 
+inline Floats sqrt(Floats x) {
+  for (int i = 0; i < kLanes; i++) x[i] = __builtin_sqrtf(x[i]);
+  return x;
+}
+
 inline float sum(Floats x) {
   float total = 0;
   for (int i = 0; i < kLanes; i++) total += x[i];

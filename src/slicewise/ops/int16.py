@@ -1,10 +1,10 @@
-"""A CPU's half precision: float32 matrices, rounded to integers of about 12 bits to be multiplied.
+"""A CPU's half precision: float32 matrices, rounded to 16-bit integers to be multiplied.
 
-Each row or column that a product sums along is cut into blocks of up to 512, with a scale for each,
-so that a block's sum fits an int32. The kernels are `native/pack.h` and `native/matmul.h`.
+Each row or column that a product sums along is cut into blocks of up to 512. A block's scale brings
+its norm under the root of 2^31, so no sum overflows an int32, and a typical value has 12 bits. The
+kernels are `native/pack.h` and `native/matmul.h`.
 """
 
-import math
 from typing import Any, NamedTuple
 
 import jax
@@ -14,7 +14,7 @@ from jaxtyping import Array, Float, Int
 from slicewise.ops import native
 from slicewise.ops.matvec import cast
 
-_MOST_DEPTH = 512
+_MOST_DEPTH, _MOST_VALUE, _MOST_NORM = 512, 16383, 46300
 
 
 class InStack(NamedTuple):
@@ -33,10 +33,11 @@ class Packed(NamedTuple):
 
 def reference_round(x: Float[Array, "lines summed"]) -> Float[Array, "lines summed"]:
     blocks, depth = _blocks(x.shape[1])
-    levels = min(math.isqrt((2**31 - 1) // depth), 2**14 - 1)
     cut = jnp.pad(x, ((0, 0), (0, blocks * depth - x.shape[1]))).reshape(len(x), blocks, depth)
     top = jnp.maximum(jnp.abs(cut).max(-1, keepdims=True), 1e-30)
-    return (jnp.round(cut * (levels / top)) * (top / levels)).reshape(len(x), -1)[:, : x.shape[1]]
+    norm = jnp.linalg.norm(cut / top, axis=-1, keepdims=True)
+    scale = top * jnp.maximum(1 / _MOST_VALUE, norm / _MOST_NORM)
+    return (jnp.round(cut / scale) * scale).reshape(len(x), -1)[:, : x.shape[1]]
 
 
 def left(x: Array | InStack, summed: int) -> Packed:
