@@ -1,12 +1,14 @@
-import re
 from functools import partial
 
+import hypothesis
 import jax
 import numpy as np
 import pytest
+from hypothesis import strategies as st
 from support import assert_close, mesh_of, packed_batch, placed
 
 from slicewise.ops.attention import Scoring, attention
+from slicewise.ops.block_mask import share_a_document, within_reach
 from slicewise.spec.axes import degree
 
 KERNELS = ["reference", "blocked", "splash", "triton"]
@@ -74,6 +76,7 @@ def test_a_window_and_a_softcap_match_the_reference_forward_and_backward(kernel)
         ("blocked", 70, (4, 2), {"dcn_context": 3, "context": 2}),  # two by heads, three stripes
         ("splash", 70, (1, 1), {"context": 2}),  # stripes alone
         ("splash", 0, (1, 1), {"context": 2}),
+        slow("splash", 70, (2, 2), {"context": 5}),  # with rows end to end
         ("triton", 70, (1, 1), {"context": 2}),
         slow("blocked", 0, (6, 2), {"context": 3}),  # a device's queries use two key heads
         slow("splash", 70, (4, 2), {"dcn_context": 2, "tensor": 2}),
@@ -123,14 +126,54 @@ def test_blocked_attention_skips_most_of_the_masked_half():
 
 
 @pytest.mark.parametrize(("window", "blocks"), [(0, 36), (129, 15), (130, 21)])
-def test_the_loops_of_blocked_attention_skip_masked_blocks_too(window, blocks):
-    def passes(q, k, v, segments):
-        return jax.grad(lambda q: attention(q, k, v, segments, "blocked", Scoring(window)).sum())(q)
-
-    with jax.set_mesh(mesh_of()):
-        program = str(jax.make_jaxpr(passes)(*inputs(8 * 128, 1, 1)[:4]))
+def test_blocks_past_the_causal_mask_or_the_window_are_out_of_reach(window, blocks):
     # Of 64: the triangle, or its two or three longest diagonals.
-    assert re.findall(r"\blength=(\d+)", program) == [str(blocks)] * 2
+    assert within_reach(8, 8, 8 * 128, Scoring(window)).sum() == blocks
+
+
+@hypothesis.given(
+    st.lists(st.integers(0, 3), min_size=24, max_size=24), st.integers(0, 9), st.integers(1, 3)
+)
+@hypothesis.settings(max_examples=30, deadline=None)
+def test_no_block_with_a_visible_score_is_skipped_however_documents_are_numbered(
+    ids, window, stride
+):
+    segments, scoring, rows = np.int32([ids]), Scoring(window, stride=stride), 12 // stride
+    places = np.arange(stride - 1, 24, stride)
+    distance = places[:, None] - np.arange(24)
+    near = (distance >= 0) & (distance < (window or 24))
+    same = segments[0, places, None] == segments[0]
+    near, same = (x.reshape(rows, 2, 6, 4).any((1, 3)) for x in (near, same))
+    assert np.array_equal(within_reach(rows, 6, 24, scoring), near)
+    assert (share_a_document(rows, 6, segments, scoring)[0] >= same).all()
+
+
+@pytest.mark.parametrize(
+    ("kernel", "blocks", "kv_heads", "window"),
+    [
+        ("blocked", 5, 1, 0),
+        ("splash", 5, 2, 0),  # rows end to end
+        slow("splash", 5, 2, 200),
+        slow("splash", 5, 1, 0),  # the rows share their tables
+        slow("splash", 3, 2, 0),  # so too in the fused backward pass
+        slow("triton", 3, 1, 0),
+    ],
+)
+def test_blocks_of_other_documents_are_never_read(kernel, blocks, kv_heads, window):
+    """A masked score hides no NaN in the products that follow it, and only skipping does."""
+    q, k, v, _, d_out = inputs(blocks * 128, 2, kv_heads)
+    index = np.arange(blocks * 128)
+    own_tables = kernel != "splash" or (blocks, kv_heads) == (5, 2)
+    cuts = np.array([[256], [128 if own_tables else 256]])
+    segments = np.int32(1 + (index >= cuts) + (index >= 300))
+    segments[0, -50:] = 0
+    scoring = Scoring(window)
+    expected = out_and_gradients("reference", q, k, v, segments, d_out, scoring)
+    # The first document of one row, and all but that of the other.
+    poisoned = ((index < cuts) ^ np.array([[False], [True]]))[..., None, None]
+    q, k, v, d_out = (np.where(poisoned, np.nan, x) for x in (q, k, v, d_out))
+    found = out_and_gradients(kernel, q, k, v, segments, d_out, scoring)
+    assert_close(*jax.tree.map(lambda x: np.where(poisoned, 0, x), (found, expected)))
 
 
 def test_the_memory_of_blocked_attention_is_linear_in_the_length():

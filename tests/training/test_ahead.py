@@ -21,6 +21,15 @@ def test_the_step_lowers_for_a_tpu_with_splash_and_int8(monkeypatch):
     assert re.search(r"dot_general.*xi8>, tensor<.*xi8>\) -> tensor<.*xi32>", text)
 
 
+@pytest.mark.slow
+def test_long_rows_lower_for_a_tpu_end_to_end_with_tables_of_their_own(monkeypatch):
+    text = lowered_for(TRILLIUM, monkeypatch, "data.seq_len=8192", fsdp=2)
+    calls = [line for line in text.splitlines() if 'kernel_name = "splash_mha' in line]
+    # Each device has 4 rows of 8 blocks. The tables come first.
+    tables = [re.search(r": \(tensor<(\w+)>", call)[1] for call in calls]
+    assert sorted(tables) == ["1x32x8xi8", "1x32x8xi8", "1x8x32xi8"]
+
+
 def test_experts_lower_for_a_tpu_with_its_grouped_kernel(monkeypatch):
     text = lowered_for(TRILLIUM, monkeypatch, "model.experts=4", fsdp=2, expert=2, context=2)
     assert "@tgmm" in text and 'kernel_name = "kernel"' in text

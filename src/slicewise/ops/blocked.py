@@ -1,7 +1,8 @@
 """Attention a block of scores at a time, in plain JAX, so its memory is linear in the length.
 
 As in FlashAttention (arXiv 2205.14135), the softmax is taken as the keys go by, and the backward
-pass rebuilds the weights from each query's log-sum-exp.
+pass rebuilds the weights from each query's log-sum-exp. Pairs of blocks that share no document are
+skipped, except in short rows.
 """
 
 from collections.abc import Callable
@@ -15,10 +16,10 @@ from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array
 
 from slicewise.ops.attention import MASKED, Keys, Queries, Scoring, Segments, softcap
+from slicewise.ops.block_mask import share_a_document, within_reach
 from slicewise.ops.matmul import einsum32
 from slicewise.parallel.sharding import kernels
-
-_MOST_UNROLLED = 4  # blocks. A short row is faster with no loop
+from slicewise.spec.kernels import MOST_UNROLLED
 
 
 def blocked_attention(
@@ -27,35 +28,42 @@ def blocked_attention(
     (batch, seq, _, head_dim), kv_heads, stride = q.shape, k.shape[2], scoring.stride
     count = -(-seq * stride // kernels().attention_block)
     size = -(-seq // count)  # of a block, in queries
+    # In the loop each row has blocks of its own, since each has other pairs of them to skip.
+    together = batch if count <= MOST_UNROLLED else 1
+    blocks = count * batch // together
 
     def in_blocks(x: Array, size: int) -> Array:
         # Padding comes last, so the causal mask hides it.
         x = jnp.pad(x, [(0, 0), (0, count * size - x.shape[1])] + [(0, 0)] * (x.ndim - 2))
-        return x.reshape(batch, count, size, *x.shape[2:]).swapaxes(0, 1)
+        return x.reshape(together, -1, size, *x.shape[2:]).swapaxes(0, 1)
 
     def heads_first(x: Array, size: int) -> Array:
         # The queries that share a key head become extra rows of one product.
-        x = in_blocks(x, size).reshape(count, batch, size, kv_heads, -1, head_dim)
-        return x.swapaxes(2, 3).reshape(count, batch, kv_heads, -1, head_dim)
+        x = in_blocks(x, size).reshape(blocks, together, size, kv_heads, -1, head_dim)
+        return x.swapaxes(2, 3).reshape(blocks, together, kv_heads, -1, head_dim)
 
     keys = (heads_first(x, size * stride) for x in (k, v))
-    out = _blocked(heads_first(q, size), *keys, in_blocks(segments, size * stride), scoring)
-    out = out.reshape(count, batch, kv_heads, size, -1, head_dim).transpose(1, 0, 3, 2, 4, 5)
+    out = _blocked(heads_first(q, size), *keys, in_blocks(segments, size * stride), scoring, count)
+    out = out.reshape(blocks, together, kv_heads, size, -1, head_dim).transpose(1, 0, 3, 2, 4, 5)
     return out.reshape(batch, count * size, -1, head_dim)[:, :seq]
 
 
-def _over_pairs(step: Callable[..., Any], state: Any, k: Array, scoring: Scoring) -> Any:
+def _over_pairs(
+    step: Callable[..., Any], state: Any, segments: Array, scoring: Scoring, count: int
+) -> Any:
     """`step(state, i, j)` for each block i of queries, and each block j of keys that it can see.
-    The state is a tuple of arrays, each with a first axis of blocks."""
-    i, j = np.tril_indices(len(k))
-    near = (i - j - 1) * k.shape[3] + 1 < (scoring.window or np.inf)
-    pairs = i[near], j[near]
-    if len(k) > _MOST_UNROLLED:
-        return jax.lax.scan(lambda state, pair: (step(state, *pair), None), state, pairs)[0]
-    state = tuple(list(x) for x in state)
-    for pair in zip(*pairs, strict=True):
-        state = step(state, *pair)
-    return tuple(jnp.stack(x) for x in state)
+    The state is a tuple of arrays, each with a first axis of blocks, of which a row has `count`."""
+    length = count * segments.shape[2]
+    pairs = np.nonzero(within_reach(count, count, length, scoring))
+    if count <= MOST_UNROLLED:
+        state = tuple(list(x) for x in state)
+        for pair in zip(*pairs, strict=True):
+            state = step(state, *pair)
+        return tuple(jnp.stack(x) for x in state)
+    live = share_a_document(count, count, segments.reshape(-1, length), scoring)[:, *pairs]
+    rows, chosen = jnp.nonzero(live, size=live.size)
+    i, j = (rows * count + jnp.asarray(x)[chosen] for x in pairs)
+    return jax.lax.fori_loop(0, live.sum(), lambda n, state: step(state, i[n], j[n]), state)
 
 
 def _with(blocks: Any, index: Any, block: Array) -> Any:
@@ -78,12 +86,14 @@ def _scores(
     return jnp.where(visible[:, None], scores, MASKED), scores
 
 
-@partial(jax.custom_vjp, nondiff_argnums=(4,))
-def _blocked(q: Array, k: Array, v: Array, segments: Array, scoring: Scoring) -> Array:
-    return _forward(q, k, v, segments, scoring)[0]
+@partial(jax.custom_vjp, nondiff_argnums=(4, 5))
+def _blocked(q: Array, k: Array, v: Array, segments: Array, scoring: Scoring, count: int) -> Array:
+    return _forward(q, k, v, segments, scoring, count)[0]
 
 
-def _forward(q: Array, k: Array, v: Array, segments: Array, scoring: Scoring) -> tuple[Array, Any]:
+def _forward(
+    q: Array, k: Array, v: Array, segments: Array, scoring: Scoring, count: int
+) -> tuple[Array, Any]:
     def step(state: Any, i: Array, j: Array) -> Any:
         out, top, total = (x[i] for x in state)
         scores, _ = _scores(q, k, segments, scoring, i, j)
@@ -94,12 +104,13 @@ def _forward(q: Array, k: Array, v: Array, segments: Array, scoring: Scoring) ->
         return tuple(_with(x, i, block) for x, block in zip(state, new, strict=True))
 
     zeros = jnp.zeros((*q.shape[:-1], 1))
-    out, top, total = _over_pairs(step, (jnp.zeros(q.shape), zeros + MASKED, zeros), k, scoring)
+    state = jnp.zeros(q.shape), zeros + MASKED, zeros
+    out, top, total = _over_pairs(step, state, segments, scoring, count)
     out = checkpoint_name((out / total).astype(q.dtype), "attended")
     return out, (q, k, v, segments, out, checkpoint_name(top + jnp.log(total), "attended"))
 
 
-def _backward(scoring: Scoring, saved: Any, d_out: Array) -> tuple[Any, ...]:
+def _backward(scoring: Scoring, count: int, saved: Any, d_out: Array) -> tuple[Any, ...]:
     q, k, v, segments, out, log_sum = saved
     expected = (d_out.astype(jnp.float32) * out).sum(-1, keepdims=True)
 
@@ -118,7 +129,7 @@ def _backward(scoring: Scoring, saved: Any, d_out: Array) -> tuple[Any, ...]:
             _with(dv, j, dv[j] + einsum32("bhqk,bhqd->bhkd", weights, d_out[i])),
         )
 
-    sums = _over_pairs(step, tuple(jnp.zeros(x.shape) for x in (q, k, v)), k, scoring)
+    sums = _over_pairs(step, tuple(jnp.zeros(x.shape) for x in (q, k, v)), segments, scoring, count)
     return *(x.astype(q.dtype) for x in sums), None
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from slicewise.planning.compute import moments
 from slicewise.planning.job import Job, Matrix, expert_rows, hardware_of
-from slicewise.spec.kernels import CUDNN_WORKSPACE
+from slicewise.spec.kernels import CUDNN_WORKSPACE, MOST_UNROLLED
 from slicewise.spec.stored import most_stashed
 
 _VECTOR_MEMORY = 100e6  # where v5e and v6e keep small buffers
@@ -194,4 +194,6 @@ def _attention_bytes(job: Job) -> float:
     queries = keys = place.work.seq_len
     if job.attention == "blocked":
         queries = keys = min(hardware_of(place.cluster).kernels.attention_block, keys)
+        if place.work.seq_len > MOST_UNROLLED * keys:  # its loop takes one row at a time
+            tokens = min(tokens, place.work.seq_len)
     return 4 * tokens * queries / place.work.seq_len * keys * heads

@@ -21,6 +21,7 @@ KEPT = {"attention": (*_QKV, "attended", "attention_out"), "qkv": _QKV, "full": 
 CUDNN_DOCUMENTS = 4  # of each row, the longest, go to cuDNN. Each takes a workspace of a whole row
 # Bytes for each query element: their gradient in float32, and the keys' and values' by query head.
 CUDNN_WORKSPACE = 8 * CUDNN_DOCUMENTS
+MOST_UNROLLED = 4  # blocks in a row, in `blocked` attention. A short row is faster with no loop
 GPU_POOL = 0.92  # of a GPU's memory is XLA's. The driver, NCCL and CUDA graphs need the rest
 
 
