@@ -24,12 +24,21 @@ from slicewise.training.step import objective_of, with_seeds
 
 def gradients(text: str, keys: list[str]) -> tuple[float, dict[str, np.ndarray]]:
     config = resolve_config(None, ["data.batch_size=2", "data.seq_len=256", *keys])
-    program, (rows, length) = Program.on(config, start_devices()[:1]), (config.data.batch_size, config.data.seq_len + 1)
-    ids = np.array(tokenizer_for(config.data).encode([text])[0][: rows * length]).reshape(rows, length)
+    program, (rows, length) = (
+        Program.on(config, start_devices()[:1]),
+        (config.data.batch_size, config.data.seq_len + 1),
+    )
+    ids = np.array(tokenizer_for(config.data).encode([text])[0][: rows * length]).reshape(
+        rows, length
+    )
     batch = pack([(row, np.zeros(length, bool)) for row in ids], length - 1)
 
     def loss(weights, frozen, batch):
-        return objective_of(program)(weights, frozen, with_seeds(batch, np.uint32(0))).minimized[0].value
+        return (
+            objective_of(program)(weights, frozen, with_seeds(batch, np.uint32(0)))
+            .minimized[0]
+            .value
+        )
 
     with jax.set_mesh(program.mesh):
         base = config.model.load and open_source(config.model.load)
@@ -48,7 +57,7 @@ def main() -> None:
         whole = np.linalg.norm([*errors.values()]) / np.linalg.norm([*sizes.values()])
         worst = max(sizes, key=lambda path: errors[path] / sizes[path])
         print(
-            f"{dtype}: the loss is off by {loss - exact_loss:+.5f} and the gradient by {whole:.2%}; "
+            f"{dtype}: loss off by {loss - exact_loss:+.5f}, gradient by {whole:.2%}; "
             f"at most by {errors[worst] / sizes[worst]:.2%}, in {worst}"
         )
 

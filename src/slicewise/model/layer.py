@@ -12,10 +12,12 @@ from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from slicewise.model.cache import Cache, zeros
 from slicewise.model.rope import rotations
+from slicewise.ops import native
 from slicewise.ops.attention import Scoring, attention
-from slicewise.ops.int16 import InStack
 from slicewise.ops.matmul import matmul
-from slicewise.ops.matvec import cast
+from slicewise.ops.matvec import cast, is_matvec, matvec
+from slicewise.ops.native import InStack
+from slicewise.ops.projection import Adapter, project
 from slicewise.ops.rows import Rotation, rms_norm, rotate
 from slicewise.parallel.context import stripe_count
 from slicewise.parallel.padding import cut_to
@@ -162,15 +164,9 @@ class Layer:
     def linear(self, x: Array, *names: str) -> list[Array]:
         """Project `x` by each named matrix, with its adapter and its bias if it has them."""
         found = [self._parameter(name) for name in names]
-        weights = [self.stored(name) for name in names]
-        shapes, integers = [one.shape for one in found], self.compute.integers
-        outputs = matmul(x, weights, self.compute.operands, shapes, self._places(names))
+        outputs = self._products(x, names, [one.shape for one in found])
         for index, (name, one) in enumerate(zip(names, found, strict=True)):
-            y, (inputs, columns) = outputs[index], one.shape
-            if (a := self._weight(f"{name}_lora_a", name)) is not None:
-                b, rank = self._weight(f"{name}_lora_b", name), a.shape[-1]
-                (narrow,) = matmul(x, [a], integers, shapes=[(inputs, rank)])
-                y += matmul(narrow, [b], integers, shapes=[(rank, columns)])[0]
+            y = outputs[index]
             if one.axes[1] is None:  # whole, it goes with the block's other arrays however split
                 y = gather_over(y, ["tensor"])
             elif one.axes[1] == "width":
@@ -260,11 +256,30 @@ class Layer:
         self.weights[name]  # which refuses a name that the layer lacks
         return next(one for one in (self._block, *self.kind, "") if name in self._own.get(one, {}))
 
-    def _places(self, names: Sequence[str]) -> list[InStack]:
-        if not (stacks := self._stacks):
-            return []
-        owners = map(self._owner, names)
-        return [InStack(stacks[b][n], self._place(b)) for b, n in zip(owners, names, strict=True)]
+    def _products(self, x: Array, names: Sequence[str], shapes: list[Any]) -> list[Array]:
+        """By each matrix and its adapter."""
+        weights, adapters = [self.stored(name) for name in names], [*map(self._adapter, names)]
+        places, compute = [*map(self._in_stack, names, weights)], self.compute
+        if is_matvec(x):
+            outputs = [matvec(x, place) for place in places]
+        elif compute.operands == "int16" and native.is_alone():
+            return project(x, weights, places, adapters)
+        else:
+            outputs = matmul(x, weights, compute.operands, shapes)
+        for index, (adapter, (inputs, columns)) in enumerate(zip(adapters, shapes, strict=True)):
+            if adapter:
+                (a, b), rank = adapter, adapter[0].shape[-1]
+                (narrow,) = matmul(x, [a], compute.integers, [(inputs, rank)])
+                outputs[index] += matmul(narrow, [b], compute.integers, [(rank, columns)])[0]
+        return outputs
+
+    def _adapter(self, name: str) -> Adapter | None:
+        a, b = (self._weight(name + ending, name) for ending in ("_lora_a", "_lora_b"))
+        return None if a is None else (a, b)
+
+    def _in_stack(self, name: str, weight: Array) -> Array | InStack:
+        owner = self._owner(name)
+        return InStack(self._stacks[owner][name], self._place(owner)) if self._stacks else weight
 
     def _parameter(self, name: str) -> Parameter:
         return self._blocks[self._owner(name)].parameters[name]

@@ -15,6 +15,7 @@ from jaxtyping import Array
 from slicewise.model.cache import Cache
 from slicewise.model.layer import Hidden, Layer, Logs, Rows, Weights
 from slicewise.model.rope import rotations
+from slicewise.ops import native
 from slicewise.parallel.accumulation import after_layers, before_layers, in_layer, plain_stacks
 from slicewise.parallel.pipeline import Slots, forward_only, stage_count
 from slicewise.spec.blocks import Parameter, Table
@@ -64,7 +65,7 @@ def run_layers(
 
     scanned, totals = before_layers(weights)
     stacks = Stacks(np.arange(model.layers, dtype=np.int32), _by_block(scanned, model))
-    whole = _by_block(plain_stacks(weights), model) if compute.operands == "int16" else None
+    whole = _by_block(plain_stacks(weights), model) if native.is_alone() else None
     remat = partial(_rematerialized, compute.remat, model)
     steps = {kind: partial(step, remat(partial(run, kind))) for kind in set(model.kinds)}
     (x, cache, totals), logged = _scan(steps, model.kinds, (x, cache, totals), stacks)
@@ -212,7 +213,7 @@ def _rematerialized(remat: str, model: ModelConfig, function: Any) -> Any:
     if remat == "none":
         return function
     matrices = (one.name for one in parameter_table(model).values())
-    kept = ("input", *KEPT.get(remat.removesuffix("_offloaded"), (*matrices, "attended")))
+    kept = ("input", *KEPT.get(remat.removesuffix("_offloaded"), (*matrices, "attended", "narrow")))
     policy = jax.checkpoint_policies.save_only_these_names("indices", *kept)
     if remat.endswith("_offloaded"):
         policy = jax.checkpoint_policies.save_and_offload_only_these_names(

@@ -2,6 +2,7 @@
 
 #include "attention.h"
 #include "matmul.h"
+#include "matvec.h"
 #include "rows.h"
 #include "softmax.h"
 
@@ -20,28 +21,43 @@ Packed packed(U32 buffer) {
   return {buffer.typed_data(), shape[0], shape[1], 2 * (shape[2] - 2), shape[3]};
 }
 
-// One matrix of a stack. As in XLA, an index that is out of range stands for the nearest.
-template <typename Value>
-Matrix<Value> matrix_in(ffi::AnyBuffer stack, S32 index) {
+// Calls `use` with one matrix of a stack. As in XLA, a place out of range stands for the nearest.
+template <typename Use>
+ffi::Error with_matrix(ffi::AnyBuffer stack, S32 place, Use use) {
   auto shape = stack.dimensions();
-  Index place = std::clamp<Index>(*index.typed_data(), 0, shape[0] - 1);
-  return {stack.reinterpret_data<Value>() + place * shape[1] * shape[2], shape[1], shape[2]};
+  Index start = std::clamp<Index>(*place.typed_data(), 0, shape[0] - 1) * shape[1] * shape[2];
+  if (stack.element_type() == ffi::F32) {
+    use(Matrix<float>{stack.typed_data<float>() + start, shape[1], shape[2]});
+  } else {
+    use(Matrix<uint16_t>{stack.typed_data<uint16_t>() + start, shape[1], shape[2]});
+  }
+  return ffi::Error::Success();
 }
 
-ffi::Error Pack(ffi::ThreadPool pool, ffi::AnyBuffer stack, S32 index, Out<U32> out, bool by_rows) {
-  auto pack = [&](auto x) {
+ffi::Error Pack(ffi::ThreadPool pool, ffi::AnyBuffer stack, S32 place, Out<U32> out, bool by_rows) {
+  return with_matrix(stack, place, [&](auto x) {
     by_rows ? pack_rows(pool, x, packed(*out)) : pack_columns(pool, x, packed(*out));
-  };
-  bool is_float = stack.element_type() == ffi::F32;
-  is_float ? pack(matrix_in<float>(stack, index)) : pack(matrix_in<uint16_t>(stack, index));
+  });
+}
+
+// The arguments are pairs of operands. An odd last one shares the result's memory, and is added to.
+ffi::Error Multiply(ffi::ThreadPool pool, ffi::RemainingArgs all, Out<F32> out) {
+  std::vector<std::pair<Packed, Packed>> terms;
+  for (size_t i = 0; i + 1 < all.size(); i += 2) {
+    terms.emplace_back(packed(*all.get<U32>(i)), packed(*all.get<U32>(i + 1)));
+  }
+  Index rows = out->dimensions()[0], columns = out->dimensions()[1];
+  multiply(pool, terms, {out->typed_data(), columns, rows, columns, all.size() % 2 == 1});
   return ffi::Error::Success();
 }
 
-// A third argument shares the result's memory, and is added to.
-ffi::Error Multiply(ffi::ThreadPool pool, U32 a, U32 b, ffi::RemainingArgs onto, Out<F32> out) {
-  Index rows = out->dimensions()[0], columns = out->dimensions()[1];
-  multiply(pool, packed(a), packed(b), {out->typed_data(), columns, rows, columns, !onto.empty()});
-  return ffi::Error::Success();
+ffi::Error Matvec(ffi::ThreadPool pool, F32 rows, ffi::AnyBuffer stack, S32 place, Out<F32> out,
+                  bool by_rows) {
+  Matrix<float> x = {rows.typed_data(), rows.dimensions()[0], rows.dimensions()[1]};
+  return with_matrix(stack, place, [&](auto w) {
+    by_rows ? table_matvec(pool, x, w, out->typed_data())
+            : matvec(pool, x, w, out->dimensions()[0], out->typed_data());
+  });
 }
 
 Attention attention(F32 q, F32 k, F32 v, S32 segments, S32 window, float cap) {
@@ -111,7 +127,10 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(
     with_threads().Arg<ffi::AnyBuffer>().Arg<S32>().Ret<U32>().Attr<bool>("by_rows"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     slicewise_multiply, Multiply,
-    with_threads().Arg<U32>().Arg<U32>().RemainingArgs().Ret<F32>());
+    with_threads().RemainingArgs().Ret<F32>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    slicewise_matvec, Matvec,
+    with_threads().Arg<F32>().Arg<ffi::AnyBuffer>().Arg<S32>().Ret<F32>().Attr<bool>("by_rows"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     slicewise_attend, Attend,
     attending().Ret<F32>().Ret<F32>());

@@ -4,6 +4,9 @@
 // and a task's strips of the left one in the second.
 #pragma once
 
+#include <utility>
+#include <vector>
+
 #include "pack.h"
 
 // A piece of the result, and whether a product is added to it or takes its place.
@@ -46,7 +49,7 @@ inline void multiply_tile(const uint32_t* a, const uint32_t* b, Index depth, Tar
   const uint32_t* next = b + (depth / 2 + 2) * kRight;
   for (; out.rows > 0; out.rows -= kLeft, out.values += kLeft * out.stride) {
     UNROLL for (int r = 0; r < kLeft; r++) __builtin_prefetch(out.values + r * out.stride, 1);
-    UNROLL for (int i = 0; i < 8; i++, next += 16) __builtin_prefetch(next, 0, 2);
+    for (Index i = 0; i < depth; i += 64, next += 16) __builtin_prefetch(next, 0, 2);
     if (out.rows >= kLeft && out.columns >= kRight) {
       multiply_tile<true>(a, b, depth, out);
     } else {
@@ -56,17 +59,21 @@ inline void multiply_tile(const uint32_t* a, const uint32_t* b, Index depth, Tar
   }
 }
 
-inline void multiply(ffi::ThreadPool& pool, Packed a, Packed b, Target out) {
+// The sum of several products.
+inline void multiply(ffi::ThreadPool& pool, const std::vector<std::pair<Packed, Packed>>& terms,
+                     Target out) {
   constexpr Index kRows = 128, kColumns = 256;
   Index across = ceil_div(out.columns, kColumns);
-  parallel_for(pool, ceil_div(out.rows, kRows) * across, [=](Index task) {
+  parallel_for(pool, ceil_div(out.rows, kRows) * across, [&](Index task) {
     Index top = task / across * kRows, rows = std::min(kRows, out.rows - top);
     Index left = task % across * kColumns, right = std::min(left + kColumns, out.columns);
-    for (Index block = 0; block < a.blocks; block++) {
-      for (Index j = left; j < right; j += kRight) {
-        float* corner = out.values + top * out.stride + j;
-        multiply_strip(a.strip(block, top / kLeft), b.strip(block, j / kRight), a.depth,
-                       {corner, out.stride, rows, right - j, out.adds || block > 0});
+    bool adds = out.adds;
+    for (auto [a, b] : terms) {
+      for (Index block = 0; block < a.blocks; block++, adds = true) {
+        for (Index j = left; j < right; j += kRight) {
+          multiply_strip(a.strip(block, top / kLeft), b.strip(block, j / kRight), a.depth,
+                         {out.values + top * out.stride + j, out.stride, rows, right - j, adds});
+        }
       }
     }
   });

@@ -6,11 +6,12 @@
 
 #include <cmath>
 
+#include "matrix.h"
 #include "threads.h"
 
 // The lines that are multiplied at once, of the left operand and of the right.
 constexpr int kLeft = kLanes / 2, kRight = 2 * kLanes;
-constexpr int kMostDepth = 512;
+constexpr int kMostDepth = 640;
 
 // [blocks, strips, depth / 2 + 2, width] words. A strip has `width` lines side by side: a row for
 // each two of their values, then one of their scales, and then one of `dot_step`'s offsets.
@@ -39,44 +40,11 @@ inline Words dot_step(Words sum, Words a0, Words a1, Words b0, Words b1) {
 }
 #endif
 
-// Row-major, of floats or of bf16's bits.
-template <typename Value>
-struct Matrix {
-  const Value* values;
-  Index rows, columns;
-
-  // Copies `count` rows of kColumns values from a corner, with zeros outside the matrix.
-  template <int kColumns>
-  void read(Index row, Index column, Index count, float (*to)[kColumns]) const {
-    for (Index i = 0; i < count; i++) {
-      if (row + i < rows && column + kColumns <= columns) {
-        const Value* from = values + (row + i) * columns + column;
-        UNROLL for (int j = 0; j < kColumns; j += 8) store(&to[i][j], widen(from + j));
-      } else {
-        for (int j = 0; j < kColumns; j++) to[i][j] = at(row + i, column + j);
-      }
-    }
-  }
-  void prefetch(Index row, Index column) const {
-    if (row + 8 > rows) return;
-    UNROLL for (int i = 0; i < 8; i++) __builtin_prefetch(values + (row + i) * columns + column, 0, 2);
-  }
-  float at(Index row, Index column) const {
-    if (row >= rows || column >= columns) return 0;
-    Value eight[8] = {values[row * columns + column]};
-    return widen(eight)[0];
-  }
-  static __m256 widen(const float* from) { return _mm256_loadu_ps(from); }
-  static __m256 widen(const uint16_t* from) {
-    return (__m256)_mm256_slli_epi32(_mm256_cvtepu16_epi32(load<__m128i>(from)), 16);
-  }
-};
-
 // A block of kRight lines. The odd size spreads an array of them over the cache's sets.
 using Unrounded = float[kMostDepth + 1][kRight];
 
 // The finest at which two values add up in an int16, and any two lines' sum of products fits an
-// int32. That is at most the product of their norms, to which rounding adds 12 each at most.
+// int32. That is at most the product of their norms, to which rounding adds under 13.
 inline Floats scales(const Unrounded& from, Index depth, int line) {
   constexpr float kMostValue = 16383, kMostNorm = 46300;
   Ints bits = {};  // as an integer, a NaN is the largest, and so it reaches the result
@@ -133,14 +101,7 @@ void pack_rows(ffi::ThreadPool& pool, Matrix<Value> x, Packed out) {
       for (Index line = 0, row = task * kRight; line < kRight; line += 8, row += 8) {
         for (Index k = 0, column = block * out.depth; k < out.depth; k += 8, column += 8) {
           __m256 square[8];
-          if (row + 8 <= x.rows && column + 8 <= x.columns) {
-            const Value* corner = x.values + row * x.columns + column;
-            UNROLL for (int i = 0; i < 8; i++) square[i] = x.widen(corner + i * x.columns);
-          } else {
-            float edge[8][8];
-            x.read(row, column, 8, edge);
-            UNROLL for (int i = 0; i < 8; i++) square[i] = load<__m256>(edge[i]);
-          }
+          UNROLL for (int i = 0; i < 8; i++) square[i] = x.template read<__m256>(row + i, column);
           transpose(square);
           UNROLL for (int i = 0; i < 8; i++) store(&staged[k + i][line], square[i]);
         }
@@ -161,8 +122,11 @@ void pack_columns(ffi::ThreadPool& pool, Matrix<Value> x, Packed out) {
     alignas(64) Unrounded staged[kColumns / kRight];
     for (Index k = 0; k < out.depth; k += 8) {
       for (Index n = 0; n < count; n++) {
-        x.prefetch(block * out.depth + k + kAhead, left + n * kRight);
-        x.read(block * out.depth + k, left + n * kRight, 8, &staged[n][k]);
+        UNROLL for (int i = 0; i < 16; i++) {
+          Index row = block * out.depth + k + i / 2, column = left + n * kRight + i % 2 * kLanes;
+          if (column % 16 == 0) x.prefetch(row + kAhead, column);
+          store(&staged[n][k + i / 2][i % 2 * kLanes], x.read(row, column));
+        }
       }
     }
     for (Index n = 0; n < count; n++) round_lines(staged[n], out, block, left + n * kRight);

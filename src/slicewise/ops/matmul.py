@@ -21,7 +21,7 @@ from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float
 
 from slicewise.ops import int16
-from slicewise.ops.matvec import cast, is_matvec, matvec
+from slicewise.ops.matvec import cast
 from slicewise.ops.quantize import Scaled, quantized, scaled_dot
 from slicewise.parallel import exchange
 from slicewise.parallel.exchange import Axes
@@ -55,21 +55,13 @@ def matmul(
     weights: Sequence[Float[Array, "in _out"]],
     quantize: str = "none",
     shapes: Sequence[Sequence[int]] = (),
-    places: Sequence[int16.InStack] = (),
 ) -> list[Float[Array, "batch seq _out"]]:
     """`x @ weight` for each weight, fused into one product in the precision of `x`.
 
     The weights stay separate parameters, as optimizers and other tools expect. Joining them
     costs nothing, since a layer's weights are copied anyway, to be cast or cut from their stack.
     `shapes` are theirs without padding. A weight may have a first axis of copies: see `Replicas`.
-    `places` are where they lie in their stacks, if that is known.
     """
-    if is_matvec(x):
-        return [matvec(x, weight) for weight in weights]
-    if quantize == "int16" and jax.sharding.get_abstract_mesh().size == 1:
-        read: Sequence[Any] = places or jax.lax.stop_gradient(list(weights))
-        outputs = _in_place(jax.lax.collapse(x, 0, 2), list(weights), list(read))
-        return [y.reshape(*x.shape[:2], -1) for y in outputs]
     shapes, spec = shapes or [weight.shape for weight in weights], layout_of(weights[0])
     fsdp, copies = tuple(exchange.fsdp_axes(spec)[-2:]), tuple(map(names, spec[:-2]))
     alike = (
@@ -198,25 +190,6 @@ def _product_backward(
 _product.defvjp(lambda *given: (_product(*given), given[1:]), _product_backward)
 
 
-@jax.custom_vjp
-def _in_place(x: Float[Array, "tokens in"], weights: list[Array], places: list[Any]) -> list[Array]:
-    """In int16 on one device, where nothing is joined, cut or copied. The weights are read from
-    their `places`, and are here only to be given gradients."""
-    rows = int16.left(x, 1)
-    return [int16.multiply(rows, int16.right(place, 0)) for place in places]
-
-
-def _in_place_backward(saved: Any, d_outputs: list[Array]) -> tuple[Any, ...]:
-    (x, places), dx = saved, None
-    for dy, place in zip(d_outputs, places, strict=True):
-        dx = int16.multiply(int16.left(dy, 1), int16.right(place, 1), onto=dx)
-    columns = int16.left(x, 0)
-    return dx, [int16.multiply(columns, int16.right(dy, 0)) for dy in d_outputs], None
-
-
-_in_place.defvjp(lambda *given: (_in_place(*given), given[::2]), _in_place_backward)
-
-
 def _in_turn(send: Callable[..., Array], pieces: Iterable[Array], axes: Axes) -> list[Array]:
     """Each waits for the one before, or the compiler would join them into one exchange again."""
     done: list[Array] = []
@@ -248,7 +221,7 @@ def local_dot(over: Over, quantize: str, a: Array, b: Any, dtype: Any = jnp.floa
     if quantize == "none":
         return jnp.tensordot(a, b, ([over[0]], [over[1]]), preferred_element_type=dtype)
     if quantize == "int16":
-        return int16.multiply(int16.left(a, over[0]), int16.right(b, over[1])).astype(dtype)
+        return int16.multiply((int16.left(a, over[0]), int16.right(b, over[1]))).astype(dtype)
     if not isinstance(b, Scaled):
         b = quantized(b, over[1], quantize, gradient=over == TO_WEIGHT)
     return scaled_dot(quantized(a, over[0], quantize, gradient=over == TO_INPUT), b, over, dtype)

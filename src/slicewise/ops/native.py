@@ -2,17 +2,19 @@
 
 import ctypes
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Float, Int
 
 from slicewise.parallel.native_build import native_build
 from slicewise.parallel.sharding import device_kind
 from slicewise.spec.errors import InputError
 
 _KERNELS = (
-    *("pack", "multiply", "softmax", "rotate"),
+    *("pack", "multiply", "matvec", "softmax", "rotate"),
     *("attend", "attend_backward", "norm", "norm_backward"),
 )
 
@@ -22,6 +24,26 @@ if path := native_build().library:
     LANES = ctypes.c_int.in_dll(_library, "slicewise_lanes").value
     for _name in (f"slicewise_{kernel}" for kernel in _KERNELS):
         jax.ffi.register_ffi_target(_name, jax.ffi.pycapsule(_library[_name]), platform="cpu")
+
+
+class InStack(NamedTuple):
+    """A matrix that a kernel reads where it lies. XLA would copy it out first."""
+
+    stack: Float[Array, "layers rows columns"]
+    place: Int[Array, ""]
+
+    @classmethod
+    def of(cls, x: "Array | InStack") -> "InStack":
+        """In a type that kernels read: float32, or uint16 with the bits of bf16."""
+        stack, place = x if isinstance(x, InStack) else (x[None], 0)
+        return cls(
+            stack if stack.dtype == np.uint16 else stack.astype(np.float32), jnp.int32(place)
+        )
+
+
+def is_alone() -> bool:
+    """Whether kernels can be called on whole arrays: there are some, and one device."""
+    return is_available() and jax.sharding.get_abstract_mesh().size == 1
 
 
 def is_available() -> bool:

@@ -30,13 +30,13 @@ def native_cross_entropy(
     def chunk(n: Array, totals: Any) -> Any:
         (sums, dx, d_head), own, target, weight = totals, x[n], targets[n], weights[n]
         own = jnp.where(weight[:, None] == 0, 0, own)
-        logits = int16.multiply(int16.left(own, 1), to_logits)
+        logits = int16.multiply((int16.left(own, 1), to_logits))
         results = floats(*logits.shape), floats(size, 3)
         options: Any = {"cap": float(cap), "z_loss": float(z_loss), "overwrites": 0}
         d_others, by_token = call("softmax", results, logits, target, weight, **options)
         log_z, picked, d_picked = by_token[:, 0], by_token[:, 1], by_token[:, 2:]
-        d_own = int16.multiply(int16.left(d_others, 1), to_input, onto=d_picked * head[target])
-        d_head = int16.multiply(int16.left(d_others, 0), int16.right(own, 0), onto=d_head)
+        d_own = int16.multiply((int16.left(d_others, 1), to_input), onto=d_picked * head[target])
+        d_head = int16.multiply((int16.left(d_others, 0), int16.right(own, 0)), onto=d_head)
         nats = log_z - picked
         return (
             sums + (weight * jnp.stack([nats + z_loss * log_z**2, nats])).sum(-1),

@@ -34,8 +34,7 @@ def rotate(x: Heads, by: Rotation, integers: str = "none") -> Heads:
 
 
 def _is_native(x: Array, integers: str) -> bool:
-    alone = jax.sharding.get_abstract_mesh().size == 1
-    return integers == "int16" and alone and native.is_available() and x.dtype == jnp.float32
+    return integers == "int16" and native.is_alone() and x.dtype == jnp.float32
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
