@@ -1,6 +1,6 @@
 """Each axis of the mesh gives one device's loss and every gradient."""
 
-from functools import cache
+from functools import cache, partial
 
 import jax
 import numpy as np
@@ -20,7 +20,7 @@ from support import (
 
 from slicewise.data.packing import pack
 from slicewise.extend import register_objective
-from slicewise.ops import matmul
+from slicewise.ops import matmul, native
 from slicewise.spec.config import ComputeConfig, LoraConfig, ObjectiveConfig
 from slicewise.spec.model import ModelConfig
 from slicewise.spec.parameters import trained_table
@@ -57,7 +57,7 @@ def step(
     compute = ComputeConfig(
         dtype=dtype,
         quantize=quantize,
-        attention="blocked",
+        attention="native" if dtype == "int16" and native.LANES else "blocked",
         grouped_matmul="tiled",
         remat=remat,
         interleave=interleave,
@@ -123,6 +123,29 @@ def test_the_layout_changes_no_loss_and_no_gradient(monkeypatch, name, layout):
     if layout.pop("overlapped", False):
         as_on_accelerators(monkeypatch)
     assert_close(step(MODELS[name], batch, **layout), expected)
+
+
+def distance(gradients, exact):
+    errors = (np.linalg.norm(gradients[path] - x) / np.linalg.norm(x) for path, x in exact.items())
+    return max(errors)
+
+
+@pytest.mark.parametrize(
+    ("name", "layout"),
+    [
+        case("dense", "parts=2"),
+        case("dense", "lora=2", SLOW),
+        case("dense", "lora=20 remat=full", SLOW),  # too wide to be a few rows
+        case("dense", "data=2 context=2", SLOW),
+        case("dense", "fsdp=2 tensor=2 pipeline=2 microbatches=2 lora=2", SLOW),
+        case("sparse", "expert=2", SLOW),
+    ],
+)
+def test_int16_is_ten_times_nearer_to_float32_than_bfloat16_on_any_layout(name, layout):
+    alone = partial(one_device, MODELS[name], 16, lora=layout.get("lora", 0))
+    exact, halved = alone()[1], alone(dtype="bfloat16")[1]
+    found = distance(step(MODELS[name], dtype="int16", **layout)[1], exact)
+    assert 1e-5 < found < distance(halved, exact) / 10
 
 
 @pytest.mark.slow

@@ -10,6 +10,7 @@ from jaxlib.xla_client import generate_pjrt_gpu_plugin_options
 from slicewise.parallel import platforms
 from slicewise.parallel.backend import add_flags
 from slicewise.parallel.devices import start_devices
+from slicewise.parallel.native_build import Build
 from slicewise.planning.clusters import Catalogue
 from slicewise.planning.search import USABLE
 from slicewise.spec.config import ComputeConfig
@@ -57,13 +58,17 @@ def test_the_process_restarts_once_with_huge_pages(given, expected):
     [
         ({"platform": "cpu"}, {"avx2"}, "float32"),
         ({"platform": "cpu"}, {"avx512_bf16"}, "bfloat16"),
+        ({"platform": "cpu"}, {"avx2", "built"}, "int16"),
+        ({"platform": "cpu"}, {"avx512_bf16", "built"}, "int16"),
+        ({"platform": "cpu"}, {"amx_bf16", "built"}, "bfloat16"),
         ({"platform": "gpu", "compute_capability": "7.5"}, set(), "float32"),
         ({"platform": "gpu", "compute_capability": "10.0"}, set(), "bfloat16"),
         ({"platform": "tpu"}, set(), "bfloat16"),
     ],
 )
-def test_bfloat16_is_chosen_where_the_hardware_has_it(monkeypatch, device, features, dtype):
+def test_the_hardwares_own_half_precision_is_chosen(monkeypatch, device, features, dtype):
     monkeypatch.setattr(platforms, "cpu_features", lambda: features)
+    monkeypatch.setattr(platforms, "native_build", lambda: Build("built" in features, ""))
     hardware = platforms.hardware_of(SimpleNamespace(**device))
     assert choose_compute(ComputeConfig(), hardware, ModelConfig()).dtype == dtype
     assert (

@@ -62,7 +62,8 @@ template <bool kAdds>
   }
 }
 
-// Copies `count` rows of `size` floats, times a factor. Rows are too far apart to be fetched unasked.
+// Copies `count` rows of `size` floats, times a factor. Rows are too far apart to be fetched
+// unasked.
 inline void copy_rows(const float* from, Index from_stride, Index count, Index size, float* to,
                       Index to_stride, float factor = 1) {
   for (Index i = 0; i < count; i++, from += from_stride, to += to_stride) {
@@ -77,8 +78,13 @@ inline void copy_rows(const float* from, Index from_stride, Index count, Index s
 class Head {
  public:
   Head(const Attention& a, Index row, Index head, Index begin, Index end)
-      : a(a), row(row), head(head), earliest(first_keys(end * stride)), low(first_key(begin, end)),
-        k(end * stride - low + kTileRows, dim), v(end * stride - low + kTileRows, dim) {
+      : a(a),
+        row(row),
+        head(head),
+        earliest(first_keys(end * stride)),
+        low(first_key(begin, end)),
+        k(end * stride - low + kTileRows, dim),
+        v(end * stride - low + kTileRows, dim) {
     Index start = ((row * a.keys + low) * a.kv_heads + head / (a.heads / a.kv_heads)) * a.dim;
     copy_rows(a.k + start, a.kv_heads * a.dim, end * stride - low, a.dim, k[0], dim);
     copy_rows(a.v + start, a.kv_heads * a.dim, end * stride - low, a.dim, v[0], dim);
@@ -120,7 +126,8 @@ class Head {
     for (Index i = 0; i < count; i++) {
       const float* own = out + at(begin + i);
       Floats terms = {};
-      for (Index d = 0; d < a.dim; d += kLanes) terms += load(d_rows[i] + d) * load_some(own + d, a.dim - d);
+      for (Index d = 0; d < a.dim; d += kLanes)
+        terms += load(d_rows[i] + d) * load_some(own + d, a.dim - d);
       log_sum[i] = log_sums[begin + i], expected[i] = sum(terms);
     }
     for (Index key = first; key < last; key += kKeys) {
@@ -206,14 +213,16 @@ class Head {
 
   const Attention a;
   const Index row, head, dim = a.padded_dim(), width = a.heads * a.dim;
-  const Index stride = a.keys / a.seq;  // there is a query for every N keys, at the last one's place
+  const Index stride =
+      a.keys / a.seq;  // there is a query for every N keys, at the last one's place
   const int32_t* const segments = a.segments + row * a.keys;
   const float scale = 1 / std::sqrt(float(a.dim));
   const std::vector<Index> earliest;
   const Index low;  // the first key in `k` and `v`
   Array k, v, scores{kKeys, kQueries}, d_scores{kKeys, kQueries}, sums{dim, kQueries};
   // The block's scaled queries and its output's gradient, each as it is and transposed.
-  Array q_rows{kQueries, dim}, q_columns{dim, kQueries}, d_rows{kQueries, dim}, d_columns{dim, kQueries};
+  Array q_rows{kQueries, dim}, q_columns{dim, kQueries}, d_rows{kQueries, dim},
+      d_columns{dim, kQueries};
   // Of the present block: its queries, its keys, and each query's segment and range of keys.
   Index count, first, last;
   int32_t ids[kQueries], from[kQueries], to[kQueries];

@@ -62,14 +62,24 @@ ffi::Error Matvec(ffi::ThreadPool pool, F32 rows, ffi::AnyBuffer stack, S32 plac
 
 Attention attention(F32 q, F32 k, F32 v, S32 segments, S32 window, float cap) {
   auto queries = q.dimensions(), keys = k.dimensions();
-  return {q.typed_data(), k.typed_data(), v.typed_data(), segments.typed_data(),
-          queries[0], queries[1], keys[1], queries[2], keys[2], queries[3],
-          *window.typed_data(), cap};
+  return {q.typed_data(),
+          k.typed_data(),
+          v.typed_data(),
+          segments.typed_data(),
+          queries[0],
+          queries[1],
+          keys[1],
+          queries[2],
+          keys[2],
+          queries[3],
+          *window.typed_data(),
+          cap};
 }
 
 ffi::Error Attend(ffi::ThreadPool pool, F32 q, F32 k, F32 v, S32 segments, S32 window, float cap,
                   Out<F32> out, Out<F32> log_sums) {
-  attend(pool, attention(q, k, v, segments, window, cap), out->typed_data(), log_sums->typed_data());
+  attend(pool, attention(q, k, v, segments, window, cap), out->typed_data(),
+         log_sums->typed_data());
   return ffi::Error::Success();
 }
 
@@ -125,30 +135,30 @@ extern "C" const char slicewise_source[] = SOURCE;  // by which a stale library 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     slicewise_pack, Pack,
     with_threads().Arg<ffi::AnyBuffer>().Arg<S32>().Ret<U32>().Attr<bool>("by_rows"));
-XLA_FFI_DEFINE_HANDLER_SYMBOL(
-    slicewise_multiply, Multiply,
-    with_threads().RemainingArgs().Ret<F32>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(slicewise_multiply, Multiply,
+                              with_threads().RemainingArgs().Ret<F32>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     slicewise_matvec, Matvec,
     with_threads().Arg<F32>().Arg<ffi::AnyBuffer>().Arg<S32>().Ret<F32>().Attr<bool>("by_rows"));
-XLA_FFI_DEFINE_HANDLER_SYMBOL(
-    slicewise_attend, Attend,
-    attending().Ret<F32>().Ret<F32>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(slicewise_attend, Attend, attending().Ret<F32>().Ret<F32>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     slicewise_attend_backward, AttendBackward,
     attending().Arg<F32>().Arg<F32>().Arg<F32>().Ret<F32>().Ret<F32>().Ret<F32>());
-XLA_FFI_DEFINE_HANDLER_SYMBOL(
-    slicewise_softmax, Softmax,
-    with_threads().Arg<F32>().Arg<S32>().Arg<F32>().Attr<float>("cap").Attr<float>("z_loss")
-        .Ret<F32>().Ret<F32>());
-XLA_FFI_DEFINE_HANDLER_SYMBOL(
-    slicewise_norm, Norm,
-    with_threads().Arg<F32>().Arg<F32>().Attr<float>("eps").Ret<F32>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(slicewise_softmax, Softmax,
+                              with_threads()
+                                  .Arg<F32>()
+                                  .Arg<S32>()
+                                  .Arg<F32>()
+                                  .Attr<float>("cap")
+                                  .Attr<float>("z_loss")
+                                  .Ret<F32>()
+                                  .Ret<F32>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(slicewise_norm, Norm,
+                              with_threads().Arg<F32>().Arg<F32>().Attr<float>("eps").Ret<F32>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     slicewise_norm_backward, NormBackward,
     with_threads().Arg<F32>().Arg<F32>().Arg<F32>().Attr<float>("eps").Ret<F32>().Ret<F32>());
-XLA_FFI_DEFINE_HANDLER_SYMBOL(
-    slicewise_rotate, Rotate,
-    with_threads().Arg<F32>().Arg<F32>().Arg<F32>().Ret<F32>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(slicewise_rotate, Rotate,
+                              with_threads().Arg<F32>().Arg<F32>().Arg<F32>().Ret<F32>());
 
 #pragma GCC visibility pop

@@ -20,7 +20,8 @@ struct Matrix {
 
   // That many values, which may run on into later rows.
   void prefetch(Index row, Index column, int count = 1) const {
-    UNROLL for (int i = 0; i < count; i += 64 / sizeof(Value)) __builtin_prefetch(at(row, column + i), 0, 2);
+    UNROLL for (int i = 0; i < count; i += 64 / sizeof(Value))
+        __builtin_prefetch(at(row, column + i), 0, 2);
   }
 
   template <typename Vector = Floats>

@@ -38,13 +38,15 @@ template <typename Value>
 void table_matvec(ffi::ThreadPool& pool, Matrix<float> x, Matrix<Value> table, float* out) {
   constexpr int kRows = 4, kInTask = 256;
   parallel_for(pool, ceil_div(table.rows, kInTask), [=](Index task) {
-    for (Index row = task * kInTask; row < std::min((task + 1) * kInTask, table.rows); row += kRows) {
+    for (Index row = task * kInTask; row < std::min((task + 1) * kInTask, table.rows);
+         row += kRows) {
       for (Index r = 0; r < x.rows; r++) {
         Floats sums[kRows] = {};
         Index k = 0, whole = row + kRows <= table.rows ? table.columns : 0;
         for (; k + kLanes <= whole; k += kLanes) {
           if (r == 0) table.prefetch(row + 2 * kRows, k * kRows, kLanes * kRows);
-          UNROLL for (int i = 0; i < kRows; i++) sums[i] += load(x.at(r, k)) * table.widen(table.at(row + i, k));
+          UNROLL for (int i = 0; i < kRows; i++) sums[i] +=
+              load(x.at(r, k)) * table.widen(table.at(row + i, k));
         }
         for (; k < table.columns; k += kLanes) {
           UNROLL for (int i = 0; i < kRows; i++) sums[i] += x.read(r, k) * table.read(row + i, k);

@@ -12,7 +12,8 @@ struct Rows {
   template <typename Each>
   void for_each(ffi::ThreadPool& pool, Index parts, const Each& each) const {
     parallel_for(pool, parts, [&](Index part) {
-      for (Index row = count * part / parts; row < count * (part + 1) / parts; row++) each(row, part);
+      for (Index row = count * part / parts; row < count * (part + 1) / parts; row++)
+        each(row, part);
     });
   }
   Index parts() const { return ceil_div(count * size, 1 << 15); }
@@ -31,7 +32,8 @@ inline void norm(ffi::ThreadPool& pool, Rows rows, const float* x, const float* 
   rows.for_each(pool, rows.parts(), [=, size = rows.size](Index row, Index) {
     float inverse = inverse_rms(x + row * size, size, eps);
     for (Index i = 0, at = row * size; i < size; i += kLanes, at += kLanes) {
-      store_some(y + at, load_some(x + at, size - i) * inverse * load_some(scale + i, size - i), size - i);
+      store_some(y + at, load_some(x + at, size - i) * inverse * load_some(scale + i, size - i),
+                 size - i);
     }
   });
 }

@@ -24,7 +24,8 @@ inline Token to_gradient(float* row, const CrossEntropy& loss, Index token) {
   Index vocab = loss.vocab, target = std::clamp<Index>(loss.targets[token], 0, vocab - 1);
   float weight = loss.weights[token], cap = loss.cap;
   auto logits = [=](Index i) { return load_some(row + i, vocab - i, -INFINITY); };
-  for (Index i = 0; cap && i < vocab; i += kLanes) store_some(row + i, capped(logits(i), cap), vocab - i);
+  for (Index i = 0; cap && i < vocab; i += kLanes)
+    store_some(row + i, capped(logits(i), cap), vocab - i);
 
   Floats tops = splat(-INFINITY), totals = {};
   for (Index i = 0; i < vocab; i += kLanes) tops = max(tops, logits(i));

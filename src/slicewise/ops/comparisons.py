@@ -13,6 +13,8 @@ from slicewise.ops.cross_entropy import cross_entropy, reference_cross_entropy
 from slicewise.ops.grouped import grouped_matmul
 from slicewise.ops.loss import Logits
 from slicewise.ops.matmul import matmul, reference_matmul
+from slicewise.ops.projection import project
+from slicewise.ops.rows import rms_norm, rotate
 from slicewise.parallel.devices import Device
 from slicewise.parallel.mesh import make_mesh
 from slicewise.parallel.platforms import compiler_options
@@ -23,7 +25,7 @@ from slicewise.spec.config import ComputeConfig
 
 # Of the largest value of each result. A rounding is 2^-9 of a value in bf16, up to 2^-8 of a row's
 # largest in int8, and 2^-3 of a gradient in fp8. A wrong mask, offset or scale errs by 0.3 or more.
-TOLERANCES = {"float32": 3e-4, "int16": 5e-3, "bfloat16": 3e-2, "int8": 5e-2, "fp8": 0.15}
+TOLERANCES = {"float32": 3e-4, "int16": 2e-3, "bfloat16": 3e-2, "int8": 5e-2, "fp8": 0.15}
 _WINDOW, _SOFTCAP = 40, 2.0  # small enough to matter on these inputs
 
 
@@ -151,6 +153,24 @@ def _matmul(one: Comparison, generator: np.random.Generator) -> _Case:
     return _Case("two weights joined", fast, partial(joined, reference_matmul), floats)
 
 
+def _projection(one: Comparison, generator: np.random.Generator) -> _Case:
+    def layer(integers: str, x: Any, scale: Any, first: Any, second: Any, a: Any, b: Any) -> Any:
+        x = rms_norm(x, scale, 1e-5, integers)
+        if integers == "int16":
+            y, z = project(x, [first, second], [first, second], [None, (a, b)])
+        else:
+            y, z = x @ first, x @ second + x @ a @ b
+        angles = jnp.arange(y.size / 4).reshape(2, -1, 1, y.shape[2] // 4)
+        y = rotate(y.reshape(*y.shape[:2], 2, -1), (jnp.cos(angles), jnp.sin(angles)), integers)
+        return jnp.concatenate([y.reshape(*z.shape[:2], -1), z], axis=-1)
+
+    shapes = {"the input": (2, 75, 700), "the norm": (700,), "the first weight": (700, 88)}
+    shapes |= {"the second weight": (700, 50), "LoRA's A": (700, 4), "LoRA's B": (4, 50)}
+    floats = {name: _normal(generator, *shape) for name, shape in shapes.items()}
+    about = "a norm, two weights, an adapter and a rotation"
+    return _Case(about, partial(layer, one.quantize), partial(layer, "none"), floats)
+
+
 def _loss(one: Comparison, generator: np.random.Generator) -> _Case:
     def loss(function: Any, hidden: Any, head: Any, *by_token: Any) -> jax.Array:
         return function(Logits(hidden, head, _SOFTCAP * one.has_softcap), *by_token, 1e-3)[0]
@@ -171,5 +191,6 @@ _INPUTS = {
     "attention": _attention,
     "grouped_matmul": _grouped_matmul,
     "matmul": _matmul,
+    "projection": _projection,
     "loss": _loss,
 }

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float
 
 from slicewise.ops.int16 import left, multiply, right
 from slicewise.ops.matvec import MOST_ROWS, native_matvec
-from slicewise.ops.native import InStack
+from slicewise.ops.native import InStack, is_available
 
 Rows = Float[Array, "tokens _features"]
 Adapter = tuple[Float[Array, "in rank"], Float[Array, "rank out"]]
@@ -67,6 +67,7 @@ _project.defvjp(_forward, _backward)
 
 
 def _over_tokens(narrow: Rows, wide: Rows) -> Float[Array, "rank features"]:
-    if narrow.shape[1] <= MOST_ROWS:  # rounding the wide one would take longer than the product
+    # Rounding the wide one would take longer than the product.
+    if narrow.shape[1] <= MOST_ROWS and is_available():
         return native_matvec(narrow.T, wide, 0)
     return multiply((left(narrow, 0), right(wide, 0)))

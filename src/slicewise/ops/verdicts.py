@@ -38,7 +38,7 @@ def comparisons_for(compute: ComputeConfig, model: ModelConfig) -> list[tuple[Ch
     found: list[tuple[Choice, Comparison]] = []
     dtype, quantize = compute.floats, compute.quantize
     if compute.dtype == "int16":
-        found.append((("dtype", "int16"), Comparison("matmul", "int16", dtype, "int16")))
+        found.append((("dtype", "int16"), Comparison("projection", "int16", dtype, "int16")))
         loss = Comparison("loss", "int16", dtype, "int16", has_softcap=model.logit_softcap > 0)
         found.append((("dtype", "int16"), loss))
     if quantize != "none":

@@ -1,0 +1,19 @@
+// Included first, this builds the AVX-512 kernels for a CPU with only AVX2. The compiler splits
+// their vectors, and the two instructions that they name are written out from Intel's definitions.
+#include <immintrin.h>
+
+#include <cstdint>
+
+using Halves = int16_t __attribute__((vector_size(64)));
+using Wholes = uint32_t __attribute__((vector_size(64)));
+using Sixteen = uint16_t __attribute__((vector_size(32)));
+
+inline __m512i emulated_dpwssd(__m512i onto, __m512i a, __m512i b) {
+  Wholes sums = (Wholes)onto;
+  for (int i = 0; i < 32; i++) sums[i / 2] += ((Halves)a)[i] * ((Halves)b)[i];
+  return (__m512i)sums;
+}
+
+#define __AVX512VNNI__ 1
+#define _mm512_dpwssd_epi32 emulated_dpwssd
+#define _mm512_cvtepu16_epi32(x) __builtin_convertvector((Sixteen)(x), Wholes)

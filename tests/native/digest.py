@@ -1,0 +1,29 @@
+"""Prints this process's number of threads, and a digest of what each parallel kernel computes."""
+
+import hashlib
+
+import jax
+import numpy as np
+import psutil
+
+from slicewise.ops import int16, matvec, rows
+from slicewise.ops.attention import Scoring
+from slicewise.ops.native_attention import native_attention
+from slicewise.ops.native_loss import native_cross_entropy
+
+shapes = (900, 700), (700, 600), (2, 600, 3, 32)
+x, w, q = (
+    jax.numpy.array(np.random.default_rng(0).standard_normal(shape, "f")) for shape in shapes
+)
+segments, tokens = np.ones((2, 600), "i"), [x, jax.numpy.arange(900) % 600, jax.numpy.ones(900)]
+attended, backward = jax.vjp(lambda *qkv: native_attention(*qkv, segments, Scoring()), q, q, q)
+results = [
+    int16.multiply((int16.left(x, 1), int16.right(w, 0))),
+    matvec.native_matvec(x[:2], w, 0),
+    matvec.native_matvec(x[:2], x, 1),
+    (attended, backward(q)),
+    native_cross_entropy(w.T, 900, tokens, 0, 0),
+    rows._norm_backward(1e-5, (x, x[0]), x[::-1]),
+]
+digest = hashlib.sha256(b"".join(np.asarray(y).tobytes() for y in jax.tree.leaves(results)))
+print(psutil.Process().num_threads(), digest.hexdigest())

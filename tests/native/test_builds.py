@@ -1,0 +1,138 @@
+"""The libraries: that they are built, chosen and left out as they should be, and are sound."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import zlib
+from pathlib import Path
+
+import jaxlib
+import pytest
+from support import ROOT, TINY, write_corpus
+
+from slicewise.parallel import native_build as builds
+from slicewise.parallel.backend import cpu_features
+from slicewise.spec.errors import InputError
+
+can_build = pytest.mark.skipif(
+    not (shutil.which("g++") and builds.NEEDS["avx2"] <= cpu_features()),
+    reason="needs g++, and Linux on a CPU with AVX2",
+)
+
+
+@can_build
+def test_a_machine_with_a_compiler_has_the_kernels():
+    assert builds.native_build().library, builds.native_build().about
+
+
+@pytest.mark.parametrize(
+    ("features", "built", "source", "said"),
+    [
+        (builds.NEEDS["avx512"], ["avx2", "avx512"], b"now", "kernels for avx512"),
+        (builds.NEEDS["avx512"], ["avx2"], b"now", "kernels for avx2"),
+        (builds.NEEDS["avx512"] - {"avx512_vnni"}, ["avx2", "avx512"], b"now", "kernels for avx2"),
+        ({"sse2"}, ["avx2", "avx512"], b"now", "x86 CPU with AVX2"),
+        (builds.NEEDS["avx2"], [], b"now", "install a C++ compiler"),
+        (builds.NEEDS["avx2"], ["avx2"], b"before", "source has changed"),
+    ],
+)
+def test_the_build_suits_the_cpu_and_the_source(
+    monkeypatch, tmp_path, features, built, source, said
+):
+    monkeypatch.delenv("SLICEWISE_NATIVE", raising=False)
+    monkeypatch.setattr(builds, "cpu_features", lambda: features)
+    monkeypatch.setattr(builds, "FOLDER", tmp_path)
+    Path("kernels.cc").write_bytes(b"now")
+    for name in built:
+        Path(f"{name}.abi3.so").write_bytes(b"source %d\0" % zlib.crc32(source))
+    library, about = builds.native_build.__wrapped__()
+    assert said in about and bool(library) == said.startswith("kernels for")
+
+
+def test_a_library_that_is_named_must_exist(monkeypatch):
+    monkeypatch.setenv("SLICEWISE_NATIVE", "off")
+    with pytest.raises(InputError, match="should be none"):
+        builds.native_build.__wrapped__()
+
+
+def train(folder, steps, **env):
+    keys = [key for key in TINY if "dtype" not in key] + ["data.seq_len=128", "model.width=128"]
+    command = ["train", *keys, f"data.train={write_corpus(documents=400)}", f"run.steps={steps}"]
+    done = subprocess.run(
+        [
+            sys.executable,
+            "-m",
+            "slicewise",
+            *command,
+            "optim.schedule=constant",
+            "optim.warmup_steps=0",
+            f"run.dir={folder}",
+        ],
+        env=os.environ | env,
+        capture_output=True,
+        text=True,
+        check=True,
+    )
+    rows = map(json.loads, Path(folder, "metrics.jsonl").read_text().splitlines())
+    dtype = json.loads(Path(folder, "run.json").read_text())["compute"]["dtype"]
+    return dtype, [row["loss"] for row in rows], " ".join(done.stdout.split())
+
+
+@can_build
+@pytest.mark.slow
+def test_a_run_keeps_its_arithmetic_with_and_without_the_kernels():
+    dtype, losses, said = train("whole", 4)
+    assert "native kernels for avx" in said
+    train("lost", 2)
+    without = train("lost", 4, SLICEWISE_NATIVE="none")
+    assert without[0] == dtype and without[1] == pytest.approx(losses, rel=1e-4)
+    assert "no native kernels" in without[2] and "blocked attention" in without[2]
+    began = train("gained", 1, SLICEWISE_NATIVE="none")[0]
+    assert train("gained", 2)[0] == began != "int16"
+
+
+@can_build
+@pytest.mark.slow
+def test_any_number_of_threads_gives_the_same_bits():
+    def run(threads):
+        env = os.environ | {"PJRT_NPROC": str(threads)}
+        return subprocess.check_output(
+            [sys.executable, Path(__file__).with_name("digest.py")], env=env
+        ).split()
+
+    threads, digests = zip(*map(run, (1, 3, 16)), strict=True)
+    assert len(set(threads)) == 3 and len(set(digests)) == 1
+
+
+@can_build
+@pytest.mark.slow
+@pytest.mark.parametrize("build", builds.NEEDS)
+def test_the_kernels_pass_their_tests_under_address_sanitizer(build, tmp_path):
+    """On a CPU without AVX-512, its two instructions are emulated."""
+    options = ["-std=c++17", "-O1", "-fPIC", "-shared", "-fsanitize=address", '-DSOURCE=""']
+    flags = [f"-m{flag.replace('_', '')}" for flag in builds.NEEDS[build] & cpu_features()]
+    if not builds.NEEDS[build] <= cpu_features():
+        flags = ["-mavx2", "-mfma", "-Wno-psabi", f"-include{ROOT}/tests/native/avx512_emulated.h"]
+    headers = Path(jaxlib.__file__).with_name("include")
+    source, library = builds.FOLDER / "kernels.cc", tmp_path / "checked.so"
+    subprocess.run(
+        ["g++", *options, *flags, f"-isystem{headers}", source, "-o", library], check=True
+    )
+    runtimes = (
+        subprocess.check_output(["g++", f"-print-file-name={name}.so"], text=True).strip()
+        for name in ("libasan", "libstdc++")
+    )
+    env = {"LD_PRELOAD": ":".join(runtimes), "ASAN_OPTIONS": "detect_leaks=0"}
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-qs",
+        "-pno:cacheprovider",
+        ROOT / "tests/native/test_kernels.py",
+    ]
+    env = os.environ | env | {"SLICEWISE_NATIVE": str(library)}
+    done = subprocess.run(command, env=env, capture_output=True, text=True)
+    assert done.returncode == 0 and "skipped" not in done.stdout, done.stdout + done.stderr
