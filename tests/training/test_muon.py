@@ -1,6 +1,8 @@
 import re
+from functools import partial
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
@@ -9,10 +11,12 @@ from jax.sharding import PartitionSpec as P
 from support import TINY, assert_close, change_kernels, mesh_of
 
 from slicewise.parallel.collectives import find_collectives
+from slicewise.spec import newton_schulz
 from slicewise.spec.blocks import Parameter
 from slicewise.spec.config import OptimConfig
 from slicewise.spec.config_file import load_config
 from slicewise.training.executables import compile_train_step
+from slicewise.training.muon import _newton_schulz
 from slicewise.training.optimizer import muon
 from slicewise.training.program import Program
 
@@ -77,6 +81,46 @@ def test_in_bf16_the_direction_differs_by_its_rounding_alone(monkeypatch):
     found, expected = jax.device_get(directions(mesh_of(fsdp=2), "bfloat16"))
     for path, x in expected.items():
         assert 1e-3 < np.linalg.norm(found[path] - x) / np.linalg.norm(x) < 0.05
+
+
+def with_spectrum(values, columns):
+    random, rows = np.random.default_rng(0), len(values)
+    left, right = (np.linalg.qr(random.normal(size=(n, rows)))[0] for n in (rows, columns))
+    return left, right, np.float32(left * values @ right.T)
+
+
+@pytest.mark.parametrize(
+    ("steps", "columns", "least", "error"),
+    [(3, 96, 0.013, 0.4), pytest.param(6, 32, 0.002, 0.01, marks=slow)],
+)
+def test_polar_express_keeps_the_singular_vectors_and_brings_their_values_near_one(
+    steps, columns, least, error
+):
+    left, right, matrix = with_spectrum(7 * np.geomspace(1, least, 32), columns)
+    orthogonalize = jax.jit(partial(_newton_schulz, steps))
+    found = left.T @ np.asarray(orthogonalize(matrix)) @ right
+    assert np.abs(np.diag(found) - 1).max() < error
+    assert np.abs(found - np.diag(np.diag(found))).max() < 1e-3
+    assert not orthogonalize(0 * matrix).any()  # as LoRA's A has in its first step
+
+
+@slow
+def test_in_bf16_a_gradient_of_low_rank_does_not_blow_up():
+    matrix = with_spectrum(np.arange(128) < 8, 512)[2]
+    for steps in (0, 3, 5):
+        found = jax.jit(partial(_newton_schulz, steps))(jnp.bfloat16(matrix))
+        assert np.linalg.norm(np.float32(found), 2) < 1.25
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize(("steps", "columns"), [(0, 16), (0, 64), (3, 64)])
+def test_the_planners_flops_are_those_of_the_products(steps, columns, dtype):
+    traced = jax.make_jaxpr(partial(_newton_schulz, steps))(
+        jax.ShapeDtypeStruct((16, columns), dtype)
+    )
+    products = [one for one in traced.eqns if one.primitive.name == "dot_general"]
+    flops = sum(2 * one.outvars[0].aval.size * one.invars[0].aval.shape[1] for one in products)
+    assert flops == newton_schulz.flops(steps, columns, 16, dtype)
 
 
 @slow

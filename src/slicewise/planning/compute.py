@@ -1,8 +1,10 @@
 """A step's arithmetic and memory traffic on one device, in seconds at the chip's peaks."""
 
+import math
 from typing import NamedTuple
 
 from slicewise.planning.job import Job, expert_rows
+from slicewise.spec import newton_schulz
 
 _MOMENTS = {"adamw": 2, "muon": 1}
 _LAYER_SECONDS = 100e-6  # to launch one layer's kernels, both ways
@@ -84,9 +86,24 @@ def count_compute(job: Job) -> Compute:
         streaming=((moved * in_stage + weights) * size + 8 * logits) / bandwidth,
         routing=sorted_rows * in_stage * size / bandwidth,
         launches=_LAYER_SECONDS * passes * model.layers / place.stages,
-        optimizer=update / bandwidth,
+        optimizer=update / bandwidth + muon_flops(job) / wide,
         redone=redone,
     )
+
+
+def muon_flops(job: Job) -> float:
+    """On one device, if the matrices divide evenly over all but the replicas in other slices."""
+    place, optim = job.placement, job.placement.work.config.optim
+    if optim.name != "muon":
+        return 0
+    dtype, total = "float32" if job.bytes == 4 else "bfloat16", 0
+    for (one, trained), count in place.work.alike.items():
+        if trained and one.role in ("matrix", "expert"):
+            *stack, rows, columns = one.shape
+            each = newton_schulz.flops(optim.polar_steps, rows, columns, dtype)
+            total += count * math.prod(stack) * each
+    repeating = 1 if job.shard_optimizer else place.mesh.get("dcn_data", 1)
+    return total * repeating / math.prod(place.mesh.values())
 
 
 def _attention(job: Job) -> tuple[float, float, float]:

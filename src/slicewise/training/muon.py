@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from functools import partial
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -14,9 +14,10 @@ from jax.sharding import PartitionSpec, reshard
 from slicewise.model.layer import Weights
 from slicewise.parallel.exchange import Axes, size_of
 from slicewise.parallel.sharding import degrees, kernels, layout_of, names, per_device, precision
+from slicewise.spec.newton_schulz import groups
 
-_ITERATIONS = 5
 _EPS = 1e-8
+_LEAST_TOP = 1e-3  # only a gradient of zeros has less: at norm 1, the bound is above 1 / √rows
 _BATCH = 2**24  # elements: small matrices that need no exchange are multiplied together
 
 
@@ -35,7 +36,7 @@ class _Pool(NamedTuple):
     copies: Axes  # within a slice, along which devices hold the same shards
 
 
-def scale_by_muon(beta: float) -> optax.GradientTransformationExtraArgs:
+def scale_by_muon(beta: float, polar_steps: int) -> optax.GradientTransformationExtraArgs:
     """`optax.contrib.scale_by_muon`, with the same state, for sharded stacks of matrices."""
 
     def update(
@@ -53,13 +54,13 @@ def scale_by_muon(beta: float) -> optax.GradientTransformationExtraArgs:
         stacks = {path: x for path, x in nesterov.items() if isinstance(x, Array)}
         dtype = dtype if kernels().native_bfloat16 else "float32"
         with precision(dtype):
-            found = _orthogonalized(optax.tree.cast(stacks, dtype), state.ns_coeffs)
+            found = _orthogonalized(optax.tree.cast(stacks, dtype), polar_steps)
         return nesterov | optax.tree.cast(found, "float32"), state._replace(count=count, mu=mu)
 
     return optax.GradientTransformationExtraArgs(optax.contrib.scale_by_muon().init, update)
 
 
-def _orthogonalized(stacks: Weights, coefficients: Array) -> Weights:
+def _orthogonalized(stacks: Weights, polar_steps: int) -> Weights:
     """Stacks are pooled, since one alone may have fewer matrices than there are devices."""
     mesh = [axis for axis, size in degrees().items() if size > 1 and not axis.startswith("dcn_")]
     pools: dict[_Pool, Weights] = defaultdict(dict)
@@ -79,23 +80,23 @@ def _orthogonalized(stacks: Weights, coefficients: Array) -> Weights:
         if pool.copies:
             replica = reshard(replica, PartitionSpec(pool.copies))
         layouts = [layout_of(x) for x in members.values()]
-        run = per_device(partial(_share_out, pool), layouts, every_axis=True)
-        found |= zip(members, run(coefficients, replica, *members.values()), strict=True)
+        run = per_device(partial(_share_out, pool, polar_steps), layouts, every_axis=True)
+        found |= zip(members, run(replica, *members.values()), strict=True)
     return {path: x.mT if path in transposed else x for path, x in found.items()}
 
 
-def _share_out(pool: _Pool, coefficients: Array, replica: Array, *stacks: Array) -> list[Array]:
+def _share_out(pool: _Pool, polar_steps: int, replica: Array, *stacks: Array) -> list[Array]:
     """On one device, from its shards of a pool's stacks to the same shards of the results."""
     flat = [x.reshape(-1, *x.shape[-2:]) for x in stacks]
     shards = jnp.concatenate(flat)  # [matrices, rows / R, columns / C]
     owners, copies = size_of(pool.rows.axes + pool.columns.axes), size_of(pool.copies)
     if (sharing := _replicas_sharing(len(shards), owners, copies)) > 1:
         own = _padded(shards, sharing).reshape(sharing, -1, *shards.shape[1:])[replica[0] % sharing]
-        groups = np.arange(copies).reshape(-1, sharing).tolist()
-        own = _in_rounds(pool, coefficients, own)  # [matrices / sharing, rows / R, columns / C]
-        shards = lax.all_gather(own, pool.copies, axis_index_groups=groups, tiled=True)
+        teams = np.arange(copies).reshape(-1, sharing).tolist()
+        own = _in_rounds(pool, polar_steps, own)  # [matrices / sharing, rows / R, columns / C]
+        shards = lax.all_gather(own, pool.copies, axis_index_groups=teams, tiled=True)
     else:
-        shards = _in_rounds(pool, coefficients, shards)
+        shards = _in_rounds(pool, polar_steps, shards)
     parts = jnp.split(shards, np.cumsum([len(x) for x in flat]))  # the last is padding
     return [part.reshape(x.shape) for part, x in zip(parts, stacks, strict=False)]
 
@@ -106,12 +107,12 @@ def _replicas_sharing(matrices: int, owners: int, copies: int) -> int:
     return min(counts, key=lambda n: math.ceil(matrices / (n * owners)))
 
 
-def _in_rounds(pool: _Pool, coefficients: Array, shards: Array) -> Array:
+def _in_rounds(pool: _Pool, polar_steps: int, shards: Array) -> Array:
     """In a round, each of the R x C devices that split the matrices owns one. So a device holds one
     whole matrix at a time, and the last round's padding costs it no more than that."""
     axes, (count, height, width) = pool.rows.axes + pool.columns.axes, shards.shape
     grid = size_of(pool.rows.axes), size_of(pool.columns.axes)
-    orthogonalize = partial(_newton_schulz, coefficients)
+    orthogonalize = partial(_newton_schulz, polar_steps)
     if not axes:
         most = max(_BATCH // (height * width), 1)
         at_once = max(n for n in range(1, count + 1) if count % n == 0 and n <= most)
@@ -132,17 +133,26 @@ def _padded(shards: Array, multiple: int) -> Array:
     return jnp.pad(shards, [(0, -len(shards) % multiple), (0, 0), (0, 0)])
 
 
-def _newton_schulz(coefficients: Array, matrix: Array) -> Array:
+def _newton_schulz(polar_steps: int, matrix: Array) -> Array:
     """Brings a wide matrix's singular values near 1. Rows and columns of zeros stay so, and change
-    nothing else. Sums are in float32, whatever the matrix's type."""
-    a, b, c = coefficients
-    dot = partial(jnp.matmul, preferred_element_type=jnp.float32)
+    nothing else. An iteration is X <- p(X Xᵀ) X. All factors p(X Xᵀ) commute, so a group of them
+    can be multiplied up from the small Gram matrix, and applied to X at once."""
+    dot = partial(_product, dtype=matrix.dtype)
+    x = matrix / (jnp.linalg.norm(matrix.astype(jnp.float32)) + _EPS)
+    identity, rescale = jnp.eye(len(x)), polar_steps > 0
+    for group in groups(polar_steps, *x.shape, matrix.dtype.name):
+        gram, factors = dot(x, x), []
+        for a, b, c in group:
+            if factors:
+                gram = dot(dot(factors[-1], gram), factors[-1])
+            square, top = dot(gram, gram), jnp.float32(1)
+            if rescale:  # by a much closer bound on the largest singular value, which saves a step
+                top, rescale = jnp.maximum(jnp.linalg.norm(square) ** 0.25, _LEAST_TOP), False
+            factors.append(a / top * identity + b / top**3 * gram + c / top**5 * square)
+        x = dot(reduce(dot, factors), x.T)
+    return x.astype(matrix.dtype)
 
-    def iterate(_: int, x: Array) -> Array:
-        gram = dot(x, x.T).astype(x.dtype)
-        polynomial = (b * gram + dot((c * gram).astype(x.dtype), gram)).astype(x.dtype)
-        return (a * x + dot(polynomial, x)).astype(x.dtype)
 
-    unit = matrix / (jnp.linalg.norm(matrix.astype(jnp.float32)) + _EPS)
-    result: Array = lax.fori_loop(0, _ITERATIONS, iterate, unit.astype(matrix.dtype))
-    return result
+def _product(a: Array, b: Array, dtype: Any) -> Array:
+    """a bᵀ, with operands in `dtype` and sums in float32."""
+    return jnp.matmul(a.astype(dtype), b.astype(dtype).T, preferred_element_type=jnp.float32)

@@ -30,7 +30,7 @@ def muon(optim: OptimConfig, table: Table) -> optax.GradientTransformation:
         return update * 0.2 * math.sqrt(max(table[path[0].key].shape[-2:]))  # without padding
 
     orthogonal = optax.chain(
-        scale_by_muon(optim.momentum),
+        scale_by_muon(optim.momentum, optim.polar_steps),
         optax.stateless(lambda updates, _: jax.tree.map_with_path(to_size, updates)),
     )
     labels = {
