@@ -29,7 +29,8 @@ def config_reference() -> Iterator[str]:
         model = ModelConfig(preset=name)
         yield f"| `{name}` | {model.layers} | {model.width:,} | {parameter_count(model):,} |"
     yield "\n## Recipes\n\nA recipe is a config that ships with Slicewise, and is used by name."
-    yield "Each trains on `synthetic` until you set `data.train` and `data.tokenizer`.\n"
+    yield "All but `speedrun` train on `synthetic` until you set `data.train` and"
+    yield "`data.tokenizer`.\n"
     yield "| Recipe | Is |\n|---|---|"
     for name, path in sorted(RECIPES.items()):
         comment = (line[2:] for line in path.read_text().splitlines() if line.startswith("# "))

@@ -33,6 +33,12 @@ def logits(weights, tokens, model):
     }[model.activation]
 
     x = weights["embedding"][tokens]
+    if model.smear:
+        x = jnp.asarray(x).at[1:].add(weights["smear"] * x[:-1])
+    if model.bigram_rows:
+        ids = jnp.asarray(tokens, jnp.uint32)
+        hashed = ids.at[1:].add((ids[:-1] + 1) * np.uint32(2654435761))
+        x = x + jnp.asarray(weights["bigrams"])[hashed % model.bigram_rows]
     if model.positions == "learned":
         x = x + weights["positions"][:length]
     for layer in range(model.layers):

@@ -165,6 +165,7 @@ def test_pickles_and_damaged_files_are_refused():
         ({"width": 30, "head_dim": 8}, "mistral"),
         ({"preset": "gpt2"}, "gpt2"),
         ({"gated_mlp": False}, "can't express model.gated_mlp=False"),
+        ({"smear": True, "bigram_rows": 9}, "can't express model.smear=True, model.bigram_rows=9"),
         ({"logit_softcap": 9}, "can't express model.logit_softcap=9"),
     ],
 )

@@ -54,10 +54,14 @@ def test_logits_match_the_plain_model():
 
 
 @pytest.mark.parametrize(
-    ("positions", "degrees"), [("rope", {}), ("learned", {"fsdp": 2, "tensor": 2})]
+    ("keys", "degrees"),
+    [
+        ("model.positions=rope", {}),
+        ("model.positions=learned model.smear=true model.bigram_rows=99", {"fsdp": 2, "tensor": 2}),
+    ],
 )
-def test_greedy_sampling_with_the_cache_matches_reading_everything_again(positions, degrees):
-    model = random_model(f"model.positions={positions}", "data.seq_len=64", **degrees)
+def test_greedy_sampling_with_the_cache_matches_reading_everything_again(keys, degrees):
+    model = random_model(*keys.split(), "data.seq_len=64", **degrees)
     new = model.generate("Hello", max_tokens=30, temperature=0)["token_ids"]
     assert len(new) == 30
     assert plain_logits(model, [*b"Hello", *new])[4:-1].argmax(-1).tolist() == new

@@ -34,6 +34,7 @@ MODELS = {
     "gpt": GPT,
     "geglu": ModelConfig(**SMALL, activation="gelu", kv_heads=1, bias=True, tie_embeddings=True),
     "relu": ModelConfig(**SMALL, activation="relu", gated_mlp=False, norm="layernorm"),
+    "pairs": ModelConfig(**SMALL, smear=True, bigram_rows=11),
     "relu2": ModelConfig(**SMALL, activation="relu2", gated_mlp=False, positions="learned"),
 }
 BATCH = packed_batch(16, 12, 37)

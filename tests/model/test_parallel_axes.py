@@ -37,6 +37,8 @@ MODELS = {
         bias=True,
         positions="learned",
         max_positions=16,
+        smear=True,
+        bigram_rows=23,
     ),
 }
 

@@ -79,4 +79,5 @@ def test_each_recipe_loads_by_name_with_its_size():
         "mixtral-8x7b": 46.7,
         "llama3-8b": 8.0,
         "multislice-32b": 32.5,
+        "speedrun": 0.0,
     }

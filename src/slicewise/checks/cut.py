@@ -27,6 +27,7 @@ Shape = Mapping[str, int]
 
 # They differ, so that no transposed matrix fits by chance.
 _WIDTH, _MLP_WIDTH, _EXPERT_WIDTH, _VOCABULARY = 128, 320, 192, 512
+_BIGRAM_ROWS = 768
 _SEQ_LEN = 128
 _LAYERS = 4  # a model with no more keeps them all
 _FEATURES = 2048  # of all heads together, past which a CPU takes too long
@@ -131,6 +132,7 @@ def _narrowed(model: ModelConfig, shape: Shape, seq_len: int) -> ModelConfig:
         ),
         "shared_experts": min(model.shared_experts, 2),
         "vocab_size": vocab_size,
+        "bigram_rows": _cut(model.bigram_rows, _BIGRAM_ROWS, tensor),
         "window": min(model.window, max(seq_len // 4, 2)),
     }
     return model.model_copy(update=sizes)

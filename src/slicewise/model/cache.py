@@ -23,6 +23,7 @@ class Cache(NamedTuple):
     states: dict[str, dict[str, Array]]
     first: Int[Array, "batch"]  # the slot of each row's position 0
     filled: Int[Array, ""]
+    last: Int[Array, "batch 1"]  # the newest token, for a model that embeds pairs
 
     def attend(
         self, block: str, place: Array, q: Array, k: Array, v: Array, window: Array, cap: float
@@ -64,7 +65,8 @@ class Cache(NamedTuple):
 
 
 def empty_cache(model: ModelConfig, first: Int[Array, "batch"], slots: int, dtype: Any) -> Cache:
-    cache = Cache({}, {}, shard(first, "batch"), jnp.zeros((), jnp.int32))
+    first = shard(first, "batch")
+    cache = Cache({}, {}, first, jnp.zeros((), jnp.int32), jnp.zeros_like(first)[:, None])
     for name, block in blocks_of(model).items():
         sizes = {"layers": len(block.layers), "batch": len(first)}
         cache.states[name] = {key: zeros(one, dtype, **sizes) for key, one in block.state.items()}

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from slicewise.model.cache import Cache
@@ -11,6 +12,7 @@ from slicewise.model.rope import rotations
 from slicewise.model.stack import run_layers
 from slicewise.ops import loss
 from slicewise.ops.embedding import look_up
+from slicewise.parallel.context import striped, unstriped
 from slicewise.spec.config import ComputeConfig
 from slicewise.spec.model import ModelConfig
 
@@ -25,19 +27,46 @@ def decoder(
     stack: Callable[..., Any] = run_layers,
 ) -> tuple[Hidden, Cache | None, Logs]:
     """The final hidden states. A token sees those before it in its segment, or in the cache."""
-    x = embed(weights, tokens, rows.positions, model, compute.floats)
+    previous = None
+    if model.embeds_pairs:
+        previous, cache = previous_tokens(tokens, rows.positions, cache)
+    x = embed(weights, tokens, previous, rows.positions, model, compute.floats)
     rows = rows._replace(rotations=rotations(rows.positions, model.head_dim, model))
     x, cache, logs = stack(decoder_layer, x, rows, cache, weights, model, compute)
     return norm(x, weights, "final_norm", model, compute), cache, logs
 
 
-def embed(weights: Weights, tokens: Ids, positions: Ids, model: ModelConfig, dtype: str) -> Hidden:
+def embed(
+    weights: Weights,
+    tokens: Ids,
+    previous: Ids | None,
+    positions: Ids,
+    model: ModelConfig,
+    dtype: str,
+) -> Hidden:
     x = look_up(weights["embedding"], tokens, dtype, model.width)
+    if previous is not None and model.smear:
+        earlier = look_up(weights["embedding"], jnp.maximum(previous, 0), dtype, model.width)
+        x = (x + weights["smear"] * earlier * (previous >= 0)[..., None]).astype(dtype)
+    if previous is not None and model.bigram_rows:
+        # Stored weights depend on this hash. Its factor is 2³² over the golden ratio.
+        pairs = jnp.uint32(previous + 1) * jnp.uint32(0x9E3779B1) + jnp.uint32(tokens)
+        x += look_up(weights["bigrams"], jnp.int32(pairs % model.bigram_rows), dtype, model.width)
     if model.scale_embeddings:
         x *= model.width**0.5
     if model.positions == "learned":
         x += look_up(weights["positions"], positions, dtype, model.width)
     return x
+
+
+def previous_tokens(tokens: Ids, positions: Ids, cache: Cache | None) -> tuple[Ids, Cache | None]:
+    """With -1 at the start of a document."""
+    if cache is None:
+        previous = striped(jnp.pad(unstriped(tokens)[:, :-1], [(0, 0), (1, 0)]))
+    else:
+        previous = jnp.concatenate([cache.last, tokens[:, :-1]], axis=1)
+        cache = cache._replace(last=tokens[:, -1:])
+    return jnp.where(positions > 0, previous, -1), cache
 
 
 def decoder_layer(x: Hidden, layer: Layer) -> Hidden:

@@ -6,6 +6,7 @@ import posixpath
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import yaml
@@ -15,7 +16,7 @@ from slicewise.files.paths import digest, in_bucket
 from slicewise.planning.launch import RESTARTS, SAVE_SECONDS, Launch
 from slicewise.spec.code import module_texts
 from slicewise.spec.config import names_in
-from slicewise.spec.config_file import given_keys, nested
+from slicewise.spec.config_file import nested, read_config_file
 from slicewise.spec.errors import InputError
 from slicewise.spec.hardware import Slice
 from slicewise.spec.plugins import plugin_files
@@ -247,7 +248,9 @@ def _files(launch: Launch) -> tuple[dict[str, str], list[str]]:
     """The texts that the pods need, by their paths, and the arguments of their commands."""
     files, config, plugins = {}, launch.config, []
     if config and os.path.isabs(config):
-        files["config.yaml"] = yaml.safe_dump(nested(given_keys(config, ())), sort_keys=False)
+        files["config.yaml"] = yaml.safe_dump(
+            nested(read_config_file(Path(config))), sort_keys=False
+        )
         config = f"{_FILES}/config.yaml"
     for number, file in enumerate(plugin_files()):
         files |= {f"plugin-{number}/{name}": text for name, text in module_texts(file).items()}

@@ -90,7 +90,8 @@ def _own_weights(job: Job) -> Iterator[Transfer]:
     times = calls * (1 + job.head_in_blocks + scatters)
     yield from _of_weights(place, tables, head, times, "background")
     embedded = place.tokens / place.stages / calls * model.width * size / place.tensor
-    yield from _both(tables, embedded, calls * (1 + scatters), "blocking")
+    look_ups = 1 + model.smear + (model.bigram_rows > 0)
+    yield from _both(tables, embedded, calls * look_ups * (1 + scatters), "blocking")
 
     if place.work.config.optim.name == "muon":  # to the matrices' owners, and back
         matrices = (place.trained.held - place.tables.held * scatters) / job.spread

@@ -13,6 +13,7 @@ import yaml
 from pydantic import BaseModel, ValidationError
 
 from slicewise.spec.config import Config
+from slicewise.spec.derive import derived
 from slicewise.spec.errors import InputError
 from slicewise.spec.section import complaint
 from slicewise.spec.yaml_file import RECIPES, parse_yaml, read_yaml
@@ -43,6 +44,7 @@ _OWNERS = {
 }
 SOURCES = ("data.train", "data.eval")
 _LENGTHS = ("run.steps", "run.tokens")
+_DERIVE = "derive"
 
 
 def load_config(source: ConfigSource = None, overrides: Overrides = ()) -> Config:
@@ -58,10 +60,12 @@ def given_keys(source: ConfigSource, overrides: Overrides) -> dict[str, Any]:
 def typed_keys(source: ConfigSource, overrides: Overrides) -> dict[str, Any]:
     """The same, with the keys that were set to null."""
     if source is None or isinstance(source, Mapping):
-        keys = flatten(source or {})
+        keys = file_keys(source or {})
     else:
         keys = read_config_file(config_path(source))
     changes = flatten(overrides) if isinstance(overrides, Mapping) else _parse(overrides)
+    if (rules := keys.pop(_DERIVE, None)) is not None:
+        keys |= derived(rules, keys, changes, flatten(Config().model_dump()))
     if is_resolved(keys) and changes.get("model.load") not in (None, keys["model.load"]):
         keys = _without_model(keys)
     return overlay(keys, changes)
@@ -143,6 +147,12 @@ def flatten(tree: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
+def file_keys(tree: Mapping[Any, Any]) -> dict[str, Any]:
+    """The same with a file's `derive` section, which stays whole until the overrides are known."""
+    keys = flatten({name: value for name, value in tree.items() if name != _DERIVE})
+    return keys | {_DERIVE: tree[_DERIVE]} if _DERIVE in tree else keys
+
+
 def _unknown(key: str, value: Any) -> InputError:
     if isinstance(value, Mapping) and value and "." not in key:
         key = f"{key}.{next(iter(value))}"
@@ -178,7 +188,7 @@ def read_config_file(path: Path, home: object = None) -> dict[str, Any]:
 def read_keys(path: Path) -> dict[str, Any]:
     tree = read_yaml(path)
     try:
-        keys = flatten(tree)
+        keys = file_keys(tree)
         if keys.get("data.train", "") is None:
             raise InputError("data.train is blank; give the data, or remove the key")
         return keys

@@ -204,6 +204,10 @@ class ModelConfig(Section):
     """The same for the logits."""
     scale_embeddings: bool = False
     """Multiply them by √`width`."""
+    smear: bool = False
+    """Add a learned share of the previous token's embedding, feature by feature."""
+    bigram_rows: Annotated[Whole, Field(le=limits.SIZE)] = 0
+    """Of a second embedding, looked up by a hash of a token and the previous one; 0 for none."""
     bias: bool = False
     """On the projections of attention and the MLP."""
     qkv_bias: bool = Field(default_factory=lambda model: model["bias"])
@@ -245,6 +249,11 @@ class ModelConfig(Section):
         """For matrices that write to the residual stream. As in GPT-2: it sums 2 x layers
         branches, and should not grow with depth."""
         return self.init_std / math.sqrt(2 * self.layers)
+
+    @property
+    def embeds_pairs(self) -> bool:
+        """Whether a token's embedding depends on the previous token."""
+        return self.smear or self.bigram_rows > 0
 
     @property
     def windows(self) -> tuple[int, ...]:

@@ -13,6 +13,7 @@ from slicewise.spec.errors import InputError
 from slicewise.spec.model import LayerKind, ModelConfig
 
 _MUP_HEAD_DIM = 32  # muP's scores shrink as 1 / head_dim, and are the usual ones at this size
+_FIRST_SMEAR = 0.3
 ADAPTERS = ("_lora_a", "_lora_b")
 
 
@@ -27,6 +28,10 @@ def parameter_table(model: ModelConfig) -> Table:
         (model.vocab_size, width), ("vocab", "table_width"), "embedding", std=std
     )
     table = {"embedding": vocabulary}
+    if model.smear:
+        table["smear"] = Parameter((width,), (None,), "scale", mean=_FIRST_SMEAR)
+    if model.bigram_rows:
+        table["bigrams"] = replace(vocabulary, shape=(model.bigram_rows, width), std=0.0)
     if model.positions == "learned":
         shape = (model.max_positions, width)
         table["positions"] = Parameter(shape, (None, "table_width"), "embedding", std=std)

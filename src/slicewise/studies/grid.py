@@ -13,7 +13,7 @@ import numpy as np
 
 from slicewise.spec import limits
 from slicewise.spec.config import Config
-from slicewise.spec.config_file import config_path, flatten, given_keys
+from slicewise.spec.config_file import config_path, file_keys, flatten, given_keys
 from slicewise.spec.errors import InputError
 from slicewise.spec.objectives import option_type
 from slicewise.spec.yaml_file import read_yaml
@@ -47,7 +47,7 @@ def read_grid(source: str | None, overrides: Sequence[str]) -> Grid:
     section = next((tree.pop(name) for name in list(tree) if str(name).lower() == "sweep"), None)
     if not isinstance(section, Mapping | None):
         raise InputError(f"{source}: the sweep section should map keys to values; {_FORMS}")
-    keys, typed = flatten(tree), {}
+    keys, typed = file_keys(tree), {}
     for override in overrides:
         name, _, text = override.partition("=")
         key = name.strip().lower().replace("-", "_")

@@ -31,7 +31,9 @@ def model_facts(config: Config) -> dict[str, str]:
     ramp = ", ".join(f"{size:,} from step {before + 1:,}" for before, size in config.data.ramp)
     return {
         "Model": f"{parameter_count(model):,} parameters: {plural(model.layers, 'layer')}, "
-        f"width {model.width}, {plural(model.heads, 'head')}, vocabulary {model.vocab_size:,}",
+        f"width {model.width}, {plural(model.heads, 'head')}, MLP {model.mlp_width:,}, "
+        f"vocabulary {model.vocab_size:,}",
+        **({"Bigrams": f"hashed into {model.bigram_rows:,} rows"} if model.bigram_rows else {}),
         **({"Experts": experts} if model.sparse_layers else {}),
         **({"From": model.load} if model.load else {}),
         **({"LoRA": lora} if adapters else {}),
@@ -147,7 +149,7 @@ def show_next_steps(result: Mapping[str, Any], config: Config, terminal: Termina
     commands = {
         "  Sample": f"slicewise generate {model} --prompt TEXT",
         "  Evaluate": f"slicewise eval {model} --data PATH",
-        "  Export": f"slicewise export {model} DIR",
+        **({} if config.model.embeds_pairs else {"  Export": f"slicewise export {model} DIR"}),
         **({} if _overfitted(result) else {"  Train longer": f"slicewise train {longer}"}),
         "  See curves": f"{shlex.quote(folder.rstrip('/') + '/report.html')}, "
         f"or tensorboard --logdir {run}",
