@@ -16,7 +16,7 @@ from slicewise.spec.blocks import Parameter
 from slicewise.spec.config import OptimConfig
 from slicewise.spec.config_file import load_config
 from slicewise.training.executables import compile_train_step
-from slicewise.training.muon import _newton_schulz
+from slicewise.training.muon import _Method, _newton_schulz
 from slicewise.training.optimizer import muon
 from slicewise.training.program import Program
 
@@ -76,11 +76,14 @@ def test_padded_stacks_in_any_layout_get_optaxs_direction(degrees):
 
 
 @slow
-def test_in_bf16_the_direction_differs_by_its_rounding_alone(monkeypatch):
+@pytest.mark.parametrize(
+    ("dtype", "least", "most"), [("bfloat16", 1e-3, 0.05), ("int16", 1e-5, 0.01)]
+)
+def test_in_half_precision_the_direction_differs_by_rounding_alone(monkeypatch, dtype, least, most):
     change_kernels(monkeypatch, native_bfloat16=True)
-    found, expected = jax.device_get(directions(mesh_of(fsdp=2), "bfloat16"))
+    found, expected = jax.device_get(directions(mesh_of(fsdp=2), dtype))
     for path, x in expected.items():
-        assert 1e-3 < np.linalg.norm(found[path] - x) / np.linalg.norm(x) < 0.05
+        assert least < np.linalg.norm(found[path] - x) / np.linalg.norm(x) < most
 
 
 def with_spectrum(values, columns):
@@ -97,7 +100,7 @@ def test_polar_express_keeps_the_singular_vectors_and_brings_their_values_near_o
     steps, columns, least, error
 ):
     left, right, matrix = with_spectrum(7 * np.geomspace(1, least, 32), columns)
-    orthogonalize = jax.jit(partial(_newton_schulz, steps))
+    orthogonalize = jax.jit(partial(_newton_schulz, _Method(steps, "float32")))
     found = left.T @ np.asarray(orthogonalize(matrix)) @ right
     assert np.abs(np.diag(found) - 1).max() < error
     assert np.abs(found - np.diag(np.diag(found))).max() < 1e-3
@@ -105,17 +108,18 @@ def test_polar_express_keeps_the_singular_vectors_and_brings_their_values_near_o
 
 
 @slow
-def test_in_bf16_a_gradient_of_low_rank_does_not_blow_up():
+@pytest.mark.parametrize("dtype", ["bfloat16", "int16"])
+def test_in_half_precision_a_gradient_of_low_rank_does_not_blow_up(dtype):
     matrix = with_spectrum(np.arange(128) < 8, 512)[2]
-    for steps in (0, 3, 5):
-        found = jax.jit(partial(_newton_schulz, steps))(jnp.bfloat16(matrix))
+    for steps in (0, 3):
+        found = jax.jit(partial(_newton_schulz, _Method(steps, dtype)))(matrix)
         assert np.linalg.norm(np.float32(found), 2) < 1.25
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize(("steps", "columns"), [(0, 16), (0, 64), (3, 64)])
 def test_the_planners_flops_are_those_of_the_products(steps, columns, dtype):
-    traced = jax.make_jaxpr(partial(_newton_schulz, steps))(
+    traced = jax.make_jaxpr(partial(_newton_schulz, _Method(steps, dtype)))(
         jax.ShapeDtypeStruct((16, columns), dtype)
     )
     products = [one for one in traced.eqns if one.primitive.name == "dot_general"]

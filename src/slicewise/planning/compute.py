@@ -96,7 +96,7 @@ def muon_flops(job: Job) -> float:
     place, optim = job.placement, job.placement.work.config.optim
     if optim.name != "muon":
         return 0
-    dtype, total = "float32" if job.bytes == 4 else "bfloat16", 0
+    dtype, total = "bfloat16" if job.bytes == 2 else job.precision, 0
     for (one, trained), count in place.work.alike.items():
         if trained and one.role in ("matrix", "expert"):
             *stack, rows, columns = one.shape

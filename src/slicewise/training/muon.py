@@ -12,6 +12,7 @@ from jax import Array, lax
 from jax.sharding import PartitionSpec, reshard
 
 from slicewise.model.layer import Weights
+from slicewise.ops import int16
 from slicewise.parallel.exchange import Axes, size_of
 from slicewise.parallel.sharding import degrees, kernels, layout_of, names, per_device, precision
 from slicewise.spec.newton_schulz import groups
@@ -36,6 +37,11 @@ class _Pool(NamedTuple):
     copies: Axes  # within a slice, along which devices hold the same shards
 
 
+class _Method(NamedTuple):
+    polar_steps: int
+    dtype: str  # of the products' operands
+
+
 def scale_by_muon(beta: float, polar_steps: int) -> optax.GradientTransformationExtraArgs:
     """`optax.contrib.scale_by_muon`, with the same state, for sharded stacks of matrices."""
 
@@ -52,15 +58,17 @@ def scale_by_muon(beta: float, polar_steps: int) -> optax.GradientTransformation
         )
         # `optax.partition` leaves placeholders for the other optimizer's weights.
         stacks = {path: x for path, x in nesterov.items() if isinstance(x, Array)}
-        dtype = dtype if kernels().native_bfloat16 else "float32"
-        with precision(dtype):
-            found = _orthogonalized(optax.tree.cast(stacks, dtype), polar_steps)
+        if dtype == "bfloat16" and not kernels().native_bfloat16:
+            dtype = "float32"
+        floats = "float32" if dtype == "int16" else dtype
+        with precision(floats):
+            found = _orthogonalized(optax.tree.cast(stacks, floats), _Method(polar_steps, dtype))
         return nesterov | optax.tree.cast(found, "float32"), state._replace(count=count, mu=mu)
 
     return optax.GradientTransformationExtraArgs(optax.contrib.scale_by_muon().init, update)
 
 
-def _orthogonalized(stacks: Weights, polar_steps: int) -> Weights:
+def _orthogonalized(stacks: Weights, method: _Method) -> Weights:
     """Stacks are pooled, since one alone may have fewer matrices than there are devices."""
     mesh = [axis for axis, size in degrees().items() if size > 1 and not axis.startswith("dcn_")]
     pools: dict[_Pool, Weights] = defaultdict(dict)
@@ -80,12 +88,12 @@ def _orthogonalized(stacks: Weights, polar_steps: int) -> Weights:
         if pool.copies:
             replica = reshard(replica, PartitionSpec(pool.copies))
         layouts = [layout_of(x) for x in members.values()]
-        run = per_device(partial(_share_out, pool, polar_steps), layouts, every_axis=True)
+        run = per_device(partial(_share_out, pool, method), layouts, every_axis=True)
         found |= zip(members, run(replica, *members.values()), strict=True)
     return {path: x.mT if path in transposed else x for path, x in found.items()}
 
 
-def _share_out(pool: _Pool, polar_steps: int, replica: Array, *stacks: Array) -> list[Array]:
+def _share_out(pool: _Pool, method: _Method, replica: Array, *stacks: Array) -> list[Array]:
     """On one device, from its shards of a pool's stacks to the same shards of the results."""
     flat = [x.reshape(-1, *x.shape[-2:]) for x in stacks]
     shards = jnp.concatenate(flat)  # [matrices, rows / R, columns / C]
@@ -93,10 +101,10 @@ def _share_out(pool: _Pool, polar_steps: int, replica: Array, *stacks: Array) ->
     if (sharing := _replicas_sharing(len(shards), owners, copies)) > 1:
         own = _padded(shards, sharing).reshape(sharing, -1, *shards.shape[1:])[replica[0] % sharing]
         teams = np.arange(copies).reshape(-1, sharing).tolist()
-        own = _in_rounds(pool, polar_steps, own)  # [matrices / sharing, rows / R, columns / C]
+        own = _in_rounds(pool, method, own)  # [matrices / sharing, rows / R, columns / C]
         shards = lax.all_gather(own, pool.copies, axis_index_groups=teams, tiled=True)
     else:
-        shards = _in_rounds(pool, polar_steps, shards)
+        shards = _in_rounds(pool, method, shards)
     parts = jnp.split(shards, np.cumsum([len(x) for x in flat]))  # the last is padding
     return [part.reshape(x.shape) for part, x in zip(parts, stacks, strict=False)]
 
@@ -107,12 +115,14 @@ def _replicas_sharing(matrices: int, owners: int, copies: int) -> int:
     return min(counts, key=lambda n: math.ceil(matrices / (n * owners)))
 
 
-def _in_rounds(pool: _Pool, polar_steps: int, shards: Array) -> Array:
+def _in_rounds(pool: _Pool, method: _Method, shards: Array) -> Array:
     """In a round, each of the R x C devices that split the matrices owns one. So a device holds one
     whole matrix at a time, and the last round's padding costs it no more than that."""
     axes, (count, height, width) = pool.rows.axes + pool.columns.axes, shards.shape
     grid = size_of(pool.rows.axes), size_of(pool.columns.axes)
-    orthogonalize = partial(_newton_schulz, polar_steps)
+    orthogonalize = partial(_newton_schulz, method)
+    if not axes and method.dtype == "int16":  # whose kernels take one matrix at a time
+        return lax.map(orthogonalize, shards)
     if not axes:
         most = max(_BATCH // (height * width), 1)
         at_once = max(n for n in range(1, count + 1) if count % n == 0 and n <= most)
@@ -133,15 +143,15 @@ def _padded(shards: Array, multiple: int) -> Array:
     return jnp.pad(shards, [(0, -len(shards) % multiple), (0, 0), (0, 0)])
 
 
-def _newton_schulz(polar_steps: int, matrix: Array) -> Array:
+def _newton_schulz(method: _Method, matrix: Array) -> Array:
     """Brings a wide matrix's singular values near 1. Rows and columns of zeros stay so, and change
     nothing else. An iteration is X <- p(X Xᵀ) X. All factors p(X Xᵀ) commute, so a group of them
     can be multiplied up from the small Gram matrix, and applied to X at once."""
-    dot = partial(_product, dtype=matrix.dtype)
+    dot = partial(_product, dtype=method.dtype)
     x = matrix / (jnp.linalg.norm(matrix.astype(jnp.float32)) + _EPS)
-    identity, rescale = jnp.eye(len(x)), polar_steps > 0
-    for group in groups(polar_steps, *x.shape, matrix.dtype.name):
-        gram, factors = dot(x, x), []
+    identity, rescale = jnp.eye(len(x)), method.polar_steps > 0
+    for group in groups(method.polar_steps, len(x), x.shape[1], method.dtype):
+        gram, factors = dot(x, x), list[Array]()
         for a, b, c in group:
             if factors:
                 gram = dot(dot(factors[-1], gram), factors[-1])
@@ -153,6 +163,8 @@ def _newton_schulz(polar_steps: int, matrix: Array) -> Array:
     return x.astype(matrix.dtype)
 
 
-def _product(a: Array, b: Array, dtype: Any) -> Array:
+def _product(a: Array, b: Array, dtype: str) -> Array:
     """a bᵀ, with operands in `dtype` and sums in float32."""
+    if dtype == "int16":
+        return int16.multiply(int16.left(a, 1), int16.right(b, 1))
     return jnp.matmul(a.astype(dtype), b.astype(dtype).T, preferred_element_type=jnp.float32)
