@@ -166,5 +166,5 @@ def _newton_schulz(method: _Method, matrix: Array) -> Array:
 def _product(a: Array, b: Array, dtype: str) -> Array:
     """a bᵀ, with operands in `dtype` and sums in float32."""
     if dtype == "int16":
-        return int16.multiply(int16.left(a, 1), int16.right(b, 1))
+        return int16.multiply((int16.left(a, 1), int16.right(b, 1)))
     return jnp.matmul(a.astype(dtype), b.astype(dtype).T, preferred_element_type=jnp.float32)
