@@ -37,6 +37,7 @@ class Sampler:
     compute: ComputeConfig
     context: int  # the most tokens that the model has learnt to see
     vocab_size: int  # the tokenizer's, which may be less than the model's
+    prefill_tokens: int = 0  # of a prompt, read at a time; by default as suits the device
 
     def sample(
         self, prompts: list[list[int]], count: int, params: SamplingParams
@@ -59,7 +60,7 @@ class Sampler:
     def _prefill(self, texts: list[list[int]], room: int) -> tuple[Array, Cache]:
         """Prompts are read in chunks of one size, into a cache of one of a few sizes. So two
         compiled programs serve prompts of any length."""
-        chunk, longest = kernels().prefill_tokens, max(map(len, texts))
+        chunk, longest = self.prefill_tokens or kernels().prefill_tokens, max(map(len, texts))
         width = longest + -longest % chunk
         slots = max(_FEWEST_SLOTS, 1 << (width + room - 1).bit_length())
         first = np.array([width - len(text) for text in texts], np.int32)

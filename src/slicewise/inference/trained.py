@@ -46,6 +46,7 @@ class Model:
     _mesh: Mesh
     _end_tokens: Sequence[int] = ()
     _reports_mbu: bool = False  # which on a CPU takes a measurement of its memory
+    _prefill_tokens: int = 0
 
     def logits(self, token_ids: ArrayLike) -> np.ndarray:
         """[batch, length] token ids to [batch, length, vocab] float32 scores."""
@@ -87,7 +88,9 @@ class Model:
         params = SamplingParams(
             float(temperature), min(top_k or size, size), float(top_p), np.uint32(seed)
         )
-        sampler = Sampler(self._weights, self._shape, self._compute, self._context, size)
+        sampler = Sampler(
+            self._weights, self._shape, self._compute, self._context, size, self._prefill_tokens
+        )
         times = []
         with jax.set_mesh(self._mesh):
             for tokens in sampler.sample([row.prompt for row in rows], max_tokens, params):

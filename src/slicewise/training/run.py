@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -147,5 +148,7 @@ def _show_sample(weights: Weights, run: Run) -> None:
     prompt = tokenizer.decode([token for token in start if token < tokenizer.size])
     run.terminal.say("\nSample", style="bold")
     length = 240 if isinstance(tokenizer, Bytes) else 64
-    sample = run.model(weights).generate(start[-config.context :], max_tokens=length)
+    # So short a prompt is read a token at a time, which saves compiling a program for it.
+    model = replace(run.model(weights), _prefill_tokens=1)
+    sample = model.generate(start[-config.context :], max_tokens=length)
     run.terminal.say(prompt + sample["text"])
