@@ -7,6 +7,7 @@ import sys
 import textwrap
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -337,7 +338,10 @@ def test_a_wait_for_the_other_hosts_that_fails_is_a_lost_host(monkeypatch):
     def barrier(key, timeout_ms):
         raise jax.errors.JaxRuntimeError("UNAVAILABLE: task 1 stopped")
 
-    monkeypatch.setattr(ocp.multihost, "get_barrier_sync_fn", lambda: barrier)
+    client = SimpleNamespace(wait_at_barrier=barrier)
+    monkeypatch.setattr(
+        "slicewise.storage.checkpoints.global_state", SimpleNamespace(client=client)
+    )
     monkeypatch.setattr(jax, "process_count", lambda: 2)
     monkeypatch.setattr("slicewise.storage.checkpoints.gather", lambda own: [own, own])
     with pytest.raises(HostLost, match="task 1 stopped"):

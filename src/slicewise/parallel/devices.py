@@ -1,6 +1,5 @@
 """Starting JAX: on this machine's devices, or on those of all hosts of a job."""
 
-import importlib
 import os
 from contextlib import suppress
 from typing import Any
@@ -40,10 +39,6 @@ def start_devices(
     if join:
         join_job(simulated is not None, options)
     devices = list(jax.devices("cpu" if simulated else None))
-    if jax.process_count() > 1:
-        # A save's barrier is Orbax's. If that is first imported while the step is being compiled,
-        # several CPU processes often hang in an early collective, though their programs are equal.
-        importlib.import_module("orbax.checkpoint")
     keep_compiled_programs(devices[0].platform)
     keep_traced_programs()
     if jax.process_count() > 1:

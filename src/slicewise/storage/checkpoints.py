@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+from jax._src.distributed import global_state
 
 from slicewise.files.clients import Outage, StorageError
 from slicewise.files.orbax_format import Damaged, spans, store_folder
@@ -203,16 +204,14 @@ def _wait_for_hosts(told: Any = None) -> Any:
     the devices' collectives belong to the main thread. JAX has no public way to that."""
     if jax.process_count() == 1:
         return told
-    from orbax.checkpoint import multihost  # slow, and one host does not need it
-
-    key = f"slicewise-save-{next(_barriers)}"
+    key, client = f"slicewise-save-{next(_barriers)}", global_state.client
+    assert client, "several hosts have a coordinator"
     try:
         if told is not None and not jax.process_index():
-            multihost.get_jax_distributed_client().key_value_set(key, json.dumps(told))
-        multihost.get_barrier_sync_fn()(key=key, timeout_ms=_SLOWEST_HOST_MS)
+            client.key_value_set(key, json.dumps(told))
+        client.wait_at_barrier(key, _SLOWEST_HOST_MS)
         if told is None:
             return None
-        client = multihost.get_jax_distributed_client()
         return json.loads(client.blocking_key_value_get(key, _SLOWEST_HOST_MS))
     except jax.errors.JaxRuntimeError as error:
         raise HostLost(f"a host was lost during a save: {brief_cause(error)}") from error

@@ -62,7 +62,7 @@ from slicewise.training.timeline import Timeline
 from slicewise.training.watchdog import Watchdog
 
 _HANG_SECONDS = 900
-_PACKAGES = ("slicewise", "jax", "jaxlib", "optax", "orbax-checkpoint", "numpy", "tokenizers")
+_PACKAGES = ("slicewise", "jax", "jaxlib", "optax", "tensorstore", "numpy", "tokenizers")
 
 
 @dataclass(frozen=True)
