@@ -26,6 +26,13 @@ def test_help_and_prepare_do_not_import_jax(arguments):
     assert "jax" not in modules
 
 
+def test_a_first_step_waits_for_no_package_that_it_does_not_use():
+    code = "import sys, slicewise.cli.app, slicewise.training.run; print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    slow = "orbax plotly pyarrow scipy tensorboardX huggingface_hub jinja2 jax.experimental.pallas"
+    assert {*modules} & {*slow.split(), "slicewise.planning", "slicewise.analysis"} == set()
+
+
 def test_train_eval_and_generate_agree_through_the_command_line():
     Path("config.yaml").write_text(f"data:\n  train: {write_corpus()}\n  eval: val.txt\n")
     Path("val.txt").write_text("the lazy dog jumps over the naïve fox")

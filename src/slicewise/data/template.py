@@ -14,8 +14,9 @@ from typing import Any
 import jinja2
 
 from slicewise.data.dialect import REASONING_KEYS, Dialect, split_reasoning, with_reasoning
+from slicewise.data.jinja import compile_template
 from slicewise.data.markers import Markers
-from slicewise.data.rendering import TOOL_ROLES, Marked, Message, Refusal, Render, compile_template
+from slicewise.data.rendering import TOOL_ROLES, Marked, Message, Refusal, Render
 from slicewise.data.turns import Turns
 from slicewise.spec import limits
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import zlib
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import cache
@@ -127,4 +128,4 @@ def _code() -> tuple[object, ...]:
             versions.append((name, version(name)))
     files = [*sorted(Path(__file__).parent.glob("*.py")), *filter(Path.exists, [_DRIVER])]
     files += filter(None, [native_build().library])
-    return *versions, digest([file.read_bytes() for file in files])
+    return *versions, [zlib.crc32(file.read_bytes()) for file in files]
