@@ -105,11 +105,11 @@ def with_chats(job: dict, gsm8k: Path, folder: str) -> dict:
     from slicewise.report.terminal import Terminal
 
     with (chats := Path(folder, "chats.jsonl")).open("w") as file:
-        for row in map(json.loads, gsm8k.read_text().splitlines()):
+        for row in map(json.loads, gsm8k.read_text().splitlines()[:1000]):
             turns = {"user": row["question"], "assistant": row["answer"]}
             messages = [{"role": role, "content": text} for role, text in turns.items()]
             print(json.dumps({"messages": messages}), file=file)
-    data = job["data"] | {"train": str(chats), "field": "messages"}
+    data = job["data"] | {"train": str(chats), "field": "messages", "overlong": "trim"}
     request = new_request({"model": job["model"], "data": data})
     config, tokenizer = request.config, request.tokenizer()
     progress = Terminal(stderr=True).progress

@@ -62,11 +62,14 @@ inline void multiply_tile(const uint32_t* a, const uint32_t* b, Index depth, Tar
 // The sum of several products.
 inline void multiply(ffi::ThreadPool& pool, const std::vector<std::pair<Packed, Packed>>& terms,
                      Target out) {
-  constexpr Index kRows = 128, kColumns = 256;
-  Index across = ceil_div(out.columns, kColumns);
-  parallel_for(pool, ceil_div(out.rows, kRows) * across, [&](Index task) {
-    Index top = task / across * kRows, rows = std::min(kRows, out.rows - top);
-    Index left = task % across * kColumns, right = std::min(left + kColumns, out.columns);
+  // Smaller pieces read their operands more often, but share out better. They change no sum.
+  Index height = 128, width = 256;
+  auto tasks = [&] { return ceil_div(out.rows, height) * ceil_div(out.columns, width); };
+  while (tasks() < 8 * pool.num_threads() && height > 32) (width > 64 ? width : height) /= 2;
+  Index across = ceil_div(out.columns, width);
+  parallel_for(pool, tasks(), [&](Index task) {
+    Index top = task / across * height, rows = std::min(height, out.rows - top);
+    Index left = task % across * width, right = std::min(left + width, out.columns);
     bool adds = out.adds;
     for (auto [a, b] : terms) {
       for (Index block = 0; block < a.blocks; block++, adds = true) {

@@ -11,8 +11,8 @@
 
 namespace ffi = xla::ffi;
 
-// Calls `task(i)` for each i below `count`. A kernel cuts its work into tasks by its shapes alone,
-// and no two tasks write to one place, so the number of threads changes no bit of the result.
+// Calls `task(i)` for each i below `count`. A kernel orders each sum by its shapes alone, and
+// no two tasks write to one place, so the number of threads changes no bit of the result.
 //
 // The caller takes tasks too, and waits only for those that have begun. So it ends even when all
 // other threads are held up, as they are in a collective.
