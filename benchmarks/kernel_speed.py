@@ -113,7 +113,11 @@ def passes(peak: float) -> None:
 
     def looped(turn, x, *others) -> float:
         return (
-            seconds(lambda x, *y: jax.lax.fori_loop(0, 10, lambda n, x: turn(turn(x, *y), *y), x), x, *others)
+            seconds(
+                lambda x, *y: jax.lax.fori_loop(0, 10, lambda n, x: turn(turn(x, *y), *y), x),
+                x,
+                *others,
+            )
             / 20
         )
 

@@ -60,6 +60,10 @@ def file_list() -> Iterator[str]:
     layers = next(one["layers"] for one in contracts["contracts"] if one["type"] == "layers")
     yield "\n```\nsrc/slicewise/"
     for name in (name.strip() for layer in layers for name in layer.split("|")):
+        if name == "parallel":
+            yield f"  {'native/':20}The C++ of the CPU's kernels, which setup.py builds."
+            for file in sorted((SOURCE / "native").glob("*.[ch]*")):
+                yield f"    {file.name:17} {file.read_text().splitlines()[0].removeprefix('// ')}"
         if name == "planning":
             yield "  ------------------- no JAX below this line -------------------"
         if not (folder := SOURCE / name).is_dir():

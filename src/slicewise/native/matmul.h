@@ -49,7 +49,9 @@ inline void multiply_tile(const uint32_t* a, const uint32_t* b, Index depth, Tar
   const uint32_t* next = b + (depth / 2 + 2) * kRight;
   for (; out.rows > 0; out.rows -= kLeft, out.values += kLeft * out.stride) {
     UNROLL for (int r = 0; r < kLeft; r++) __builtin_prefetch(out.values + r * out.stride, 1);
-    for (Index i = 0; i < depth; i += 64, next += 16) __builtin_prefetch(next, 0, 2);
+    // A share of its cache lines, such that 128 rows fetch them all.
+    for (Index i = 0; i < depth; i += 4096 / (kLeft * kRight), next += 16)
+      __builtin_prefetch(next, 0, 2);
     if (out.rows >= kLeft && out.columns >= kRight) {
       multiply_tile<true>(a, b, depth, out);
     } else {

@@ -34,7 +34,7 @@ def native_build() -> Build:
     if not (suited := [name for name, needs in NEEDS.items() if needs <= cpu_features()]):
         return Build(None, "no native kernels, which need Linux and an x86 CPU with AVX2")
     sources = b"".join(map(Path.read_bytes, sorted(FOLDER.glob("*.[ch]*"))))
-    why = "they were not built. For twice the speed, install a C++ compiler, and Slicewise again"
+    why = "they were not built. They are much faster: install a C++ compiler, then Slicewise again"
     for name in suited:
         if (library := FOLDER / f"{name}.abi3.so").exists():
             if b"source %d\0" % zlib.crc32(sources) in library.read_bytes():

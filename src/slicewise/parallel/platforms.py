@@ -80,7 +80,9 @@ def compiler_options(
 def speeds_up(quantize: str, device: Device) -> bool:
     """Whether the device multiplies 8 bits faster than 16."""
     if device.platform == "cpu":
-        return quantize == "int8" and bool(cpu_features() & {"avx512_vnni", "avx_vnni", "amx_int8"})
+        # On vector units, XLA's int8 gains less than the native int16 does.
+        units = {"amx_int8"} if native_build().library else {"amx_int8", "avx512_vnni", "avx_vnni"}
+        return quantize == "int8" and bool(cpu_features() & units)
     if chip := find_device_kind(device.device_kind):
         return chip.peak_flops.get(quantize, 0) > chip.peak_flops["bfloat16"]
     return _capability(device) >= {"int8": 7.5, "fp8": 8.9}[quantize]

@@ -169,6 +169,8 @@ class Job(NamedTuple):
     def of(cls, placement: Placement, compute: ComputeConfig, accumulate: int = 1) -> Self:
         """With the kernels that `train` would choose."""
         hardware, model = hardware_of(placement.cluster), placement.work.model
+        if placement.cluster.is_cpu and compute.attention == "native":
+            compute = compute.model_copy(update={"attention": "auto"})
         compute = choose_compute(compute, hardware, model, placement.mesh)
         return cls(
             placement,
