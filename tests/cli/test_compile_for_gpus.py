@@ -84,7 +84,7 @@ def test_the_other_recipes_fit_as_planned(row):
 
 def test_the_memory_of_llama_3_8b_is_linear_from_8k_to_64k_tokens():
     # On one chip. FSDP's gathered layers would set the peak of a short row, whatever its length.
-    sizes, keys = [], "llama3-8b data.batch_size=1 lora.rank=16"
+    sizes, keys = [], "llama3-8b data.batch_size=1 lora.rank=16 compute.remat=full"
     for length in (8192, 16384, 32768, 65536):
         gib, program = fitting(job(f"{keys} data.seq_len={length}", on="h100-1"))
         sizes.append((length, gib))
@@ -97,7 +97,7 @@ def test_the_memory_of_llama_3_8b_is_linear_from_8k_to_64k_tokens():
 
 def test_the_command_counts_the_workspace_that_it_has_no_cudnn_to_ask_about():
     # With a narrow MLP the peak is in attention, where the workspace comes on top of all else.
-    keys = "llama3-8b model.mlp_width=2048 data.batch_size=8 data.seq_len=65536"
+    keys = "llama3-8b model.mlp_width=2048 data.batch_size=8 data.seq_len=65536 compute.remat=full"
     gib, _ = compile_job(job(keys))
     assert gib <= command_json("compile", *keys.split(), "--on", "h100-8")["hbm_gib"] < 1.05 * gib
 

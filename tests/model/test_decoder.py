@@ -5,11 +5,13 @@ import jax
 import numpy as np
 import plain_model
 import pytest
+from jax.extend.core import jaxprs_in_params
 from jax.extend.random import threefry_2x32
 from support import (
     as_in_files,
     assert_close,
     gradients_of,
+    held_as,
     mesh_of,
     on_mesh,
     packed_batch,
@@ -22,9 +24,9 @@ from slicewise.model.weights import initial_weights
 from slicewise.parallel.padding import Padded
 from slicewise.parallel.sharding import described
 from slicewise.spec.blocks import Parameter
-from slicewise.spec.config import ComputeConfig
+from slicewise.spec.config import ComputeConfig, LoraConfig
 from slicewise.spec.model import ModelConfig
-from slicewise.spec.parameters import parameter_table
+from slicewise.spec.parameters import parameter_table, trained_table
 
 SMALL = {"layers": 2, "width": 24, "heads": 4, "mlp_width": 20, "vocab_size": 37}
 LLAMA = ModelConfig(**SMALL, kv_heads=2, head_dim=10, rope_theta=50.0, z_loss=0.01)
@@ -66,6 +68,39 @@ def test_loss_and_gradients_match_the_plain_model(name):
 @pytest.mark.parametrize("remat", ["none", "attention", "qkv", "full"])
 def test_remat_changes_no_gradient(remat):
     assert_close(fast(LLAMA, remat=remat), one_device(LLAMA))
+
+
+@pytest.mark.parametrize(
+    ("experts", "rank", "degrees"),
+    [(0, 2, {}), pytest.param(4, 0, {"expert": 2}, marks=pytest.mark.slow)],
+    ids=["lora", "experts"],
+)
+def test_the_default_remat_redoes_no_product_and_no_sort(experts, rank, degrees):
+    model, lora = ModelConfig(**SMALL, experts=experts), LoraConfig(rank=rank)
+    mesh, table = mesh_of(**degrees), trained_table(model, lora)
+
+    def redone(**remat):
+        compute = ComputeConfig(
+            dtype="float32", attention="blocked", grouped_matmul="tiled", **remat
+        )
+        with jax.set_mesh(mesh):
+            base, batch = on_mesh(mesh, model, random_weights(model), BATCH)
+            zeros = {path: np.zeros(one.shape, np.float32) for path, one in table.items()}
+            weights = held_as(zeros, stored_on(mesh, table, model.layers))
+            traced = gradients_of(model, compute, lora=lora).trace(
+                weights, batch, base if rank else {}
+            )
+        return set(rematerialized(traced.jaxpr.jaxpr)) & {"dot_general", "sort"}
+
+    def rematerialized(jaxpr, inside=False):
+        for one in jaxpr.eqns:
+            if within := inside or "rematted_computation" in str(one.source_info.name_stack):
+                yield one.primitive.name
+            for inner in jaxprs_in_params(one.params):
+                yield from rematerialized(inner, within)
+
+    assert not redone()
+    assert redone(remat="full") == {"dot_general"}
 
 
 def test_bfloat16_is_close_to_float32():

@@ -62,6 +62,7 @@ def route(
 
     def local(x: Array, router: Array, loss_mask: Array) -> Routing:
         scores = jnp.matmul(x.astype(jnp.float32), router, precision="highest")
+        scores = checkpoint_name(scores, "router")
         probs = jax.nn.softmax(scores)
         # Always saved: computed again, a near tie could fall the other way.
         chosen = checkpoint_name(jax.lax.top_k(scores, model.experts_per_token)[1], "indices")

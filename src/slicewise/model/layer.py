@@ -270,6 +270,7 @@ class Layer:
             if adapter:
                 (a, b), rank = adapter, adapter[0].shape[-1]
                 (narrow,) = matmul(x, [a], compute.integers, [(inputs, rank)])
+                narrow = checkpoint_name(narrow, "narrow")
                 outputs[index] += matmul(narrow, [b], compute.integers, [(rank, columns)])[0]
         return outputs
 

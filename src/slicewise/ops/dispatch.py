@@ -61,9 +61,9 @@ def dispatched(
 
 def _queued(chosen: Int[Array, "tokens k"], count: int, devices: int) -> _Queues:
     device, expert = jnp.divmod(chosen, count)
-    order = jnp.argsort(device.reshape(-1))
+    order, places = sorting(device)
     lengths = occurrences(device, devices)
-    position = jnp.argsort(order).reshape(chosen.shape) - (jnp.cumsum(lengths) - lengths)[device]
+    position = places.reshape(chosen.shape) - (jnp.cumsum(lengths) - lengths)[device]
     return _Queues(order, lengths, device, position, expert)
 
 
@@ -127,6 +127,13 @@ def _later_rounds_backward(
 
 
 _later_rounds.defvjp(lambda *given: (_later_rounds(*given), given[1:]), _later_rounds_backward)
+
+
+def sorting(values: Int[Array, "..."]) -> tuple[Int[Array, "all"], Int[Array, "all"]]:
+    """The order that sorts them, and each one's place in it. Any remat keeps both, since they are
+    small and a sort is slow."""
+    order = checkpoint_name(jnp.argsort(values.reshape(-1)), "indices")
+    return order, checkpoint_name(jnp.argsort(order), "indices")
 
 
 def occurrences(values: Int[Array, "..."], count: int) -> Int[Array, "count"]:

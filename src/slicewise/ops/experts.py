@@ -4,12 +4,11 @@ from collections.abc import Callable, Mapping
 from functools import partial
 
 import jax
-import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float, Int
 
-from slicewise.ops.dispatch import dispatched, moved, occurrences
+from slicewise.ops.dispatch import dispatched, moved, occurrences, sorting
 from slicewise.ops.grouped import grouped_matmul
 from slicewise.ops.matvec import cast
 from slicewise.parallel.exchange import (
@@ -105,8 +104,7 @@ def _by_expert(
     gates: Float[Array, "rows k"] | None = None,
 ) -> Float[Array, "rows k width"]:
     """What each row's experts return, times any gates. A choice past the last expert gives 0."""
-    order = jnp.argsort(chosen.reshape(-1))[:, None]
-    places = jnp.argsort(order, axis=0)
+    order, places = (x[:, None] for x in sorting(chosen))
     sizes = occurrences(chosen, len(weights["down"]))
 
     def linear(rows: Array, *wanted: str) -> list[Array]:

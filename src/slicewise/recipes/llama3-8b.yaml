@@ -1,5 +1,5 @@
 # Llama 3 8B, with the peak rate of its report (arXiv 2407.21783) and 4M tokens a step.
-# It fits on one v6e-256.
+# It is planned for one v6e-256.
 run:
   tokens: 15e12
 model:
@@ -12,4 +12,4 @@ optim:
   lr: 3e-4
   warmup_steps: 2000
 compute:
-  remat: full
+  remat: attention

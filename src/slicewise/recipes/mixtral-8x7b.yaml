@@ -12,4 +12,4 @@ optim:
 mesh:
   ici: {expert: 4}
 compute:
-  remat: full
+  remat: attention
