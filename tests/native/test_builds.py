@@ -58,7 +58,7 @@ def test_a_library_that_is_named_must_exist(monkeypatch):
 
 
 def train(folder, steps, **env):
-    keys = [key for key in TINY if "dtype" not in key] + ["data.seq_len=128", "model.width=128"]
+    keys = [key for key in TINY if "dtype" not in key] + ["checkpoint.every=2"]
     command = ["train", *keys, f"data.train={write_corpus(documents=400)}", f"run.steps={steps}"]
     done = subprocess.run(
         [
@@ -83,10 +83,10 @@ def train(folder, steps, **env):
 @can_build
 @pytest.mark.slow
 def test_a_run_keeps_its_arithmetic_with_and_without_the_kernels():
-    dtype, losses, said = train("whole", 4)
+    dtype, losses, said = train("run", 4)
     assert "native kernels for avx" in said
-    train("lost", 2)
-    without = train("lost", 4, SLICEWISE_NATIVE="none")
+    shutil.rmtree("run/checkpoints/4")
+    without = train("run", 4, SLICEWISE_NATIVE="none")
     assert without[0] == dtype and without[1] == pytest.approx(losses, rel=1e-4)
     assert "no native kernels" in without[2] and "blocked attention" in without[2]
     began = train("gained", 1, SLICEWISE_NATIVE="none")[0]

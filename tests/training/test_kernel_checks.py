@@ -14,12 +14,22 @@ from typer.testing import CliRunner
 import slicewise
 from slicewise.cli.app import app
 from slicewise.inference import loading
-from slicewise.ops import blocked, comparisons, cudnn, grouped, matmul, verdicts
+from slicewise.ops import (
+    blocked,
+    comparisons,
+    cross_entropy,
+    cudnn,
+    grouped,
+    matmul,
+    native,
+    rows,
+    verdicts,
+)
 from slicewise.ops.comparisons import Comparison, compare
 from slicewise.parallel.platforms import hardware_of
 from slicewise.spec.config import ComputeConfig
 from slicewise.spec.errors import RunError
-from slicewise.spec.kernels import choose_compute
+from slicewise.spec.kernels import Hardware, choose_compute
 from slicewise.spec.model import ModelConfig
 from slicewise.training.program import Program
 
@@ -77,11 +87,24 @@ def test_a_kernel_that_does_not_compile_is_replaced_and_the_verdict_is_remembere
         raise jax.errors.JaxRuntimeError("UNIMPLEMENTED: no such instruction")
 
     monkeypatch.setattr(blocked, "blocked_attention", refuse)
-    train("run.steps=1", "run.dir=run")
+    train("run.steps=1", "run.dir=run", "compute.attention=blocked")
     monkeypatch.setattr(verdicts, "compare", None)
     train("run.steps=2", "run.dir=run")
     assert " ".join(capfd.readouterr().err.split()).count("no such instruction") == 2
-    assert kernel_used("run")["attention"] == "reference"
+    assert kernel_used("run")["attention"] == ("native" if native.LANES else "reference")
+
+
+@pytest.mark.parametrize("part", ["_rotate", "native_cross_entropy"])
+def test_int16_gives_way_to_floats_if_any_of_its_kernels_is_wrong(monkeypatch, part):
+    if not native.LANES:
+        pytest.skip("this machine has no native kernels")
+    module = rows if part == "_rotate" else cross_entropy
+    right = getattr(module, part)
+    monkeypatch.setattr(module, part, lambda x, *others: right(x * 1.01, *others))
+    model, hardware = ModelConfig(), Hardware("cpu", has_bfloat16=False, has_native=True)
+    choose = partial(choose_compute, ComputeConfig(attention="reference"), hardware, model, {})
+    failures = verdicts.find_failures(choose, model, jax.devices()[0])
+    assert (choose({}).dtype, choose(failures).dtype) == ("int16", "float32")
 
 
 def test_a_kernel_that_brings_the_device_down_is_the_only_one_blamed(monkeypatch):
