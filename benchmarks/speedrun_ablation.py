@@ -19,19 +19,36 @@ import slicewise
 TOKENS = 256_000  # under one pass over the C4 sample, of 407,000 bytes
 PLAIN = "model.smear=false model.bigram_rows=0"
 # With the options that suit it best, of those that Hugging Face's families have.
-ADAMW = f"{PLAIN} model.norm_placement=both optim.name=adamw optim.beta1=0.8 optim.weight_decay=0.1"
+ADAMW = (
+    f"{PLAIN} model.norm_placement=both optim.name=adamw optim.beta1=0.8 optim.weight_decay=0.1 "
+    "optim.embedding_lr_factor=1"
+)
 ADAMW_RATE = 0.01  # over the depth, and so in proportion to 1 / width
 WSD = "optim.schedule=wsd optim.decay_fraction=0.5"
 TUNING = {
-    "adamw": ["optim.lr=0.0025", "optim.lr=0.01", WSD, "data.batch_size=8", "optim.beta1=0.9"],
-    "speedrun": ["optim.lr=0.01", "optim.lr=0.04", WSD, "data.batch_size=8", "optim.momentum=0.8"],
+    "adamw": [
+        "optim.lr=0.0025",
+        "optim.lr=0.01",
+        WSD,
+        "data.batch_size=8",
+        "optim.beta1=0.9",
+        "optim.embedding_lr_factor=3",
+    ],
+    "speedrun": [
+        "optim.lr=0.01",
+        "optim.lr=0.04",
+        WSD,
+        "data.batch_size=8",
+        "optim.momentum=0.8",
+        "optim.embedding_lr_factor=1",
+    ],
 }
 ABLATIONS = [
     "model.bigram_rows=0",
     "model.smear=false",
     f"{PLAIN} model.scale_embeddings=false",
     "optim.polar_steps=0",
-    "optim.name=adamw optim.lr=0.005 optim.beta1=0.8",
+    "optim.name=adamw optim.lr=0.005 optim.beta1=0.8 optim.embedding_lr_factor=1",
 ]
 
 

@@ -53,6 +53,14 @@ def test_decay_all_reaches_norms_and_biases():
     assert_close(after, {p: w - LR * (gradients[p] + 0.1 * w) for p, w in before.items()}, 1e-6)
 
 
+@pytest.mark.slow
+def test_embeddings_take_a_share_of_the_rate_and_the_head_does_not():
+    keys = ("optim.name=sgd", "optim.clip_norm=0", "optim.embedding_lr_factor=0.25")
+    ((before, g, after, _),) = steps(1, *keys, "model.bigram_rows=9")
+    rates = dict.fromkeys(before, LR) | {"embedding": LR / 4, "bigrams": LR / 4}
+    assert_close(after, {p: w - rates[p] * (g[p] + decay(p) * w) for p, w in before.items()}, 1e-6)
+
+
 def test_adamw_follows_its_paper_and_decays_no_norm_or_bias():
     first = second = dict.fromkeys(steps(1)[0][0], 0)
     for t, (before, g, after, _) in enumerate(steps(3, "optim.clip_norm=0", "optim.eps=1e-4"), 1):

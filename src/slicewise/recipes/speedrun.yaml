@@ -16,6 +16,7 @@ optim:
   name: muon
   polar_steps: 3
   lr: 0.02
+  embedding_lr_factor: 0.3
   schedule: linear
   final_lr_fraction: 0
   momentum: 0.9

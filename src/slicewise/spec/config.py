@@ -167,6 +167,8 @@ class OptimConfig(Section):
     lr: Positive = 3e-3
     """The peak rate. By default 0.4 / `model.width`, at most 3e-3; a tenth of that for a loaded
     model, and 3e-4 for LoRA."""
+    embedding_lr_factor: Positive = 1.0
+    """Multiplies the rate of the tables that are looked up, which a head is only if it is tied."""
     warmup_steps: Whole = 0
     """Linear, with the last at the peak. By default 5% of the steps, at most 2,000."""
     warmup_from_zero: bool = False

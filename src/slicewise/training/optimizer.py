@@ -40,16 +40,23 @@ def muon(optim: OptimConfig, table: Table) -> optax.GradientTransformation:
 
 
 def make_optimizer(optim: OptimConfig, table: Table) -> optax.GradientTransformation:
-    """The chosen direction, with muP's rates and the weight decay."""
+    """The chosen direction, with each parameter's own rate and the weight decay."""
     direction = resolve(OPTIMIZERS[optim.name].make)(optim, table)
     # A matrix's update adds up over its inputs: as their number for Adam, as its root for Muon.
     power = 0.5 if optim.name == "muon" else 1
     rates = {path: one.multiplier / one.widening**power for path, one in table.items()}
     if set(rates.values()) != {1}:  # muP, which leaves the weight decay the same at any width
-        scale = optax.stateless(lambda updates, _: jax.tree.map(operator.mul, updates, rates))
-        direction = optax.chain(direction, scale)
+        direction = optax.chain(direction, _scale_each(rates))
     decays = {path: parameter.decays or optim.decay_all for path, parameter in table.items()}
-    return optax.chain(direction, optax.add_decayed_weights(optim.weight_decay, decays))
+    stages = [direction, optax.add_decayed_weights(optim.weight_decay, decays)]
+    if (factor := optim.embedding_lr_factor) != 1:  # last, so that no state moves in a checkpoint
+        factors = {path: factor if one.role == "embedding" else 1 for path, one in table.items()}
+        stages.append(_scale_each(factors))
+    return optax.chain(*stages)
+
+
+def _scale_each(factors: dict[str, float]) -> optax.GradientTransformation:
+    return optax.stateless(lambda updates, _: jax.tree.map(operator.mul, updates, factors))
 
 
 def learning_rate(optim: OptimConfig, step: int, steps: int) -> float:
