@@ -43,6 +43,7 @@ TUNING = {
         "optim.embedding_lr_factor=1",
     ],
 }
+TUNED = f"{WSD} data.batch_size=8 optim.embedding_lr_factor=3"  # each change that helped AdamW
 ABLATIONS = [
     "model.bigram_rows=0",
     "model.smear=false",
@@ -67,16 +68,17 @@ def trials() -> Iterator[Trial]:
     for layers in (2, 3):
         for seed, data in product(range(3), ("stdlib", "c4")):
             yield Trial("speedrun", "", data, layers, TOKENS, seed)
-            yield Trial("adamw", "", data, layers, 2 * TOKENS, seed)
-        if layers == 2:
-            yield from (Trial("speedrun", *one) for one in product(ABLATIONS, ("stdlib", "c4")))
+            yield Trial("tuned adamw", "", data, layers, 2 * TOKENS, seed)
+    yield from (Trial("speedrun", *one) for one in product(ABLATIONS, ("stdlib", "c4")))
 
 
 def run(trial: Trial, c4: Path) -> tuple[str, str]:
     keys = [f"model.layers={trial.layers}", f"run.tokens={trial.tokens}", f"run.seed={trial.seed}"]
     keys += ["data.seq_len=64", "data.batch_size=16"]  # the recipe's would suit more tokens
-    if trial.recipe == "adamw":
+    if trial.recipe != "speedrun":
         keys += [*ADAMW.split(), f"optim.lr={ADAMW_RATE / trial.layers:.2g}"]
+    if trial.recipe == "tuned adamw":
+        keys += TUNED.split()
     if trial.data == "c4":
         keys += [f"data.train={c4 / 'train.parquet'}", f"data.eval={c4 / 'validation.parquet'}"]
     started = time.process_time()

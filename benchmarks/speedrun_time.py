@@ -16,7 +16,7 @@ from pathlib import Path
 from start_speed import ROOT, checkout_of
 from train_speed import cpu_name
 
-SPEEDRUN = "speedrun run.steps=768"
+SPEEDRUN = "speedrun"
 ADAMW = (
     "run.steps=2000 optim.lr=2e-3 data.seq_len=64 data.batch_size=12 model.layers=4 "
     "model.width=128 model.heads=4 model.mlp_width=336 model.tie_embeddings=true"

@@ -1,6 +1,6 @@
 # The least time to a loss, [sized by `model.layers`](speedrun.md).
 run:
-  tokens: 786432
+  tokens: 819200
 model:
   layers: 2
   width: 128
