@@ -63,7 +63,7 @@ def test_the_server_shows_the_same_with_either_of_its_readers(fast):
                 with pytest.raises(subprocess.TimeoutExpired):
                     server.wait(0.1)
         finally:
-            server.terminate()
+            server.kill()
     assert [(step, value) for _, step, value in curve] == KEPT
 
 

@@ -4,12 +4,11 @@ import json
 import math
 import mmap
 import os
-import struct
 import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from ctypes import c_float
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -28,13 +27,15 @@ class MetricsWriter:
         with writing(self._path):
             self._file = self._path.open("ab")
             self._file.truncate(_end_of(self._path, step))
-        self._board = _Board(folder.tensorboard, step)
+        self._board: _Board | None = None  # whose import need not hold up the first step
+        self._open_board = partial(_Board, folder.tensorboard, step)
 
     def write(self, row: Row) -> None:
         row = _finite(row)
         with writing(self._path):
             self._file.write(json.dumps(row).encode() + b"\n")
             self._file.flush()
+        self._board = self._board or self._open_board()
         self._board.write(row)
         self._tracker.log(row)
 
@@ -46,32 +47,33 @@ class MetricsWriter:
     def close(self) -> None:
         with suppress(OSError):  # only what `write` has already failed on is left to write
             self._file.close()
-        self._board.close()
+        if self._board:
+            self._board.close()
 
 
 class _Board:
-    """TensorBoard's event file, which a run can do without. Its three kinds of `Event` are encoded
-    here: tensorboardX is slow to import, and a full disk kills its thread, which hangs the run."""
+    """TensorBoard's event file, which a run can do without. tensorboardX's own writer has a thread
+    that a full disk kills, after which a run hangs."""
 
     def __init__(self, folder: Path, step: int) -> None:
         self._folder = folder
         self._file: BinaryIO | None = None
         with self._or_given_up():
+            from tensorboardX.proto.event_pb2 import Event
+
+            self._event = Event
             folder.mkdir(exist_ok=True)
             self._file = (folder / f"events.out.tfevents.{time.time():f}").open("ab")
-        self._add(_field(3, b"brain.Event:2"))  # file_version
-        # A session_log with the status START, which hides lost steps.
-        self._add(_field(2, step + 1) + _field(7, _field(1, 1)))
+        self._add(file_version="brain.Event:2")
+        self._add(step=step + 1, session_log={"status": "START"})  # which hides lost steps
 
     def write(self, row: Row) -> None:
-        values = [
-            _field(
-                1, _field(1, key.encode()) + b"\x15" + bytes(c_float(value))
-            )  # tag, simple_value
+        scalars = [
+            {"tag": key, "simple_value": value}
             for key, value in row.items()
             if key != "step" and isinstance(value, int | float)
         ]
-        self._add(_field(2, row["step"]) + _field(5, b"".join(values)))  # step, summary
+        self._add(step=row["step"], summary={"value": scalars})
 
     def close(self) -> None:
         file, self._file = self._file, None
@@ -79,30 +81,20 @@ class _Board:
             with suppress(OSError):
                 file.close()
 
-    def _add(self, fields: bytes) -> None:
+    def _add(self, **fields: Any) -> None:
         if self._file:
             with self._or_given_up():
-                self._file.write(as_record(struct.pack("<Bd", 0x09, time.time()) + fields))
+                content = self._event(wall_time=time.time(), **fields).SerializeToString()
+                self._file.write(as_record(content))
                 self._file.flush()
 
     @contextmanager
     def _or_given_up(self) -> Iterator[None]:
         try:
             yield
-        except OSError as error:
+        except Exception as error:  # of the disk, or of a protobuf that does not suit tensorboardX
             self.close()
             print(f"{self._folder} gets no more rows ({error}); the run goes on", file=sys.stderr)
-
-
-def _field(number: int, value: int | bytes) -> bytes:
-    """In Protocol Buffers' encoding: a whole number, or a text or a message after its length."""
-    if isinstance(value, int):
-        return bytes([number << 3]) + _varint(value)
-    return bytes([number << 3 | 2]) + _varint(len(value)) + value
-
-
-def _varint(value: int) -> bytes:
-    return bytes([value]) if value < 128 else bytes([value & 127 | 128]) + _varint(value >> 7)
 
 
 def recent_rows(path: Path, step: int) -> list[Row]:
