@@ -6,7 +6,8 @@ from pathlib import Path
 
 from setuptools import Extension, setup
 
-SOURCES = sorted(Path("src/slicewise/native").glob("*.[ch]*"))
+FOLDER = Path("src/slicewise/native")
+SOURCES = sorted([*FOLDER.glob("[a-z]*.h"), *FOLDER.glob("[a-z]*.cc")])
 INSTRUCTIONS = {
     "avx2": ["avx2", "fma"],
     "avx512": ["avx2", "fma", "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni"],
@@ -21,7 +22,7 @@ def library(name: str) -> Extension:
     checksum = zlib.crc32(b"".join(map(Path.read_bytes, SOURCES)))
     return Extension(
         f"slicewise.native.{name}",
-        ["src/slicewise/native/kernels.cc"],
+        [str(FOLDER / "kernels.cc")],
         include_dirs=[str(Path(jaxlib.__file__).with_name("include"))],
         define_macros=[("SOURCE", f'"source {checksum}"')],
         extra_compile_args=OPTIONS + [f"-m{flag}" for flag in INSTRUCTIONS[name]],

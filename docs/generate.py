@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from slicewise.parallel.native_build import sources_in
 from slicewise.spec.config_file import config_schema
 from slicewise.spec.model import PRESETS, ModelConfig
 from slicewise.spec.parameters import parameter_count
@@ -62,7 +63,7 @@ def file_list() -> Iterator[str]:
     for name in (name.strip() for layer in layers for name in layer.split("|")):
         if name == "parallel":
             yield f"  {'native/':20}The C++ of the CPU's kernels, which setup.py builds."
-            for file in sorted((SOURCE / "native").glob("*.[ch]*")):
+            for file in sources_in(SOURCE / "native"):
                 yield f"    {file.name:17} {file.read_text().splitlines()[0].removeprefix('// ')}"
         if name == "planning":
             yield "  ------------------- no JAX below this line -------------------"

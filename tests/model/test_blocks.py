@@ -1,5 +1,7 @@
 """What a registered block can do, against plain references."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -412,6 +414,8 @@ def test_bad_settings_are_refused_by_name(keys, message):
         (None, lambda x, layer: layer.options, "has no options; register it with"),
         (None, lambda x, layer: layer.attend(x, x, x), "must give layer.attend"),
         (None, lambda x, layer: layer.attend(*[x[:, :, None]] * 3), r"model: \(1, 1, 32\)"),
+        (None, lambda x, layer: layer.attend(*[x[:, :, None]] * 2, x), "keys and values must be"),
+        (None, lambda x, layer: layer.linear(x[..., :8], "query"), r"takes \[batch, seq, 32\]"),
         (None, lambda x, layer: [x], "one array of its input's shape"),
         (
             None,
@@ -427,3 +431,25 @@ def test_a_block_that_breaks_a_rule_is_told_which(parameter, apply, message):
     register_block("own", lambda _: table, apply, state=lambda _: {"past": State((2,), (None,))})
     with pytest.raises(InputError, match=message):
         train(*KEYS, "model.mlp_block=own")
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int16"])
+def test_a_block_that_projects_a_token_at_a_time_has_its_gradients(dtype):
+    """Such a product looks like one of decoding, whose kernel gives none."""
+
+    def recurrent(project, x, layer):
+        def turn(state, token):
+            return (jnp.tanh(token + project(state[:, None], layer)[:, 0]),) * 2
+
+        return jax.lax.scan(turn, x[:, 0], x.swapaxes(0, 1))[1].swapaxes(0, 1)
+
+    def gradients(name, project, dtype):
+        register_block(name, lambda model: {"w": matrix(16, 16)}, partial(recurrent, project))
+        model = ModelConfig(**SMALL, layers=2, mlp_block=name)
+        with jax.set_mesh(mesh_of()):
+            run = gradients_of(model, COMPUTE.model_copy(update={"dtype": dtype}))
+            return run(random_weights(model), packed_batch(2, 6, 37))[1]
+
+    found = gradients("ours", lambda x, layer: layer.linear(x, "w")[0], dtype)
+    expected = gradients("plain", lambda x, layer: x @ layer.weights["w"], "float32")
+    assert_close(found, expected, 1e-5 if dtype == "float32" else 2e-3)

@@ -1,5 +1,5 @@
 // Included first, this builds the AVX-512 kernels for a CPU with only AVX2. The compiler splits
-// their vectors, and the two instructions that they name are written out from Intel's definitions.
+// their vectors, and the three instructions that they name are written out from Intel's definitions.
 #include <immintrin.h>
 
 #include <cstdint>
@@ -17,3 +17,4 @@ inline __m512i emulated_dpwssd(__m512i onto, __m512i a, __m512i b) {
 #define __AVX512VNNI__ 1
 #define _mm512_dpwssd_epi32 emulated_dpwssd
 #define _mm512_cvtepu16_epi32(x) __builtin_convertvector((Sixteen)(x), Wholes)
+#define _mm512_slli_epi32(x, bits) ((x) << (bits))

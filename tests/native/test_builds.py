@@ -10,8 +10,10 @@ from pathlib import Path
 
 import jaxlib
 import pytest
+import yaml
 from support import ROOT, TINY, write_corpus
 
+from slicewise.families.request import resolve_run
 from slicewise.parallel import native_build as builds
 from slicewise.parallel.backend import cpu_features
 from slicewise.spec.errors import InputError
@@ -44,7 +46,9 @@ def test_the_build_suits_the_cpu_and_the_source(
     monkeypatch.delenv("SLICEWISE_NATIVE", raising=False)
     monkeypatch.setattr(builds, "cpu_features", lambda: features)
     monkeypatch.setattr(builds, "FOLDER", tmp_path)
-    Path("kernels.cc").write_bytes(b"now")
+    monkeypatch.setattr(builds.ctypes, "CDLL", str)
+    for name in ("kernels.cc", "kernels.cc~", ".kernels.cc.swp", ".#simd.h"):
+        Path(name).write_bytes(b"now")
     for name in built:
         Path(f"{name}.abi3.so").write_bytes(b"source %d\0" % zlib.crc32(source))
     library, about = builds.native_build.__wrapped__()
@@ -55,6 +59,22 @@ def test_a_library_that_is_named_must_exist(monkeypatch):
     monkeypatch.setenv("SLICEWISE_NATIVE", "off")
     with pytest.raises(InputError, match="should be none"):
         builds.native_build.__wrapped__()
+
+
+def test_a_library_that_does_not_load_is_done_without(monkeypatch):
+    Path("broken.so").write_bytes(b"not a library")
+    monkeypatch.setenv("SLICEWISE_NATIVE", "broken.so")
+    library, about = builds.native_build.__wrapped__()
+    assert library is None and "could not be loaded" in about and "broken.so" in about
+
+
+@can_build
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("clang++"), reason="needs clang++")
+def test_clang_takes_the_source_too():
+    headers = f"-isystem{Path(jaxlib.__file__).with_name('include')}"
+    options = ["-std=c++17", "-fsyntax-only", "-mavx2", "-mfma", '-DSOURCE=""', headers]
+    assert subprocess.run(["clang++", *options, builds.FOLDER / "kernels.cc"]).returncode == 0
 
 
 def train(folder, steps, **env):
@@ -110,7 +130,7 @@ def test_any_number_of_threads_gives_the_same_bits():
 @pytest.mark.slow
 @pytest.mark.parametrize("build", builds.NEEDS)
 def test_the_kernels_pass_their_tests_under_address_sanitizer(build, tmp_path):
-    """On a CPU without AVX-512, its two instructions are emulated."""
+    """On a CPU without AVX-512, its instructions are emulated."""
     options = ["-std=c++17", "-O1", "-fPIC", "-shared", "-fsanitize=address", '-DSOURCE=""']
     flags = [f"-m{flag.replace('_', '')}" for flag in builds.NEEDS[build] & cpu_features()]
     if not builds.NEEDS[build] <= cpu_features():
@@ -136,3 +156,27 @@ def test_the_kernels_pass_their_tests_under_address_sanitizer(build, tmp_path):
     env = os.environ | env | {"SLICEWISE_NATIVE": str(library)}
     done = subprocess.run(command, env=env, capture_output=True, text=True)
     assert done.returncode == 0 and "skipped" not in done.stdout, done.stdout + done.stderr
+
+
+@pytest.mark.parametrize(
+    ("asked", "used", "keys", "platform", "kept"),
+    [
+        ("auto", ("bfloat16", "blocked"), [], "cpu", ("bfloat16", "blocked")),
+        ("bfloat16", ("bfloat16", "blocked"), [], "cpu", ("bfloat16", "blocked")),
+        ("auto", ("float32", "blocked"), [], "cpu", ("float32", "auto")),
+        ("auto", ("bfloat16", "blocked"), ["compute.dtype=int16"], "cpu", ("int16", "auto")),
+        ("float32", ("float32", "native"), ["compute.dtype=auto"], "cpu", ("auto", "auto")),
+        ("auto", ("int16", "native"), [], "gpu", ("auto", "auto")),
+    ],
+)
+def test_a_resume_on_a_cpu_rounds_as_before_unless_it_is_told(asked, used, keys, platform, kept):
+    shutil.unpack_archive(ROOT / "tests/releases/release1.zip")
+    config, file = Path("dense/config.yaml"), Path("dense/run.json")
+    saved, info = yaml.safe_load(config.read_text()), json.loads(file.read_text())
+    saved["compute"] |= {"dtype": asked, "attention": "auto"}
+    info["compute"] |= dict(zip(("dtype", "attention"), used, strict=True))
+    config.write_text(yaml.safe_dump(saved))
+    file.write_text(json.dumps(info))
+    request = resolve_run(None, ["run.dir=dense", *keys]).in_its_arithmetic(platform)
+    assert (request.running.compute.dtype, request.running.compute.attention) == kept
+    assert request.config.compute.attention == "auto"  # so that an accelerator chooses its own

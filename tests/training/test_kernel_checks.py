@@ -177,3 +177,12 @@ def test_a_small_fault_is_far_outside_rounding(monkeypatch, module, name, fault,
     monkeypatch.setattr(module, name, fault(getattr(module, name)))
     check = compare(comparison, jax.devices()[0])
     assert not check.passed and f"{named} is off by" in check.detail
+
+
+@pytest.mark.skipif(not native.LANES, reason="this machine has no native kernels")
+def test_a_model_is_not_loaded_to_decode_by_a_wrong_product(monkeypatch):
+    train("run.steps=1", "run.dir=run")
+    right = comparisons.native_matvec
+    monkeypatch.setattr(comparisons, "native_matvec", lambda x, *others: right(x[::-1], *others))
+    with pytest.raises(RunError, match="SLICEWISE_NATIVE=none"):
+        slicewise.load("run", devices=1)

@@ -69,15 +69,19 @@ class Request:
 
     def in_its_arithmetic(self, platform: str) -> "Request":
         """On CPUs, `auto` stays what it was at the last start, whatever this CPU is fastest in."""
-        previous = self.previous
-        if not (previous and previous.has_steps and self.config.compute.dtype == "auto"):
+        previous, now = self.previous, self.config.compute
+        if not (previous and previous.has_steps):
             return self
-        on_cpus = platform == previous.info["hardware"]["platform"] == "cpu"
-        if not on_cpus or previous.config.compute.dtype != "auto":
+        if not platform == previous.info["hardware"]["platform"] == "cpu":
             return self
-        return replace(
-            self, layout={**self.layout, "compute.dtype": previous.info["compute"]["dtype"]}
-        )
+        asked, used, kept = previous.config.compute, previous.info["compute"], {}
+        if now.dtype == asked.dtype == "auto":
+            kept["compute.dtype"] = used["dtype"]
+        # In bf16, `blocked` rounds the attention's weights, and `native` does not.
+        rounds = (used["dtype"], used["attention"]) == ("bfloat16", "blocked")
+        if rounds and now.dtype == asked.dtype and now.attention == asked.attention == "auto":
+            kept["compute.attention"] = "blocked"
+        return replace(self, layout={**self.layout, **kept})
 
     def laid_out(self, check: Callable[[Config], object]) -> "Request":
         """A remembered layout that does not pass the `check` on these devices is left out of this

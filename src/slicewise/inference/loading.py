@@ -14,7 +14,8 @@ from slicewise.families.source import Source, Trained, identity
 from slicewise.inference.foreign import read_parameter
 from slicewise.model.layer import Weights
 from slicewise.model.weights import describe_weights, merged
-from slicewise.ops.verdicts import find_failures, warn
+from slicewise.ops.comparisons import MATVEC
+from slicewise.ops.verdicts import find_failures, verdict, warn
 from slicewise.parallel.devices import start_devices
 from slicewise.parallel.hosts import gather
 from slicewise.parallel.mesh import inference_mesh
@@ -46,6 +47,8 @@ def load_weights(
     choose = partial(choose_compute, wanted, hardware, source.model, mesh.shape)
     failures = find_failures(choose, source.model, mesh.local_devices[0], trusted=IN_PLAIN_JAX)
     warn(failures)
+    if hardware.has_native and not (check := verdict(MATVEC, mesh.local_devices[0])).passed:
+        raise RunError(f"the {check.name} failed in {check.detail}; set SLICEWISE_NATIVE=none")
     compute = choose(failures)
     narrow = jnp.bfloat16 if hardware.kernels.native_bfloat16 else jnp.uint16
     held = narrow if "bfloat16" in (compute.dtype, source.dtype) else jnp.float32

@@ -164,6 +164,12 @@ class Layer:
     def linear(self, x: Array, *names: str) -> list[Array]:
         """Project `x` by each named matrix, with its adapter and its bias if it has them."""
         found = [self._parameter(name) for name in names]
+        for name, one in zip(names, found, strict=True):
+            if x.shape[2:] != tuple(one.shape[:1]):
+                raise InputError(
+                    f"the block {self._block} gives layer.linear an array of {x.shape}, "
+                    f"and {name} takes [batch, seq, {one.shape[0]}]"
+                )
         outputs = self._products(x, names, [one.shape for one in found])
         for index, (name, one) in enumerate(zip(names, found, strict=True)):
             y = outputs[index]
@@ -198,7 +204,7 @@ class Layer:
             q = (q.astype(jnp.float32) * model.attention_scale * q.shape[-1] ** 0.5).astype(q.dtype)
         if model.scale_attention_by_depth:
             q = (q.astype(jnp.float32) / (self._index + 1)).astype(q.dtype)
-        block = self._take_cache(q, k)
+        block = self._take_cache(q, k, v)
         if self.cache is not None:
             place = self._place(block)
             out, self.cache = self.cache.attend(block, place, q, k, v, self._window, cap)
@@ -260,7 +266,7 @@ class Layer:
         """By each matrix and its adapter."""
         weights, adapters = [self.stored(name) for name in names], [*map(self._adapter, names)]
         places, compute = [*map(self._in_stack, names, weights)], self.compute
-        if is_matvec(x):
+        if self.cache is not None and is_matvec(x):  # which has no gradient
             outputs = [matvec(x, place) for place in places]
         elif compute.operands == "int16" and native.is_alone():
             return project(x, weights, places, adapters)
@@ -279,8 +285,11 @@ class Layer:
         return None if a is None else (a, b)
 
     def _in_stack(self, name: str, weight: Array) -> Array | InStack:
-        owner = self._owner(name)
-        return InStack(self._stacks[owner][name], self._place(owner)) if self._stacks else weight
+        # With no remat, a plugin's `cond` would save the whole stack for each layer.
+        saved = self.cache is None and self.compute.remat == "none"
+        if not self._stacks or (saved and self._block and BLOCKS.is_plugin(self._block)):
+            return weight
+        return InStack(self._stacks[owner := self._owner(name)][name], self._place(owner))
 
     def _parameter(self, name: str) -> Parameter:
         return self._blocks[self._owner(name)].parameters[name]
@@ -298,11 +307,19 @@ class Layer:
             return shard(x, "batch", None, "features")
         return between_blocks(x)
 
-    def _take_cache(self, q: Heads, k: Heads) -> str:
+    def _take_cache(self, q: Heads, k: Heads, v: Heads) -> str:
         """The block whose KV cache this call uses: the running one's, or else the layer's."""
         if q.ndim != 4 or q.shape[:2] != self._rows.positions.shape:
             raise InputError(
                 f"the block {self._block} must give layer.attend [batch, seq, heads, head_dim]"
+            )
+        if (
+            not k.shape == v.shape == (*q.shape[:2], *k.shape[2:3], q.shape[3])
+            or q.shape[2] % k.shape[2]
+        ):
+            raise InputError(
+                f"the block {self._block} gives layer.attend {q.shape}, {k.shape} and {v.shape}; "
+                "keys and values must be like the queries, with a divisor of their number of heads"
             )
         for name in sorted(self._unused_caches, key=lambda name: name != self._block):
             if (heads := self._blocks[name].heads) and k.shape[2:] == heads[1:]:

@@ -34,7 +34,7 @@ struct Matrix {
     if constexpr (sizeof(Vector) == 32) {
       return (Vector)_mm256_slli_epi32(_mm256_cvtepu16_epi32(load<__m128i>(from)), 16);
     } else {
-      return (Vector)((Words)_mm512_cvtepu16_epi32(load<__m256i>(from)) << 16);
+      return (Vector)_mm512_slli_epi32(_mm512_cvtepu16_epi32(load<__m256i>(from)), 16);
     }
   }
 

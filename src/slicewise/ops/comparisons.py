@@ -13,6 +13,7 @@ from slicewise.ops.cross_entropy import cross_entropy, reference_cross_entropy
 from slicewise.ops.grouped import grouped_matmul
 from slicewise.ops.loss import Logits
 from slicewise.ops.matmul import matmul, reference_matmul
+from slicewise.ops.matvec import native_matvec
 from slicewise.ops.projection import project
 from slicewise.ops.rows import rms_norm, rotate
 from slicewise.parallel.devices import Device
@@ -48,6 +49,9 @@ class Comparison(NamedTuple):
     @property
     def precision(self) -> str:
         return self.dtype if self.quantize == "none" else self.quantize
+
+
+MATVEC = Comparison("matvec", "native", "float32")  # for decoding, so it has no gradient
 
 
 class _Case(NamedTuple):
@@ -171,6 +175,22 @@ def _projection(one: Comparison, generator: np.random.Generator) -> _Case:
     return _Case(about, partial(layer, one.quantize), partial(layer, "none"), floats)
 
 
+def _matvec(one: Comparison, generator: np.random.Generator) -> _Case:
+    def fast(x: Any, weight: Any) -> jax.Array:
+        bits = jax.lax.bitcast_convert_type(weight.astype(jnp.bfloat16), jnp.uint16)
+        ways = ((w.T if summed else w, summed) for w in (weight, bits) for summed in (0, 1))
+        return jnp.stack([native_matvec(x, *way) for way in ways])
+
+    arrays = _normal(generator, 3, 500), _normal(generator, 500, 300)
+    return _Case(
+        "stored either way, in float32 and bf16",
+        fast,
+        lambda x, w: jnp.stack([x @ w] * 4),
+        {},
+        arrays,
+    )
+
+
 def _loss(one: Comparison, generator: np.random.Generator) -> _Case:
     def loss(function: Any, hidden: Any, head: Any, *by_token: Any) -> jax.Array:
         return function(Logits(hidden, head, _SOFTCAP * one.has_softcap), *by_token, 1e-3)[0]
@@ -192,5 +212,6 @@ _INPUTS = {
     "grouped_matmul": _grouped_matmul,
     "matmul": _matmul,
     "projection": _projection,
+    "matvec": _matvec,
     "loss": _loss,
 }

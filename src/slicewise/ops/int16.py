@@ -24,6 +24,7 @@ class Packed(NamedTuple):
 
     values: Array
     lines: int  # the result's rows, or its columns
+    summed: int
 
 
 def reference_round(x: Float[Array, "lines summed"]) -> Float[Array, "lines summed"]:
@@ -47,24 +48,29 @@ def multiply(
     *terms: tuple[Packed, Packed], onto: Array | None = None
 ) -> Float[Array, "rows columns"]:
     """The sum of the pairs' products, added to `onto` in place if there is one."""
+    shape = tuple(side.lines for side in terms[0])
+    # The kernel reads by these sizes, and checks none.
+    assert all((a.lines, b.lines) == shape and a.summed == b.summed for a, b in terms)
+    assert onto is None or onto.shape == shape
     start = [] if onto is None else [onto]
     if not native.is_available():
         products = [jnp.matmul(a.values, b.values.T, precision="highest") for a, b in terms]
         return reduce(jnp.add, start + products)
-    result = native.floats(*(side.lines for side in terms[0]))
+    result = native.floats(*shape)
     sides = [side.values for term in terms for side in term]
     return native.call("multiply", result, *sides, *start, overwrites=len(sides) if start else None)
 
 
 def _pack(x: Array | InStack, summed: int, width: int) -> Packed:
     stack, index = InStack.of(x)
-    lines, (blocks, depth) = stack.shape[2 - summed], _blocks(stack.shape[1 + summed])
+    lines, size = stack.shape[2 - summed], stack.shape[1 + summed]
     if not native.is_available():
         matrix = cast(stack[index], jnp.float32)
-        return Packed(reference_round(matrix if summed else matrix.T), lines)
+        return Packed(reference_round(matrix if summed else matrix.T), lines, size)
+    blocks, depth = _blocks(size)
     strips = (lines + -lines % (2 * native.LANES)) // width
     words = jax.ShapeDtypeStruct((blocks, strips, depth // 2 + 2, width), jnp.uint32)
-    return Packed(native.call("pack", words, stack, index, by_rows=summed == 1), lines)
+    return Packed(native.call("pack", words, stack, index, by_rows=summed == 1), lines, size)
 
 
 def _blocks(summed: int) -> tuple[int, int]:

@@ -35,6 +35,7 @@ def native_matvec(x: Float[Array, "rows in"], weight: Array | InStack, summed: i
     """By `native/matvec.h`, in float32. `summed` is the weight's axis that meets `x`."""
     weight = InStack.of(weight)
     (rows, size), out = x.shape, weight.stack.shape[2 - summed]
+    assert size == weight.stack.shape[1 + summed]  # the kernel reads by these, and checks none
     parts = 1 if summed else max(min(size * out // _IN_PART, size // (8 * rows)), 1)
     result = native.floats(parts, rows, out)
     return native.call("matvec", result, jnp.float32(x), *weight, by_rows=summed == 1).sum(0)

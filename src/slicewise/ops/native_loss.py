@@ -11,7 +11,7 @@ from slicewise.ops import int16
 from slicewise.ops.loss import Head, in_chunks
 from slicewise.ops.native import call, floats
 
-_CHUNK = 512  # tokens, and so one block of the head's gradient
+_MOST_TOKENS, _MOST_LOGITS = 512, 2**25  # in a chunk, which is one block of the head's gradient
 
 
 def native_cross_entropy(
@@ -23,7 +23,7 @@ def native_cross_entropy(
     `count`, which are those that are trained. The rest of its last chunk is zeros, which the matmul
     skips.
     """
-    chunks = -(-len(tokens[0]) // _CHUNK)
+    chunks = -(-len(tokens[0]) // min(_MOST_TOKENS, max(_MOST_LOGITS // len(head), 128)))
     x, targets, weights = (in_chunks(y, chunks, "constant") for y in tokens)
     size, to_logits, to_input = x.shape[1], int16.right(head, 1), int16.right(head, 0)
 

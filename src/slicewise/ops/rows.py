@@ -27,7 +27,7 @@ def rms_norm(
 def rotate(x: Heads, by: Rotation, integers: str = "none") -> Heads:
     """Pairs feature i with i + head_dim/2, as Hugging Face weights do."""
     (cos, sin), (a, b) = by, jnp.split(x, 2, axis=-1)
-    if _is_native(x, integers) and x.ndim == 4 and x.shape[:2] == cos.shape[:2]:
+    if _is_native(x, integers) and x.ndim == 4 and cos.shape == (*x.shape[:2], 1, a.shape[3]):
         rows = (y.reshape(len(x) * x.shape[1], -1) for y in (x, cos, sin))
         return _rotate(*rows).reshape(x.shape)
     return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1).astype(x.dtype)

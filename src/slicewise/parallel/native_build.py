@@ -1,5 +1,6 @@
 """Which build of the native kernels this machine runs, or why it has none."""
 
+import ctypes
 import os
 import zlib
 from functools import cache
@@ -30,14 +31,27 @@ def native_build() -> Build:
     if named and not Path(named).is_file():
         raise InputError(f"SLICEWISE_NATIVE={named} should be none, or a library's path")
     if named:
-        return Build(Path(named).absolute(), f"native kernels from {named}")
+        return _loaded(Path(named).absolute(), f"native kernels from {named}")
     if not (suited := [name for name, needs in NEEDS.items() if needs <= cpu_features()]):
         return Build(None, "no native kernels, which need Linux and an x86 CPU with AVX2")
-    sources = b"".join(map(Path.read_bytes, sorted(FOLDER.glob("*.[ch]*"))))
+    sources = b"".join(map(Path.read_bytes, sources_in(FOLDER)))
     why = "they were not built. They are much faster: install a C++ compiler, then Slicewise again"
     for name in suited:
         if (library := FOLDER / f"{name}.abi3.so").exists():
             if b"source %d\0" % zlib.crc32(sources) in library.read_bytes():
-                return Build(library, f"native kernels for {name}")
+                return _loaded(library, f"native kernels for {name}")
             why = "their source has changed. Install Slicewise again, to build them"
     return Build(None, f"no native kernels, since {why}")
+
+
+def sources_in(folder: Path) -> list[Path]:
+    """As `setup.py` lists them."""
+    return sorted([*folder.glob("[a-z]*.h"), *folder.glob("[a-z]*.cc")])
+
+
+def _loaded(library: Path, about: str) -> Build:
+    try:
+        ctypes.CDLL(str(library))
+    except OSError as error:  # as where conda's C++ library is older than the compiler's
+        return Build(None, f"no native kernels, since they could not be loaded: {error}")
+    return Build(library, about)
