@@ -47,7 +47,8 @@ TUNED = f"{WSD} data.batch_size=8 optim.embedding_lr_factor=3"  # each change th
 ABLATIONS = [
     "model.bigram_rows=0",
     "model.smear=false",
-    f"{PLAIN} model.scale_embeddings=false",
+    PLAIN,
+    f"{PLAIN} model.scale_embeddings=false optim.embedding_lr_factor=3",  # which can be exported
     "optim.polar_steps=0",
     "optim.name=adamw optim.lr=0.005 optim.beta1=0.8 optim.embedding_lr_factor=1",
 ]
