@@ -22,8 +22,6 @@ optim:
   momentum: 0.9
   beta2: 0.99
   weight_decay: 0.03
-compute:
-  remat: none
 derive:
   model.width: {model.layers: 1}
   model.heads: {model.width: 1}
