@@ -194,8 +194,8 @@ class OptimConfig(Section):
     momentum: Decay = Field(default_factory=lambda optim: 0.95 if optim["name"] == "muon" else 0.0)
     """Of Muon and SGD. By default 0.95 for Muon, and 0 for SGD."""
     polar_steps: Annotated[Whole, Field(le=6)] = 0
-    """Muon orthogonalizes in this many steps of [Polar Express](speedrun.md#muon), and 3 cost half
-    as much as 0, which is its original five iterations."""
+    """Muon orthogonalizes in this many steps of [Polar Express](speedrun.md#muon), or for 0 in
+    its original five iterations."""
     clip_norm: NonNegative = 1.0
     """Of the whole gradient; 0 turns clipping off."""
     accumulate: Count = 1
