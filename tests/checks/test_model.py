@@ -69,7 +69,8 @@ def test_a_block_that_mixes_tokens_with_no_state_fails_decoding():
 @slow
 def test_a_window_that_training_ignores_fails_decoding(monkeypatch):
     monkeypatch.setattr(attention.Scoring, "visible", lambda self, distance: distance >= 0)
-    assert "logits are off" in failures(model.check_decoding(*cut("model.window=4096")))["decoding"]
+    made = cut("model.window=4096", "compute.attention=blocked")
+    assert "logits are off" in failures(model.check_decoding(*made))["decoding"]
 
 
 @slow
