@@ -24,11 +24,12 @@ NEWEST_PYTHON = pyenv=$${PYENV_ROOT:-$$(pyenv root 2>/dev/null || echo ~/.pyenv)
 
 install: $(VENV)/.installed
 
-# The speedrun recipe, unless ARGS starts with a config of its own or names a model.
+# The speedrun recipe, unless ARGS starts with a config of its own, or names a model or an earlier run.
 OWN_CONFIG = $(if $(findstring =,$(firstword $(ARGS))),,$(filter-out -%,$(firstword $(ARGS))))
 OWN_MODEL = $(filter model.load=% model.preset=%,$(ARGS))
+OWN_RUN = $(wildcard $(patsubst run.dir=%,%/config.yaml,$(filter run.dir=%,$(ARGS))))
 train: install
-	$(BIN)/slicewise train $(if $(OWN_CONFIG)$(OWN_MODEL),,speedrun) $(ARGS)
+	$(BIN)/slicewise train $(if $(OWN_CONFIG)$(OWN_MODEL)$(OWN_RUN),,speedrun) $(ARGS)
 
 test: $(VENV)/.installed-dev
 	$(BIN)/pytest -q -n 2 --dist worksteal -m "not slow" $(ARGS)

@@ -1,4 +1,4 @@
-"""Which Python `make` builds its environment with."""
+"""Which Python `make` builds its environment with, and what it trains."""
 
 import shutil
 import subprocess
@@ -48,3 +48,21 @@ def test_make_takes_the_newest_supported_python_that_works(tmp_path):
     assert chosen(tmp_path, "PYTHON=mine") == "mine"
     install(".venv/bin/python", 11)
     assert chosen(tmp_path) is None
+
+
+@pytest.mark.skipif(not shutil.which("make"), reason="it needs make")
+@pytest.mark.parametrize(
+    ("given", "recipe"),
+    [
+        ("", "speedrun"),
+        ("run.dir=new --devices 2", "speedrun"),
+        ("run.dir=old", ""),
+        ("my.yaml run.steps=5", ""),
+        ("model.load=base", ""),
+    ],
+)
+def test_make_train_takes_the_recipe_only_for_a_new_model(given, recipe):
+    Path("old").mkdir()
+    Path("old/config.yaml").touch()
+    command = ["make", "-snf", ROOT / "Makefile", "-o", "install", "train", f"ARGS={given}"]
+    assert subprocess.check_output(command, text=True).split()[2:] == f"{recipe} {given}".split()
