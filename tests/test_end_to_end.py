@@ -10,13 +10,9 @@ pytestmark = pytest.mark.slow
 
 def test_tiny_shakespeare_reaches_its_validation_loss():
     train, validation = shared_file("shakespeare/train.txt"), shared_file("shakespeare/val.txt")
-    keys = (
-        "run.dir=run run.steps=2000 optim.lr=2e-3 data.seq_len=64 data.batch_size=12 "
-        "model.layers=4 model.width=128 model.heads=4 model.mlp_width=336 model.tie_embeddings=true"
-    )
     data = f"data.train={train}", f"data.eval={validation}"
-    result = command_json("train", *keys.split(), *data, env=full_speed())
-    assert result["eval_loss"] <= 1.70
+    result = command_json("train", "speedrun", "run.dir=run", *data, env=full_speed())
+    assert result["parameters"] <= 850_000 and result["eval_loss"] <= 1.64
     evaluated = command_json("eval", "run", "--data", validation)
     assert evaluated["loss"] == pytest.approx(result["eval_loss"], abs=1e-3)
     words = command_json("generate", "run", "--prompt", "ROMEO:\n")["text"].split()

@@ -1,6 +1,7 @@
 """Traced steps that are kept for a later start."""
 
 import os
+import re
 import shutil
 from pathlib import Path
 
@@ -135,7 +136,9 @@ def test_the_compiler_gets_the_same_step_with_its_shardings_and_donation(restart
 
     never.__name__ = step.function.__name__
     warm = step._replace(function=never).lower(program)
-    assert warm.as_text(debug_info=True) == cold.as_text(debug_info=True)
+    # MLIR's bytecode drops the end of a source range that starts at column 0, as xdist's does.
+    texts = (re.sub(r":0 to :\d+\)", ":0)", one.as_text(debug_info=True)) for one in (warm, cold))
+    assert next(texts) == next(texts)
     assert (warm.args_info, warm.out_tree) == (cold.args_info, cold.out_tree)
 
 
