@@ -114,7 +114,7 @@ def test_a_mixture_trains_and_a_moved_run_with_moved_data_resumes():
 def test_a_model_too_large_for_the_devices_is_refused_before_any_work():
     with pytest.raises(InputError, match=r"the weights and the optimizer need 4,5\d\d\.\d GiB"):
         slicewise.train(None, ["model.preset=llama3-405b", "run.dir=run"], devices=1)
-    assert [path.name for path in Path().glob("*/*")] == ["kernels"]  # the tests' own link
+    assert all(path.is_symlink() for path in Path().glob("*/*"))  # the tests' own links
     assert list(Path().iterdir()) == [Path("cache")]
 
 
