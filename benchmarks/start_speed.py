@@ -41,13 +41,13 @@ def seconds_until(done: Callable[[], bool], command: list[str], log: Path, **env
 
 
 def slicewise(checkout: Path, folder: Path, logged: bool) -> Seconds:
-    """A run makes its event file for TensorBoard just before its first step."""
+    """A run makes its file of metrics just before its first step."""
     keys = [f"{part}.{k}={v}" for part, values in JOBS["36m"].items() for k, v in values.items()]
     run = Path(tempfile.mkdtemp(dir=folder), "run")
     command = [sys.executable, "-m", "slicewise", "train", "data.train=synthetic", *keys]
-    sign = "metrics.jsonl" if logged else "tensorboard/*"
+    metrics = run / "metrics.jsonl"
     return seconds_until(
-        lambda: any(file.stat().st_size for file in run.glob(sign)),
+        lambda: metrics.exists() and (not logged or metrics.stat().st_size > 0),
         [*command, f"run.dir={run}"],
         folder / "log",
         SLICEWISE_CACHE=str(folder),
