@@ -36,11 +36,9 @@ OPTIONS: dict[str, tuple[str, ...]] = {
 def hardware_of(device: Device) -> Hardware:
     if device.platform == "cpu":
         has_amx = "amx_bf16" in cpu_features()
-        has_bfloat16, has_native = (
-            has_amx or "avx512_bf16" in cpu_features(),
-            native_build().library,
-        )
-        return Hardware("cpu", has_bfloat16, has_native=bool(has_native), has_amx=has_amx)
+        has_bfloat16 = has_amx or "avx512_bf16" in cpu_features()
+        has_native = bool(native_build().library)
+        return Hardware("cpu", has_bfloat16, has_native=has_native, has_amx=has_amx)
     capability = _capability(device)
     return Hardware(device.platform, not 0 < capability < 8, capability)
 

@@ -12,7 +12,7 @@ from jax import Array, lax
 from jax.sharding import PartitionSpec, reshard
 
 from slicewise.model.layer import Weights
-from slicewise.ops import int16
+from slicewise.ops.matmul import local_dot
 from slicewise.parallel.exchange import Axes, size_of
 from slicewise.parallel.sharding import degrees, kernels, layout_of, names, per_device, precision
 from slicewise.spec.newton_schulz import groups
@@ -166,5 +166,5 @@ def _newton_schulz(method: _Method, matrix: Array) -> Array:
 def _product(a: Array, b: Array, dtype: str) -> Array:
     """a bᵀ, with operands in `dtype` and sums in float32."""
     if dtype == "int16":
-        return int16.multiply((int16.left(a, 1), int16.right(b, 1)))
+        return local_dot((1, 1), dtype, a, b)
     return jnp.matmul(a.astype(dtype), b.astype(dtype).T, preferred_element_type=jnp.float32)
