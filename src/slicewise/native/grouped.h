@@ -16,7 +16,9 @@ struct Dense {
   float* values;
   Index rows, columns;
 
-  Matrix<float> matrix(Index group) const { return {values + group * rows * columns, rows, columns}; }
+  Matrix<float> matrix(Index group) const {
+    return {values + group * rows * columns, rows, columns};
+  }
   Matrix<float> run(Index start, Index count) const {
     return {values + start * columns, count, columns};
   }
@@ -62,7 +64,8 @@ class Groups {
   void in_pieces(Index group, Use use) const {
     Index first = starts_[group], end = starts_[group + 1];
     Index size = ceil_div(end - first, ceil_div(end - first, kMostDepth));
-    for (Index row = first; row < end; row += size) use(row, std::min(size, end - row), row == first);
+    for (Index row = first; row < end; row += size)
+      use(row, std::min(size, end - row), row == first);
   }
 
   void zero_the_rest(Dense out) const {

@@ -14,7 +14,7 @@ constexpr int kLeft = kLanes / 2, kRight = 2 * kLanes;
 constexpr int kMostDepth = 640;
 
 // [blocks, strips, depth / 2 + 2, width] words. A strip has `width` lines side by side: a row for
-// each two of their values, then one of their scales, and then one of `dot_step`'s offsets.
+// each two of their values, then one of their scales, and then one of `winograd_step`'s offsets.
 struct Packed {
   uint32_t* words;
   Index blocks, strips, depth, width;
@@ -25,20 +25,16 @@ struct Packed {
   }
 };
 
-#ifdef __AVX512VNNI__
 // sum + a0 . b0 + a1 . b1, where each word holds two integers.
-inline Words dot_step(Words sum, Words a0, Words a1, Words b0, Words b1) {
-  __m512i half = _mm512_dpwssd_epi32((__m512i)sum, (__m512i)a0, (__m512i)b0);
-  return (Words)_mm512_dpwssd_epi32(half, (__m512i)a1, (__m512i)b1);
+inline Words plain_step(Words sum, Words a0, Words a1, Words b0, Words b1) {
+  return add_product(add_product(sum, a0, b0), a1, b1);
 }
-#else
+
 // Winograd's inner product (1968): (a0 + b1) . (a1 + b0) is a0 . b0 + a1 . b1, plus an offset from
-// each operand alone. It trades a multiplication for an addition, for which a core has more units.
-inline Words dot_step(Words sum, Words a0, Words a1, Words b0, Words b1) {
-  __m256i left = _mm256_add_epi16((__m256i)a0, (__m256i)b1);
-  return sum + (Words)_mm256_madd_epi16(left, _mm256_add_epi16((__m256i)a1, (__m256i)b0));
+// each operand alone. It trades a multiplication for additions, for which a core has other units.
+inline Words winograd_step(Words sum, Words a0, Words a1, Words b0, Words b1) {
+  return add_product(sum, (Words)((Pairs)a0 + (Pairs)b1), (Words)((Pairs)a1 + (Pairs)b0));
 }
-#endif
 
 // A block of kRight lines. The odd size spreads an array of them over the cache's sets.
 using Unrounded = float[kMostDepth + 1][kRight];
@@ -81,7 +77,7 @@ void round_lines(const Unrounded& from, Index depth, uint32_t* to) {
     for (Index row = 0; row < depth / 2; row += 2) {
       Words first = pair(row), second = pair(row + 1);
       put(row, line, first), put(row + 1, line, second);
-      offset = dot_step(offset, first, second, Words{}, Words{});
+      offset = add_product(offset, first, second);
     }
     put(depth / 2, line, scale);
     put(depth / 2 + 1, line, offset);

@@ -16,6 +16,7 @@ using Index = int64_t;
 using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 using Words = uint32_t __attribute__((vector_size(4 * kLanes)));  // whose sums may wrap around
+using Pairs = uint16_t __attribute__((vector_size(4 * kLanes)));  // two integers in each word
 
 // An array of vectors stays in registers only if every loop over it is unrolled.
 #define UNROLL _Pragma("GCC unroll 16")
@@ -35,6 +36,23 @@ void store(void* to, Vector x) {
 }
 
 inline Floats splat(float x) { return x - Floats{}; }
+
+// sum + a b. It is spelled out, so that no compiler rounds it one way here and another there.
+// A word of integers holds two, and both products are added.
+#ifdef __AVX512VNNI__
+inline Floats add_product(Floats sum, Floats a, Floats b) { return _mm512_fmadd_ps(a, b, sum); }
+inline Words add_product(Words sum, Words a, Words b) {
+  return (Words)_mm512_dpwssd_epi32((__m512i)sum, (__m512i)a, (__m512i)b);
+}
+#else
+inline Floats add_product(Floats sum, Floats a, Floats b) { return _mm256_fmadd_ps(a, b, sum); }
+inline Words add_product(Words sum, Words a, Words b) {
+  return sum + (Words)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+}
+#endif
+inline Ints add_product(Ints sum, Ints a, Ints b) {
+  return (Ints)add_product((Words)sum, (Words)a, (Words)b);
+}
 
 // For the end of a row. Only the first `count` lanes are in memory, and the rest are `fill`.
 inline Floats load_some(const float* from, Index count, float fill = 0) {

@@ -9,20 +9,6 @@
 
 constexpr int kHeight = kLanes == 8 ? 6 : 8, kSpan = 2 * kLanes;  // a tile's rows and columns
 
-// sum + a b. It is spelled out, so that no compiler rounds it one way here and another there.
-// A word of integers holds two, and both products are added.
-#ifdef __AVX512VNNI__
-inline Floats add_product(Floats sum, Floats a, Floats b) { return _mm512_fmadd_ps(a, b, sum); }
-inline Ints add_product(Ints sum, Ints a, Ints b) {
-  return (Ints)_mm512_dpwssd_epi32((__m512i)sum, (__m512i)a, (__m512i)b);
-}
-#else
-inline Floats add_product(Floats sum, Floats a, Floats b) { return _mm256_fmadd_ps(a, b, sum); }
-inline Ints add_product(Ints sum, Ints a, Ints b) {
-  return sum + (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b);
-}
-#endif
-
 // sums[r] += a[r][k] b(k) for each k in turn, where b(k) is the two vectors of a strip's row.
 template <int kRows, typename Vector, typename Word, typename Read>
 [[gnu::always_inline]] inline void add_steps(Vector (&sums)[kRows][2], const Word* a, Index stride,
