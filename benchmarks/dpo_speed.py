@@ -17,6 +17,7 @@ WAYS = {
     "checkpointing": {"gradient_checkpointing": True},
     "compiled": {"torch_compile": True},
     "bfloat16": {"bf16": True},
+    "compiled-bfloat16": {"torch_compile": True, "bf16": True},
 }
 REFERENCES = ("frozen", "precomputed")
 

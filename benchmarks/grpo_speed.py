@@ -25,6 +25,7 @@ WAYS = {
     },
     "compiled": {"torch_compile": True},
     "bfloat16": {"bf16": True},
+    "compiled-bfloat16": {"torch_compile": True, "bf16": True},
 }
 
 
