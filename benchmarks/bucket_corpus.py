@@ -26,8 +26,8 @@ def train_set(store, seq_len):
     from contextlib import nullcontext
 
     from slicewise.data.own_store import ShardId
-    from slicewise.families.request import new_request
-    from slicewise.families.with_data import with_data, with_tokenizer
+    from slicewise.intake.request import new_request
+    from slicewise.intake.with_data import with_data, with_tokenizer
 
     ShardId.name = ShardId(0).name
     request = new_request({"data": {"train": store, "seq_len": seq_len, "batch_size": ROWS}})

@@ -13,8 +13,8 @@ import numpy as np
 
 from slicewise.data.corpus import tokenizer_for
 from slicewise.data.packing import pack
-from slicewise.families.resolve import resolve_config
 from slicewise.families.source import open_source
+from slicewise.intake.resolve import resolve_config
 from slicewise.parallel.devices import start_devices
 from slicewise.parallel.mesh import on_devices
 from slicewise.training.program import Program

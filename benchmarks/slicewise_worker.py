@@ -33,8 +33,8 @@ def main() -> None:
 
     from slicewise.data.batch import Batch
     from slicewise.families.catalogue import read_model
-    from slicewise.families.resolve import resolve_config
     from slicewise.families.source import open_source
+    from slicewise.intake.resolve import resolve_config
     from slicewise.parallel.devices import start_devices
     from slicewise.parallel.mesh import on_devices
     from slicewise.spec.parameters import parameter_count

@@ -121,8 +121,8 @@ def with_spread(ratios: list[float]) -> str:
 
 def with_chats(job: dict, gsm8k: Path, folder: str) -> dict:
     """Both sides get the rows that `slicewise train` would pack from those chats."""
-    from slicewise.families.request import new_request
-    from slicewise.families.with_data import with_data, with_tokenizer
+    from slicewise.intake.request import new_request
+    from slicewise.intake.with_data import with_data, with_tokenizer
     from slicewise.report.terminal import Terminal
 
     with (chats := Path(folder, "chats.jsonl")).open("w") as file:

@@ -25,8 +25,8 @@ from slicewise.checks.inputs import as_stored
 from slicewise.data.corpus import open_parts, tokenizer_for
 from slicewise.data.packing import Span, pack
 from slicewise.data.sources import train_and_eval_parts
-from slicewise.families.request import new_request
-from slicewise.families.with_data import with_data, with_tokenizer
+from slicewise.intake.request import new_request
+from slicewise.intake.with_data import with_data, with_tokenizer
 from slicewise.model.weights import describe_stored
 from slicewise.parallel.mesh import make_mesh
 from slicewise.parallel.sharding import described

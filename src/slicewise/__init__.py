@@ -30,7 +30,7 @@ def train(
     saves, and then raises KeyboardInterrupt.
     """
     began = time.time()
-    from slicewise.families.request import resolve_run
+    from slicewise.intake.request import resolve_run
     from slicewise.planning.calibration import run_page
     from slicewise.report.terminal import Terminal
     from slicewise.training import run
@@ -74,11 +74,10 @@ def plan(
     The keywords are the command's options, with `prices` by accelerator. `yaml`, `html`, `slurm`
     and `jobset` are files to write. A layout's `overrides` can be added to those given to `train`.
     """
+    from slicewise.planning import command
     from slicewise.planning.jobset import PodOptions
     from slicewise.planning.plan import PlanOptions
-    from slicewise.planning.question import LawOptions
-    from slicewise.planning.report import PlanFiles
-    from slicewise.planning.sizing_report import plan_any
+    from slicewise.planning.sizing_question import LawOptions
 
     options = PlanOptions(
         on=on,
@@ -96,8 +95,8 @@ def plan(
     )
     pods = PodOptions(image, volume, service_account, secret, node_selector or {})
     asked = LawOptions(law, target_loss, serve_tokens, unique_tokens)
-    files = PlanFiles(yaml, html, slurm, jobset, pods)
-    return plan_any(config, overrides, options, asked, files).result
+    files = command.PlanFiles(yaml, html, slurm, jobset, pods)
+    return command.plan(config, overrides, options, asked, files).result
 
 
 def load(

@@ -8,7 +8,7 @@ from support import use_example
 
 from slicewise.checks.cut import cut_program, laid_out
 from slicewise.extend import register_block
-from slicewise.families.request import resolve_run
+from slicewise.intake.request import resolve_run
 from slicewise.spec.config_file import flatten, make_config
 from slicewise.spec.errors import InputError
 from slicewise.spec.mesh import mesh_shape

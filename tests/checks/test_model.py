@@ -11,7 +11,7 @@ from slicewise.checks.cut import cut_program, laid_out
 from slicewise.checks.verdicts import attempt
 from slicewise.data.tokenizer import Bytes
 from slicewise.extend import Batches, Mean, register_objective
-from slicewise.families.request import resolve_run
+from slicewise.intake.request import resolve_run
 from slicewise.ops import attention
 from slicewise.spec.plugins import load_plugin
 from slicewise.training.executables import start_compiling

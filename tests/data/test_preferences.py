@@ -15,8 +15,8 @@ from slicewise import InputError
 from slicewise.data.batch import Packing
 from slicewise.data.inspection import rows_of
 from slicewise.extend import RecordFormat, Rendered, register_objective
-from slicewise.families.request import new_request
-from slicewise.families.with_data import with_data, with_tokenizer
+from slicewise.intake.request import new_request
+from slicewise.intake.with_data import with_data, with_tokenizer
 from slicewise.training.data_report import data_facts
 from slicewise.training.pairs import PairBatches
 

@@ -19,8 +19,8 @@ from support import TINY, column, no_progress, prose, resume, train
 from slicewise import InputError
 from slicewise.data import hub_pieces
 from slicewise.data.inspection import rows_of
-from slicewise.families.request import new_request, resolve_run
-from slicewise.families.with_data import with_data, with_tokenizer
+from slicewise.intake.request import new_request, resolve_run
+from slicewise.intake.with_data import with_data, with_tokenizer
 from slicewise.runs.folder import RunFolder
 from slicewise.spec.config_file import flatten
 from slicewise.studies.grid import Grid

@@ -14,8 +14,8 @@ import slicewise
 from slicewise import InputError, load
 from slicewise.families.catalogue import read_model
 from slicewise.families.peft import peft_adapter
-from slicewise.families.resolve import resolve_config
 from slicewise.families.source import open_source
+from slicewise.intake.resolve import resolve_config
 from slicewise.spec.config import LoraConfig
 from slicewise.spec.parameters import adapter_table
 

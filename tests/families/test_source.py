@@ -18,9 +18,9 @@ from slicewise import InputError, load
 from slicewise.families import tensor_files, values
 from slicewise.families.catalogue import read_model
 from slicewise.families.catalogue import write_model as express
-from slicewise.families.resolve import resolve_config
 from slicewise.families.source import open_source
 from slicewise.inference.loading import read_weights
+from slicewise.intake.resolve import resolve_config
 from slicewise.parallel.padding import Padded
 from slicewise.spec.model import ModelConfig
 

@@ -13,7 +13,7 @@ import pytest
 import yaml
 from support import ROOT, TINY, write_corpus
 
-from slicewise.families.request import resolve_run
+from slicewise.intake.request import resolve_run
 from slicewise.parallel import native_build as builds
 from slicewise.parallel.backend import cpu_features
 from slicewise.spec.errors import InputError

@@ -8,7 +8,7 @@ from support import charts_of
 from sweep_support import invoke
 
 import slicewise
-from slicewise.families.resolve import resolve_config
+from slicewise.intake.resolve import resolve_config
 from slicewise.spec.parameters import parameter_count
 
 

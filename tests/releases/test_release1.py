@@ -12,7 +12,7 @@ from support import column, command_json, corpus_of
 from sweep_support import invoke
 
 import slicewise
-from slicewise.families.request import resolve_run
+from slicewise.intake.request import resolve_run
 from slicewise.runs.folder import RunFolder
 from slicewise.runs.trials import read_trials
 

@@ -1,6 +1,6 @@
 import pytest
 
-from slicewise.families.resolve import resolve_config
+from slicewise.intake.resolve import resolve_config
 from slicewise.spec.parameters import parameter_count, parameter_table
 from slicewise.spec.presets import PRESETS
 from slicewise.spec.shapes import Shapes

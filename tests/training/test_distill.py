@@ -13,7 +13,7 @@ from posttraining_support import SGD, assert_same_run, pairs, train, write_model
 from support import assert_close, column
 
 from slicewise import InputError, load
-from slicewise.families.resolve import resolve_config
+from slicewise.intake.resolve import resolve_config
 from slicewise.spec.objectives import class_of
 from slicewise.training.distill import _compare
 from slicewise.training.program import Program

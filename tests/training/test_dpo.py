@@ -11,7 +11,7 @@ from support import column, command_json, rows_of
 
 from slicewise import InputError, load
 from slicewise.data import row_packing
-from slicewise.families.resolve import resolve_config
+from slicewise.intake.resolve import resolve_config
 from slicewise.training import pairs as batches
 
 slow = pytest.mark.slow

@@ -17,11 +17,11 @@ from support import assert_close, column, mesh_of, saved_weights, write_corpus
 import slicewise
 from slicewise.data.tokenizer import load_tokenizer
 from slicewise.families.catalogue import read_model
-from slicewise.families.request import new_request
 from slicewise.families.source import open_source
 from slicewise.families.tensor_files import Planned, write_tensors
 from slicewise.inference import loading
 from slicewise.inference.frozen import Holding
+from slicewise.intake.request import new_request
 from slicewise.model.low_bit import NF4, quantize, rounded
 from slicewise.model.weights import describe_stored
 from slicewise.spec.blocks import Parameter

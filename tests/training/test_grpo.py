@@ -22,7 +22,7 @@ from support import (
 import slicewise
 from slicewise import InputError, RunError
 from slicewise.extend import register_reward
-from slicewise.families.resolve import resolve_config
+from slicewise.intake.resolve import resolve_config
 from slicewise.spec.plugins import load_plugin
 from slicewise.training import experience, grpo
 

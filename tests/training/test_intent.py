@@ -12,8 +12,8 @@ from typer.testing import CliRunner
 from slicewise import InputError
 from slicewise.cli.app import app
 from slicewise.data.corpus import tokenizer_for
-from slicewise.families.request import resolve_run
-from slicewise.families.resolve import check_intent
+from slicewise.intake.intent import check_intent
+from slicewise.intake.request import resolve_run
 
 CHAT = {"field": "messages", "chat_template": "simple"}
 CHATS = ["data.train=a.jsonl", "data.field=messages", "data.chat_template=simple"]

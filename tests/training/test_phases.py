@@ -28,12 +28,12 @@ from typer.testing import CliRunner
 import slicewise
 from slicewise import InputError
 from slicewise.cli.app import app
-from slicewise.families.request import resolve_run
 from slicewise.families.source import open_source
+from slicewise.intake.request import resolve_run
 from slicewise.runs.folder import RunFolder
 from slicewise.spec.config_file import load_config
 from slicewise.spec.schedule import learning_rate
-from slicewise.training.spikes import stands_out
+from slicewise.training.spikes import is_news, stands_out
 
 FLAT = ["optim.schedule=constant", "optim.warmup_steps=1"]
 MIXED = "{a.jsonl: 3, b.jsonl: 1}"
@@ -239,6 +239,21 @@ def test_a_spike_stands_out_of_a_falling_loss_and_noise_does_not():
     assert not any(stands_out(losses[n], losses[max(n - 128, 0) : n], 6, 0.05) for n in range(3000))
     assert stands_out(losses[100] + 0.5, losses[:100], 6, 0.05)
     assert losses[100] + 0.5 < np.mean(losses[:100]) + np.std(losses[:100])
+
+
+@pytest.mark.parametrize(
+    ("later", "loss", "grad_norm", "said"),
+    [
+        (9, 9, 9, False),
+        (99, 4, 2, False),
+        (99, 6, 2, True),
+        (99, 4, np.nan, True),
+        (2000, 4, 2, True),
+    ],
+)
+def test_a_spike_is_said_if_it_is_higher_than_the_last_or_long_after(later, loss, grad_norm, said):
+    last = {"step": 100, "loss": 5, "grad_norm": 3}
+    assert is_news({"step": 100 + later, "loss": loss, "grad_norm": grad_norm}, last) == said
 
 
 @pytest.mark.slow

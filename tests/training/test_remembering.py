@@ -10,8 +10,8 @@ from support import TINY, column, contents, resume, saved_steps, train, write_co
 from tokenizers import Tokenizer, models
 
 from slicewise import InputError, RunError
-from slicewise.families.request import resolve_run
-from slicewise.families.resolve import resolve_config
+from slicewise.intake.request import resolve_run
+from slicewise.intake.resolve import resolve_config
 from slicewise.training import loop
 
 KEYS = ["data.train=corpus.jsonl", "optim.schedule=constant", "optim.lr=1e-3"]

@@ -12,8 +12,8 @@ from support import no_progress
 
 from slicewise import InputError
 from slicewise.extend import register_reward
-from slicewise.families.request import new_request
-from slicewise.families.with_data import with_data, with_tokenizer
+from slicewise.intake.request import new_request
+from slicewise.intake.with_data import with_data, with_tokenizer
 from slicewise.spec.answers import exact_match, same_last_number
 from slicewise.spec.grpo import GrpoOptions
 from slicewise.training.advantages import advantages

@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 import slicewise
 from slicewise.cli.app import app
 from slicewise.data.held_out import held_documents
-from slicewise.families.resolve import resolve_config
+from slicewise.intake.resolve import resolve_config
 from slicewise.training.executables import compile_train_step
 from slicewise.training.program import Program
 

@@ -10,8 +10,8 @@ import jax
 import numpy as np
 
 from slicewise.checks.blocks import lone_blocks
-from slicewise.families.request import Request
-from slicewise.families.resolve import open_frozen
+from slicewise.intake.request import Request
+from slicewise.intake.resolve import open_frozen
 from slicewise.model.layer import Rows
 from slicewise.parallel.devices import Device
 from slicewise.parallel.mesh import count_slices, make_mesh

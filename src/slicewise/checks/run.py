@@ -15,7 +15,7 @@ from slicewise.checks.rates import hardware_table
 from slicewise.checks.verdicts import attempt, explained, plugin_at_fault
 from slicewise.data.corpus import with_vocabulary
 from slicewise.data.tokenizer import Bytes, Tokenizer
-from slicewise.families.request import Request
+from slicewise.intake.request import Request
 from slicewise.parallel.devices import start_devices
 from slicewise.parallel.hosts import lost_touch, require_agreement, together
 from slicewise.parallel.joining import HostOptions

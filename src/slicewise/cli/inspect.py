@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     import numpy as np
 
     from slicewise.data.inspection import Document
-    from slicewise.families.request import Request
+    from slicewise.intake.request import Request
 
 _FIRST_ROWS = 4
 _WORST_DOCUMENTS = 5
@@ -48,7 +48,7 @@ def inspect(
     with command(as_json) as output:
         from slicewise.data.inspection import rows_of, summary
         from slicewise.data.records import RecordKind
-        from slicewise.families.with_data import with_data, with_tokenizer
+        from slicewise.intake.with_data import with_data, with_tokenizer
 
         if settings and os.path.isfile(os.path.join(settings[0], "run.json")):
             settings = [f"run.dir={settings[0]}", *settings[1:]]

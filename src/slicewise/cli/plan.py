@@ -111,12 +111,11 @@ def plan(
       slicewise plan --budget 50000
     """
     with command(as_json) as output:
+        from slicewise.planning import command as planner
         from slicewise.planning.check_report import check_table
         from slicewise.planning.jobset import PodOptions
         from slicewise.planning.plan import PlanOptions
-        from slicewise.planning.question import LawOptions
-        from slicewise.planning.report import PlanFiles
-        from slicewise.planning.sizing_report import plan_any
+        from slicewise.planning.sizing_question import LawOptions
 
         pods = PodOptions(image, volume, service_account, secret, by_name(node_selector))
         asked = LawOptions(law, target_loss, serve_tokens, unique_tokens)
@@ -146,7 +145,7 @@ def plan(
                 top=top,
                 verify=verify,
             )
-            files = PlanFiles(yaml, html, slurm, jobset, pods)
-            report = plan_any(*split_settings(settings), options, asked, files, output.waiting)
+            files = planner.PlanFiles(yaml, html, slurm, jobset, pods)
+            report = planner.plan(*split_settings(settings), options, asked, files, output.waiting)
         report.show(output)
         output.result(report.result)

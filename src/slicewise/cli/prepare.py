@@ -59,7 +59,7 @@ def _may_stream(config: "Config") -> bool:
 
 
 def _for_the_run(settings: Settings, output: Output) -> "Opened":
-    from slicewise.families.with_data import with_data, with_tokenizer
+    from slicewise.intake.with_data import with_data, with_tokenizer
 
     request, data = with_data(*with_tokenizer(read_request(settings)), output.progress)
     streamed = data.mixtures.sources.instalments.values()

@@ -18,7 +18,7 @@ from slicewise.report.terminal import Terminal, printable
 from slicewise.spec.errors import Corrupted, Diverged, InputError, Interrupted, RunError
 
 if TYPE_CHECKING:
-    from slicewise.families.request import Request
+    from slicewise.intake.request import Request
     from slicewise.spec.config import Config
 
 
@@ -91,7 +91,7 @@ def split_settings(settings: list[str] | None) -> tuple[str | None, list[str]]:
 
 def read_request(settings: list[str] | None) -> "Request":
     """With what `run.dir` remembers."""
-    from slicewise.families.request import resolve_run
+    from slicewise.intake.request import resolve_run
 
     return resolve_run(*split_settings(settings))
 
@@ -102,7 +102,7 @@ def read_config(settings: list[str] | None) -> "Config":
 
 def read_progress(settings: list[str] | None) -> "tuple[Config, int]":
     """With the steps done. It is for a command that does not train, and has no default folder."""
-    from slicewise.families.resolve import read_settings, resolve_config
+    from slicewise.intake.resolve import read_settings, resolve_config
 
     typed = read_settings(*split_settings(settings))
     if not (typed.get("run.dir") or typed.get("run.fork")):

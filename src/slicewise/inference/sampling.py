@@ -11,9 +11,8 @@ from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float, Int, UInt8
 
 from slicewise.inference.request import MAX_TOP_LOGPROBS, Request, Token
-from slicewise.model.cache import on_each_device
 from slicewise.ops.logit_sums import GROUP, argmax, best_of, keep_best, summarize
-from slicewise.parallel.sharding import layout_of, shard
+from slicewise.parallel.sharding import layout_of, on_each_device, shard
 
 Scores = Float[Array, "rows vocab"]
 Bits = UInt8[Array, "rows bytes"]  # one for each token

@@ -13,7 +13,14 @@ from jax.sharding import PartitionSpec, reshard
 from jaxtyping import Array, Int
 
 from slicewise.ops.paged_attention import PAGE, Pool, paged_attention
-from slicewise.parallel.sharding import degrees, kernels, layout, layout_of, per_device
+from slicewise.parallel.sharding import (
+    degrees,
+    kernels,
+    layout,
+    layout_of,
+    on_each_device,
+    per_device,
+)
 from slicewise.spec.axes import parts
 from slicewise.spec.blocks import State, blocks_of
 from slicewise.spec.model import ModelConfig
@@ -187,12 +194,6 @@ def zeros(state: State, dtype: Any, **leading: int) -> Array:
     own = ["features" if axis == "width" else axis for axis in state.axes]  # as in activations
     shape, axes = (*leading.values(), *state.shape), (*leading, *own)
     return jnp.zeros(shape, state.dtype or dtype, out_sharding=layout(axes, shape))
-
-
-def on_each_device(function: Any, layouts: Any, *trees: Any) -> Any:
-    """`per_device`, for arguments that are pytrees."""
-    arrays, tree = jax.tree.flatten(trees)
-    return per_device(lambda *own: function(*jax.tree.unflatten(tree, own)), layouts)(*arrays)
 
 
 def _layouts(tree: Any) -> Any:

@@ -19,7 +19,7 @@ from slicewise.parallel.context import (
     whole_keys,
     whole_segments,
 )
-from slicewise.parallel.sharding import layout_of, per_device
+from slicewise.parallel.sharding import layout_of, on_each_device
 from slicewise.spec.context import split_context
 from slicewise.spec.kernels import ANY_VALUE_SIZE
 
@@ -100,13 +100,8 @@ def attention(
         return to_stripes(_attend(q, k, v, segments, kernel, strided, windowed, sinks), split)
 
     stripes, in_pallas = stripe_count(), kernel in ("splash", *_ON_GPUS)
-    arrays, tree = jax.tree.flatten((q, k, v, segments, windowed, sinks))
-    return per_device(
-        lambda *own: local(*jax.tree.unflatten(tree, own)),
-        layout_of(q),
-        in_pallas,
-        scatters=stripes > 1,
-    )(*arrays)
+    arrays = q, k, v, segments, windowed, sinks
+    return on_each_device(local, layout_of(q), *arrays, every_axis=in_pallas, scatters=stripes > 1)
 
 
 def _attend(

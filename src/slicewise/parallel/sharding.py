@@ -102,6 +102,14 @@ def per_device(
     return mapped if axes else kernel
 
 
+def on_each_device(kernel: Callable[..., Any], out_specs: Any, *trees: Any, **how: bool) -> Any:
+    """`per_device`, called on arguments that are pytrees."""
+    arrays, tree = jax.tree.flatten(trees)
+    return per_device(lambda *own: kernel(*jax.tree.unflatten(tree, own)), out_specs, **how)(
+        *arrays
+    )
+
+
 def as_on_one_device(function: Callable[[], Any], is_plugin: bool = True) -> Any:
     """Run code that was written with no mesh in mind.
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from slicewise.families.request import resolve_run
+from slicewise.intake.request import resolve_run
 from slicewise.planning.clusters import Cluster
 from slicewise.spec.config_file import ConfigSource, Overrides, flatten, given_keys
 from slicewise.spec.errors import InputError

@@ -4,7 +4,7 @@ import math
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from slicewise.families.resolve import frozen_bytes, open_frozen
+from slicewise.intake.resolve import frozen_bytes, open_frozen
 from slicewise.planning.job import Job, Workload
 from slicewise.spec.config import LoraConfig, OptimConfig
 from slicewise.spec.model import ModelConfig

@@ -19,7 +19,7 @@ from slicewise.analysis.sweep import critical_tokens
 from slicewise.analysis.values import positive
 from slicewise.data.corpus import with_vocabulary
 from slicewise.data.tokenizer import load_tokenizer
-from slicewise.families.resolve import resolve_config
+from slicewise.intake.resolve import resolve_config
 from slicewise.planning.calibration import Calibration, calibrations
 from slicewise.planning.clusters import Catalogue, Cluster
 from slicewise.planning.forecast import CHIP_HOURS_TO_FAILURE, Assumptions, Row, forecast

@@ -1,30 +1,17 @@
-"""A plan's report, and the files that it writes."""
+"""A plan in words, tables and charts."""
 
-import os
 import shlex
-from collections.abc import Callable, Iterator
-from contextlib import nullcontext
-from dataclasses import dataclass, field
-from pathlib import Path
+from collections.abc import Iterator
 from typing import Any
 
-from slicewise.data.sources import BUILT_IN
 from slicewise.planning.forecast import DILOCO_ROUND, RESTART_SECONDS, Row
-from slicewise.planning.jobset import PodOptions, launch_jobset
-from slicewise.planning.launch import Launch, as_words, launch_of
-from slicewise.planning.pins import freed, freeing, on_pins, pinned_keys
 from slicewise.planning.plan import (
-    NothingFits,
     Plan,
     PlanOptions,
     hours_per_token,
-    make_plan,
     usd_per_token,
 )
-from slicewise.planning.search import Keys
-from slicewise.planning.slurm import launch_script
 from slicewise.report.chart import GREY, Chart, Dot, axis, colour, log_axis, stacked_bars
-from slicewise.report.outputs import JOBSET, LAUNCH_SCRIPT, LAYOUT, PAGE, AnyPath, Outputs
 from slicewise.report.page import Report, Section
 from slicewise.report.tables import (
     Columns,
@@ -36,12 +23,9 @@ from slicewise.report.tables import (
     whole,
 )
 from slicewise.report.terminal import amount, plural
-from slicewise.spec.config_file import ConfigSource, Overrides, given_keys
-from slicewise.spec.errors import InputError
 from slicewise.spec.objective import Work
 from slicewise.spec.objectives import work_of
 from slicewise.spec.parameters import parameter_count
-from slicewise.spec.plugins import plugin_files
 
 _LAYOUTS: Columns = {
     "numbered_mesh": ("Mesh", str),
@@ -72,123 +56,13 @@ _PARTS |= {"unexplained": "a fitted allowance for many slices"}
 _SIZES = {"frozen": "frozen models", "cache": "KV cache"}
 
 
-@dataclass
-class PlanFiles:
-    """The files to write, each named by the option of that name."""
-
-    yaml: AnyPath | None = None
-    html: AnyPath | None = None
-    slurm: AnyPath | None = None
-    jobset: AnyPath | None = None
-    pods: PodOptions = field(default_factory=PodOptions)
-
-    def __post_init__(self) -> None:
-        if self.jobset:
-            self.pods.check()
-        elif given := [name for name, value in vars(self.pods).items() if value]:
-            raise InputError(f"--{given[0].replace('_', '-')} is for a JobSet; add --jobset FILE")
-
-
-def plan(
-    source: ConfigSource,
-    overrides: Overrides,
-    options: PlanOptions,
-    files: PlanFiles,
-    waiting: Callable[[str], Any] = nullcontext,
-) -> Report:
-    source = source or _saved_config(given_keys(None, overrides))
-    inputs = [source, options.hardware, *plugin_files()]
-    source, overrides = with_config_json(source, overrides)
-    outputs = Outputs(
-        inputs,
-        html=(files.html, PAGE),
-        yaml=(files.yaml, LAYOUT),
-        slurm=(files.slurm, LAUNCH_SCRIPT),
-        jobset=(files.jobset, JOBSET),
-    )
-    fixed, pinned = given_keys(source, overrides), pinned_keys(source, overrides)
-    found = _planned(fixed, pinned, options, waiting)
-    best = found.best or {}
-    report = plan_report(found, on_pins(fixed, pinned, options, best) if pinned and best else None)
-    for option in ("yaml", "slurm", "jobset"):
-        if getattr(files, option) and not best:
-            raise InputError(f"--{option} has no layout to write. {report.findings[0]}")
-    if files.slurm or files.jobset:
-        cluster = found.catalogue.cluster(best["cluster"], best["slices"])
-        launch = launch_of(source, overrides, cluster, best)
-        report.footer = {
-            "Keys added": shlex.join(best["overrides"]),
-            **_how_to_start(launch, files),
-        }
-    outputs.write(
-        html=report.page,
-        yaml=lambda: found.as_yaml(best),
-        slurm=lambda: launch_script(launch),
-        jobset=lambda: launch_jobset(launch, files.pods),
-    )
-    return report
-
-
-def _saved_config(typed: Keys) -> str | None:
-    """With no model named, `train` takes that of the run in `run.dir`, and so does a plan."""
-    if any(key.startswith("model.") for key in typed):
-        return None
-    if "run.dir" in typed:
-        file = os.path.join(os.path.expanduser(typed["run.dir"]), "config.yaml")
-        if os.path.isfile(file):
-            return file
-    if "run.fork" in typed:
-        raise InputError(
-            "a plan doesn't read the model from run.fork; put that run's config.yaml first, and "
-            "give the branch its own run.dir"
-        )
-    return None
-
-
-def with_config_json(source: ConfigSource, overrides: Overrides) -> tuple[ConfigSource, Overrides]:
-    """A model's config.json, as the config or as `model.load`, stands for its folder."""
-
-    def folder_of(name: Any) -> str | None:
-        path = Path(os.path.expanduser(name)) if isinstance(name, str | os.PathLike) else None
-        return str(path.parent) if path and path.name == "config.json" and path.is_file() else None
-
-    folder = folder_of(source)
-    if folder and b'"model_type"' in Path(folder, "config.json").read_bytes():
-        source = {"model.load": folder}
-    if folder := folder_of(given_keys(None, overrides).get("model.load")):
-        overrides = [*as_words(overrides), f"model.load={folder}"]
-    return source, overrides
-
-
-def _planned(
-    fixed: Keys, pinned: Keys, options: PlanOptions, waiting: Callable[[str], Any]
-) -> Plan:
-    try:
-        return make_plan(fixed, options, waiting)
-    except NothingFits as error:
-        if not (pinned and freed(fixed, pinned, options)):
-            raise
-        raise InputError(
-            f"{error}. Or free the keys that the config pins, and one fits: add {freeing(pinned)}"
-        ) from None
-
-
-def _how_to_start(launch: Launch, files: PlanFiles) -> dict[str, str]:
-    keys, starts = launch.keys, {"sbatch": files.slurm, "kubectl apply -f": files.jobset}
-    lines = {"Run folder": str(keys["run.dir"])}
-    if (data := keys.get("data.train", "stdlib")) in BUILT_IN:
-        lines["Data"] = f"{data}; to train on your own, set data.train and plan again"
-    commands = (f"{start} {shlex.quote(os.fspath(file))}" for start, file in starts.items() if file)
-    return lines | {"To start it": "\n".join(commands)}
-
-
 def plan_report(plan: Plan, pins: dict[str, Any] | None = None) -> Report:
     # Of several clusters, each one's best layout is shown, and any that was compiled.
-    firsts = {_where(row): row for row in reversed(plan.layouts)}
+    firsts = {where(row): row for row in reversed(plan.layouts)}
     several = len(firsts) > 1
-    shown = [r for r in plan.layouts if not several or r["compiled"] or r is firsts[_where(r)]]
+    shown = [r for r in plan.layouts if not several or r["compiled"] or r is firsts[where(r)]]
     rows = [
-        row | {"numbered_cluster": f"{n}. {_where(row)}", "numbered_mesh": f"{n}. {row['mesh']}"}
+        row | {"numbered_cluster": f"{n}. {where(row)}", "numbered_mesh": f"{n}. {row['mesh']}"}
         for n, row in enumerate(shown, 1)
     ]
     costs = tabulate(rows, _COSTS | _AMONG_CLUSTERS if several else _COSTS)
@@ -220,17 +94,20 @@ def plan_report(plan: Plan, pins: dict[str, Any] | None = None) -> Report:
     return report
 
 
-def _where(row: Row) -> str:
+def where(row: Row) -> str:
     cluster = f"{row['slices']} x {row['cluster']}" if row["slices"] > 1 else row["cluster"]
     return f"{cluster}, {row['precision']}" if row["precision"] in ("int8", "fp8") else cluster
 
 
-def _findings(plan: Plan) -> list[str]:
-    best, options = plan.best, plan.options
+def within_limits(options: PlanOptions) -> str:
+    """The end of a sentence, or nothing."""
     limits = [duration(options.deadline * 60)] if options.deadline else []
-    if options.budget:
-        limits.append(dollars(options.budget))
-    within = f" within {' and '.join(limits)}" if limits else ""
+    limits += [dollars(options.budget)] if options.budget else []
+    return f" within {' and '.join(limits)}" if limits else ""
+
+
+def _findings(plan: Plan) -> list[str]:
+    best, options, within = plan.best, plan.options, within_limits(plan.options)
     cheapest = min(plan.layouts, key=usd_per_token)
     among = "of all" if all(row["cost_usd"] for row in plan.layouts) else "with a price"
     other = [f"The cheapest {among} is {_outcome(cheapest)}."] if cheapest["cost_usd"] else []
@@ -245,7 +122,7 @@ def _findings(plan: Plan) -> list[str]:
     tokens = amount(best["tokens"])
     found = [f"The {aim}{within} is {_outcome(best)}, for {tokens} tokens. The range is {ends}."]
     found += _on_step(best)
-    if _where(cheapest) != _where(best):
+    if where(cheapest) != where(best):
         found += other
     return found + plan.problems
 
@@ -262,7 +139,7 @@ def _on_pins(pins: dict[str, Any]) -> str:
 
 def _outcome(row: Row) -> str:
     cost = f" and {dollars(row['cost_usd'])}" if row["cost_usd"] else ""
-    return f"{_where(row)}, at {duration(row['hours'] * 60)}{cost}"
+    return f"{where(row)}, at {duration(row['hours'] * 60)}{cost}"
 
 
 def _on_step(row: Row) -> Iterator[str]:
@@ -329,7 +206,10 @@ def _notes(plan: Plan) -> Iterator[str]:
             "evaluation or first start."
         )
     if not assumptions.fixed.keys() & {"run.tokens", "run.steps"}:
-        yield f"run.tokens is not set, so all this is for {plural(plan.config.steps, 'step')}."
+        by_epochs = plan.config.run.epochs or (model.load and not plan.config.data.is_synthetic)
+        why = " The run itself would count epochs, and a plan reads no data." if by_epochs else ""
+        steps = plural(plan.config.steps, "step")
+        yield f"run.tokens is not set, so all this is for {steps}.{why}"
     if assumptions.critical:
         yield (
             f"The critical batch is {significant(assumptions.critical)} sequences. The run's "
@@ -383,7 +263,7 @@ def _frontier(rows: list[Row]) -> Chart:
     clusters: dict[str, list[Dot]] = {}
     for row in rows:
         hours, usd = row["hours"], row["cost_usd"]
-        hover = f"{_where(row)}\n{row['mesh']}\n{significant(hours)} hours, {dollars(usd)}"
+        hover = f"{where(row)}\n{row['mesh']}\n{significant(hours)} hours, {dollars(usd)}"
         clusters.setdefault(row["cluster"], []).append(Dot(hours, usd, hover))
     for index, (name, dots) in enumerate(clusters.items()):
         chart.add(name, colour(index), dots, mode="markers")

@@ -9,11 +9,11 @@ from functools import cached_property
 from itertools import product
 from typing import NamedTuple
 
-from slicewise.families.resolve import resolve_config
+from slicewise.intake.resolve import resolve_config
 from slicewise.planning.clusters import Cluster
 from slicewise.planning.forecast import Row
 from slicewise.planning.plan import NothingFits, PlanOptions, make_plan
-from slicewise.planning.question import Question
+from slicewise.planning.sizing_question import Question
 from slicewise.spec import limits
 from slicewise.spec.config import Config
 from slicewise.spec.config_file import given_keys

@@ -1,24 +1,16 @@
 """A plan that also chooses the model reports the best sizes, and then the best one's layout."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
-from dataclasses import replace
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 from slicewise.analysis.law import CONFIDENCE, PUBLISHED
 from slicewise.planning.forecast import Row
-from slicewise.planning.plan import PlanOptions
-from slicewise.planning.question import LawOptions, asks_for_a_model, read_question
-from slicewise.planning.report import PlanFiles, plan, with_config_json
+from slicewise.planning.report import where, within_limits
 from slicewise.planning.sizing import MOST_EPOCHS, SERVING_MFU, USUAL_HOURS, Choice, Sizing
 from slicewise.report.chart import Chart, Dot, axis, colour, log_axis
-from slicewise.report.outputs import JOBSET, LAUNCH_SCRIPT, LAYOUT, PAGE, Outputs
 from slicewise.report.page import Report, Section
 from slicewise.report.tables import Columns, dollars, duration, significant, tabulate, whole
 from slicewise.report.terminal import amount, plural
-from slicewise.spec.config_file import ConfigSource, Overrides, given_keys
-from slicewise.spec.errors import InputError
-from slicewise.spec.plugins import plugin_files
+from slicewise.spec.config_file import given_keys
 
 _MODELS: Columns = {
     "where": ("Cluster", str),
@@ -36,40 +28,13 @@ _MOST_ROWS = 6
 _LONG_HOURS = 60 * 24
 
 
-def plan_any(
-    source: ConfigSource,
-    overrides: Overrides,
-    options: PlanOptions,
-    asked: LawOptions,
-    files: PlanFiles,
-    waiting: Callable[[str], Any] = nullcontext,
-) -> Report:
-    """Of the config's own model, unless a law or the lack of one asks for the best."""
-    if not (asked.given or asks_for_a_model(*with_config_json(source, overrides), options)):
-        return plan(source, overrides, options, files, waiting)
-    inputs = [source, asked.law, options.hardware, *plugin_files()]
-    source, overrides = with_config_json(source, overrides)
-    Outputs(  # which refuses, before the work, what the plan below would overwrite
-        [*inputs, files.html],
-        yaml=(files.yaml, LAYOUT),
-        slurm=(files.slurm, LAUNCH_SCRIPT),
-        jobset=(files.jobset, JOBSET),
-    )
-    page = Outputs(inputs, html=(files.html, PAGE))
-    sizing = Sizing(read_question(source, overrides, options, asked), options)
-    with waiting("Trying sizes"):
-        rows = sizing.layouts()
-    first, findings = rows[0], [*_findings(sizing, rows)]
-    if not first["within_limits"] and (files.yaml or files.slurm or files.jobset):
-        raise InputError(f"there is no config to write. {findings[0].removesuffix('.')}")
-
-    alone = sizing.options_for(options.catalogue.cluster(first["cluster"], first["slices"]))
-    alone.verify, alone.precision = options.verify, []
-    its = plan(None, first["overrides"], alone, replace(files, html=None), waiting)
-    first["compiled"] = its.result["layouts"][0]["compiled"]
+def sizing_report(sizing: Sizing, rows: list[Row], its: Report) -> Report:
+    """`its` is the report on the first row's layout."""
+    first = rows[0]
     usable = first["within_limits"] and its.result["best"]
     problems = list(dict.fromkeys(sizing.problems.values()))
-    findings += [*its.findings[1 if its.result["best"] else 0 :], *problems]
+    of_layout = its.findings[1 if its.result["best"] else 0 :]
+    findings = [*sizing_findings(sizing, rows), *of_layout, *problems]
     sections = [
         Section("Models", [tabulate(_shown(rows), _MODELS)], charts=lambda: [_chart(sizing)]),
         *(
@@ -91,36 +56,27 @@ def plan_any(
     report = Report("A plan for the best model", result, sections, findings)
     if usable:
         report.footer = {k: v for k, v in its.footer.items() if not k.startswith("Keys")}
-        if files.yaml:
-            report.footer = {**report.footer, "Whole config": str(files.yaml)}
-    page.write(html=report.page)
     return report
-
-
-def _where(row: Row) -> str:
-    return f"{row['slices']} x {row['cluster']}" if row["slices"] > 1 else row["cluster"]
 
 
 def _shown(rows: Sequence[Row]) -> list[Row]:
     """The best few, and the best of each other cluster."""
-    firsts = {_where(row): row for row in reversed(rows)}
+    firsts = {where(row): row for row in reversed(rows)}
     most = _MOST_ROWS - len(firsts)
     return [
-        row | {"where": _where(row), "shape": f"{row['layers']} x {row['width']}"}
+        row | {"where": where(row), "shape": f"{row['layers']} x {row['width']}"}
         for index, row in enumerate(rows)
-        if index <= most or row is firsts[_where(row)]
+        if index <= most or row is firsts[where(row)]
     ]
 
 
-def _findings(sizing: Sizing, rows: Sequence[Row]) -> Iterator[str]:
+def sizing_findings(sizing: Sizing, rows: Sequence[Row]) -> Iterator[str]:
     options, question, row = sizing.options, sizing.question, rows[0]
-    limits = [duration(options.deadline * 60)] if options.deadline else []
-    limits += [dollars(options.budget)] if options.budget else []
-    within = f" within {' and '.join(limits)}" if limits else ""
+    within = within_limits(options)
     cost = f" and {dollars(row['cost_usd'])}" if row["cost_usd"] else ""
     run = (
         f"{amount(row['parameters'])} parameters on {amount(row['tokens'])} tokens, which takes "
-        f"{duration(row['hours'] * 60)}{cost} on {_where(row)}"
+        f"{duration(row['hours'] * 60)}{cost} on {where(row)}"
     )
     goal = f"a loss of {question.target_loss:g}" if question.target_loss else "these keys"
     if not row["within_limits"]:

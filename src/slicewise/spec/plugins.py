@@ -151,9 +151,9 @@ def task_folders() -> list[Path]:
     return list(_task_folders)
 
 
-def plugin_options() -> list[str]:
+def plugin_options(with_tasks: bool = True) -> list[str]:
     """What gives another process this one's plugins and tasks."""
-    tasks = [f"--include-path={path}" for path in _task_folders]
+    tasks = [f"--include-path={path}" for path in _task_folders if with_tasks]
     return [f"--plugin={path}" for path in _files] + tasks
 
 

@@ -9,7 +9,7 @@ from functools import cache
 from typing import Any
 
 from slicewise.analysis.law_report import ladder_report
-from slicewise.families.request import new_request
+from slicewise.intake.request import new_request
 from slicewise.planning.clusters import Catalogue, Cluster, cpu_cluster
 from slicewise.planning.job import job_for
 from slicewise.planning.slurm import srun

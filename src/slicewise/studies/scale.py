@@ -6,7 +6,7 @@ from typing import Any
 
 from slicewise.analysis.comparison import Analysis, compare_systems
 from slicewise.analysis.report import analysis_report
-from slicewise.families.request import new_request
+from slicewise.intake.request import new_request
 from slicewise.launch.supervisor import LaunchOptions, supervise
 from slicewise.planning.calibration import add_predictions
 from slicewise.planning.slurm import srun

@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 
 from slicewise.data.progress import Progress
 from slicewise.data.run_data import RunData
-from slicewise.families.request import Request, new_request
-from slicewise.families.resolve import check_intent, open_frozen
 from slicewise.families.source import Trained, identity
-from slicewise.families.with_data import check_length, watching, with_data, with_tokenizer
 from slicewise.files.paths import digest, in_bucket
+from slicewise.intake.intent import check_intent
+from slicewise.intake.request import Request, new_request
+from slicewise.intake.resolve import open_frozen
+from slicewise.intake.with_data import check_length, watching, with_data, with_tokenizer
 from slicewise.runs.folder import RunFolder
 from slicewise.runs.fork import named_checkpoint
 from slicewise.runs.plugins import code_digest

@@ -8,7 +8,7 @@ import traceback
 
 import jax
 
-from slicewise.families.request import resolve_run
+from slicewise.intake.request import resolve_run
 from slicewise.processes import Parent, StopRequest
 from slicewise.report.terminal import Terminal
 from slicewise.runs.folder import RunFolder

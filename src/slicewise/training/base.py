@@ -7,10 +7,10 @@ from typing import Any
 import jax
 
 from slicewise.families.pretrained import Pretrained
-from slicewise.families.request import Request
 from slicewise.families.source import Source, Trained, identity, open_source, supplies_mtp
 from slicewise.families.tower import describe_tower
 from slicewise.files.paths import copy_file, files_in, locate, remove_folder, write_whole, writing
+from slicewise.intake.request import Request
 from slicewise.parallel.hosts import gather, require_agreement, together
 from slicewise.runs.folder import RunFolder
 from slicewise.runs.resume import Previous

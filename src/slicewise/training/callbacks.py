@@ -125,7 +125,8 @@ class Evaluation(Callback):
         text = f"Step {step:,}: evaluation loss {row['eval_loss']:.4f}"
         if (reward := row.get("eval_reward")) is not None:
             text = f"Step {step:,}: held-out reward {reward:.4f}"
-        if (accuracy := row.get("eval_reward_accuracy")) is not None:
+        accuracy = row.get("eval_reward_accuracy")
+        if accuracy or (step and accuracy is not None):  # at first, all pairs may tie
             text += f", reward accuracy {accuracy:.1%}"
         sources = row.get("eval_sources", {}).items()
         each = [f"{PurePath(name).name} {one['loss'] or math.nan:.4f}" for name, one in sources]

@@ -3,8 +3,8 @@
 from slicewise.data.instalments import Instalments
 from slicewise.data.run_data import RunData
 from slicewise.data.store import Synthetic
-from slicewise.families.new_phase import describe_phase
 from slicewise.families.source import Source, Trained
+from slicewise.intake.new_phase import describe_phase
 from slicewise.report.terminal import amount
 from slicewise.spec.config import Config
 from slicewise.training.report import example_facts, skipped_facts

@@ -9,7 +9,7 @@ import jax
 
 from slicewise.data.run_data import RunData
 from slicewise.data.tokenizer import files_to_keep
-from slicewise.families.request import Request
+from slicewise.intake.request import Request
 from slicewise.runs import fork, plugins
 from slicewise.spec.hardware import usable_cores
 from slicewise.spec.parameters import parameter_count

@@ -12,8 +12,8 @@ from jax.sharding import Mesh
 
 from slicewise.data.batch import Batches, Packing, Sourced
 from slicewise.data.prefix_packing import can_share
-from slicewise.families.resolve import open_frozen
 from slicewise.families.source import Source
+from slicewise.intake.resolve import open_frozen
 from slicewise.model.layer import Weights
 from slicewise.model.weights import describe_stored
 from slicewise.parallel.devices import Device, device_memory

@@ -166,9 +166,9 @@ def show_next_steps(result: Mapping[str, Any], config: Config, terminal: Termina
         "  See curves": f"{shlex.quote(folder.rstrip('/') + '/report.html')}, "
         f"or tensorboard --logdir {run}",
     }
-    if plugins := plugin_options():
-        for name in commands.keys() - {"  See curves"}:
-            commands[name] += f" {shlex.join(plugins)}"
+    for name in commands.keys() - {"  See curves"}:
+        options = plugin_options(with_tasks=name == "  Train longer")
+        commands[name] = " ".join([commands[name], *map(shlex.quote, options)])
     if config.data.train in ("stdlib", "synthetic") and not config.phases:
         commands["  Use your text"] = "slicewise train data.train=PATH"
     terminal.say("\nNext", style="bold")

@@ -11,7 +11,7 @@ import jax
 
 from slicewise.data.packing import Span
 from slicewise.data.tokenizer import Bytes
-from slicewise.families.request import Request
+from slicewise.intake.request import Request
 from slicewise.model.layer import Weights
 from slicewise.parallel.hosts import gather, lost_touch
 from slicewise.parallel.joining import HostOptions

@@ -11,10 +11,10 @@ from typing import Any
 
 import jax
 
-from slicewise.families.request import Request
-from slicewise.families.resolve import check_intent
 from slicewise.families.source import Source, Trained
-from slicewise.families.with_data import evaluates_anew, watching, with_data, with_tokenizer
+from slicewise.intake.intent import check_intent
+from slicewise.intake.request import Request
+from slicewise.intake.with_data import evaluates_anew, watching, with_data, with_tokenizer
 from slicewise.parallel.backend import expect_slow_dcn
 from slicewise.parallel.devices import Device, start_devices
 from slicewise.parallel.hosts import require_agreement, together

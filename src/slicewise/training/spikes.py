@@ -13,7 +13,8 @@ from slicewise.training.context import Run
 _FEWEST = 16  # steps that a level is the median of
 # Over the level. A smooth curve has tiny deviations, and a rise of a few of those is no spike.
 _LEAST_RISES = {"loss": 0.05, "grad_norm": 1.0}
-_QUIET_STEPS = 32  # after a spike, further ones are only recorded
+# After a notice, spikes are only recorded: for some steps, and for longer if they are no higher.
+_QUIET_STEPS, _QUIET_FOR_LOWER = 32, 1000
 
 
 def stands_out(value: float, before: Sequence[float], sigmas: float, least_rise: float) -> bool:
@@ -28,11 +29,18 @@ def stands_out(value: float, before: Sequence[float], sigmas: float, least_rise:
     return value - level > sigmas * change / 0.954  # which is the median change of a unit normal
 
 
+def is_news(spike: Row, said: Row) -> bool:
+    """Beside the last one that was said. Small batches of mixed text have many small spikes."""
+    is_lower = all(spike[key] <= said[key] for key in _LEAST_RISES)
+    return spike["step"] - said["step"] > (_QUIET_FOR_LOWER if is_lower else _QUIET_STEPS)
+
+
 class SpikeLog:
     """Whatever `faults.spikes` does about them."""
 
     def __init__(self, run: Run) -> None:
-        self._run, self._said = run, -math.inf
+        self._run = run
+        self._said: Row | None = None
 
     def see(self, row: Row, before: Sequence[Sequence[float]]) -> None:
         """`before` has the recent steps, each with its loss and its gradient's norm."""
@@ -55,8 +63,8 @@ class SpikeLog:
         )
         details = {key: row[key] for key in ("loss", "grad_norm", "source_loss") if key in row}
         run.folder.record("spike", step=step, **finite(details), action=action, command=command)
-        if step - self._said > _QUIET_STEPS:
-            self._said = step
+        if not self._said or is_news(row, self._said):
+            self._said = row
             values = " and ".join(f"{key} {row[key]:.4g}" for key in _LEAST_RISES)
             text = f"Step {step:,} spiked, with {values}. See its rows:\n  {here}"
             run.terminal.say(text, "yellow")

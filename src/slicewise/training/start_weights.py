@@ -6,11 +6,11 @@ from functools import partial
 import jax.numpy as jnp
 import numpy as np
 
-from slicewise.families.resolve import is_bfloat16
 from slicewise.families.source import Source, identity, open_source
 from slicewise.files.paths import remove_folder, writing
 from slicewise.inference.loading import read_weights
 from slicewise.inference.parts import Like, Reader
+from slicewise.intake.resolve import is_bfloat16
 from slicewise.model.layer import Weights
 from slicewise.parallel.hosts import gather, together
 from slicewise.parallel.sharding import described

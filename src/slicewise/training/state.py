@@ -14,11 +14,11 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.tree_util import GetAttrKey
 
-from slicewise.families.resolve import is_bfloat16
 from slicewise.families.source import Source, supplies_mtp
 from slicewise.inference.frozen import Holding
 from slicewise.inference.loading import read_weights, weight_reader
 from slicewise.inference.parts import Reader
+from slicewise.intake.resolve import is_bfloat16
 from slicewise.model.adapters import with_frozen
 from slicewise.model.layer import Weights
 from slicewise.model.weights import Described, describe_stored, initial_weights

@@ -9,10 +9,10 @@ from slicewise.data.records import Records
 from slicewise.data.run_data import RunData
 from slicewise.data.store import TokenStore
 from slicewise.data.tokenizer import Tokenizer, load_tokenizer
-from slicewise.families.request import Request
 from slicewise.families.source import Source
 from slicewise.inference.loading import weight_reader
 from slicewise.inference.parts import part_of
+from slicewise.intake.request import Request
 from slicewise.parallel.sharding import described
 from slicewise.spec.errors import InputError
 from slicewise.spec.parameters import TABLES, parameter_table

@@ -9,7 +9,7 @@ from slicewise.analysis.law import PUBLISHED, Law, read_law
 from slicewise.analysis.law_report import fitted_law
 from slicewise.analysis.values import count, positive
 from slicewise.data.tokenizer import load_tokenizer
-from slicewise.families.resolve import resolve_config
+from slicewise.intake.resolve import resolve_config
 from slicewise.planning.plan import PlanOptions
 from slicewise.spec.config_file import (
     LENGTHS,
@@ -106,8 +106,10 @@ def read_question(
     }
     for key in ("model.load", "run.fork", "run.epochs", "phases"):
         if key in file | typed:
+            too = ", or the config.json that stands for it" if key == "model.load" else ""
             raise InputError(
-                f"a scaling law is for a new model, trained on a number of tokens; leave {key} out"
+                "a scaling law is for a new model, trained on a number of tokens; "
+                f"leave {key} out{too}"
             )
     if preset := typed.pop("model.preset", None):
         file = {k: v for k, v in file.items() if not k.startswith("model.")}

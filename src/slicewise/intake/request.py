@@ -13,7 +13,9 @@ from slicewise.data.hub import unpinned
 from slicewise.data.sources import absolute, renamed
 from slicewise.data.splits import pinned_data_set
 from slicewise.data.tokenizer import TEMPLATE, Tokenizer
-from slicewise.families.new_phase import (
+from slicewise.families.source import Source, Trained, adapted_step
+from slicewise.files.paths import digest, in_bucket, is_file, locate
+from slicewise.intake.new_phase import (
     Marks,
     SameData,
     Typed,
@@ -21,7 +23,7 @@ from slicewise.families.new_phase import (
     source_names,
     with_sources,
 )
-from slicewise.families.resolve import (
+from slicewise.intake.resolve import (
     base_defaults,
     check_blocks,
     config_on,
@@ -29,8 +31,6 @@ from slicewise.families.resolve import (
     open_base,
     read_settings,
 )
-from slicewise.families.source import Source, Trained, adapted_step
-from slicewise.files.paths import digest, in_bucket, is_file, locate
 from slicewise.runs import fork, plugins
 from slicewise.runs.folder import RunFolder
 from slicewise.runs.resume import Previous, default_folder

@@ -14,7 +14,7 @@ from slicewise.data.run_data import RunData
 from slicewise.data.sources import absolute, renamed
 from slicewise.data.store import TokenStore
 from slicewise.data.tokenizer import Tokenizer
-from slicewise.families.request import Request
+from slicewise.intake.request import Request
 from slicewise.runs.resume import Previous
 from slicewise.spec.config import Config
 from slicewise.spec.config_file import LENGTHS
