@@ -34,7 +34,7 @@ def compile_layer(model, mesh, rows, length, remat="none"):
         ones = jnp.ones_like(x[..., 0], int)
         rows = Rows(ones, ones, ones > 0)
         layer = Layer(
-            model, compute, LayerKind("experts", "experts"), 0, {"experts": weights}, rows, None
+            model, compute, LayerKind(["experts"] * 2), 0, {"experts": weights}, rows, None
         )
         return layer.run("experts", x), layer.logs.losses["balance_loss"]
 
@@ -48,7 +48,7 @@ def compile_layer(model, mesh, rows, length, remat="none"):
         return jnp.square(y).sum() + balance_loss
 
     like = (
-        described(mesh, ("batch", None, None), (rows, length, model.width), compute.dtype),
+        described(mesh, ("batch", None, None), (rows, length, model.width), compute.floats),
         {name: described(mesh, one.axes, one.shape, "float32") for name, one in table.items()},
     )
     platform, options = hardware.platform, {}

@@ -117,6 +117,13 @@ def test_the_expert_layer_does_little_more_than_its_active_flops():
     assert len(ratios) == 2 and all(0.99 < ratio <= 1.2 for ratio in ratios), done.stderr
 
 
+@pytest.mark.slow
+def test_the_script_that_counts_them_runs_without_the_tpu_compiler_too():
+    command = [sys.executable, ROOT / "benchmarks/expert_speed.py", "--turns", "2"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert "32 experts: " in done.stdout, done.stderr
+
+
 def compiled_text(*arguments):
     flags = "--xla_dump_to=dump --xla_dump_hlo_module_re=train_step"
     result = command_json("compile", *SMALL, *arguments, env=os.environ | {"XLA_FLAGS": flags})
