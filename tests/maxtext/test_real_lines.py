@@ -85,7 +85,7 @@ IRONWOOD = [
         "model_name=gpt-oss-120b per_device_batch_size=10.0 use_random_routing=True mlpwo=offload "
         "remat_policy=custom ici_fsdp_parallelism=64 ici_data_parallelism=8",
         512,
-        {"mesh.ici.data": 8, "compute.remat": "matmuls_offloaded"},
+        {"mesh.ici.data": 8, "compute.remat": "full_offloaded"},
     ),
     (f"model_name=qwen3-235b-a22b per_device_batch_size=16.0 {FP8}", 512, {"model.experts": 128}),
     (

@@ -41,6 +41,8 @@ MEANINGS = {
     "quantization=int8 dtype=float32": {"compute.quantize": "int8", "compute.dtype": "float32"},
     "quantization='' remat_policy=none": {"compute.quantize": None, "compute.remat": "none"},
     "remat_policy=custom context=device key_proj=offload": {"compute.remat": "attention_offloaded"},
+    "remat_policy=custom context=device mlpwo=device": {"compute.remat": "attention"},
+    "remat_policy=custom mlpwi_0=device mlpwo=device": {"compute.remat": "matmuls"},
     "adamw_mask=['bias','.*norm']": {"optim.decay_all": False},
     "model_name=deepseek3-671b n_routing_groups=8 topk_routing_group=4 mtp_num_layers=1 "
     "routed_bias_update_rate=0.01": {

@@ -30,12 +30,13 @@ _REMAT = {
     "qkv_proj_offloaded": "qkv_offloaded",
     "custom": None,
 }
-# For remat_policy=custom: the first of ours that keeps one of the tensors that are asked for.
+# For remat_policy=custom: the first of ours that keeps one of the tensors that are asked for. The
+# MLP's output is as small as the layer's input, and `matmuls` would keep its wide ones too.
 _KEPT = {
-    "matmuls": "mlpwi mlpwi_0 mlpwi_1 mlpwo moe_mlpwi_0 moe_mlpwi_1 moe_mlpwo",
+    "matmuls": "mlpwi mlpwi_0 mlpwi_1 moe_mlpwi_0 moe_mlpwi_1",
     "attention": "context out_proj attention_out",
     "qkv": "query_proj key_proj value_proj kv_proj qkv_proj",
-    "full": "decoder_layer_input",
+    "full": "decoder_layer_input mlpwo moe_mlpwo",
 }
 _FP8 = (
     *("fp8", "fp8_e4m3", "fp8_full", "fp8_gpu", "fp8_nanoo", "nanoo_fp8"),
