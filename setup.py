@@ -1,5 +1,6 @@
 """Builds the CPU's kernels. Where that fails, Slicewise is installed without them."""
 
+import copy
 import platform
 import zlib
 from pathlib import Path
@@ -10,10 +11,8 @@ from setuptools.command.build_ext import build_ext
 FOLDER = Path("src/slicewise/native")
 SOURCES = sorted([*FOLDER.glob("[a-z]*.h"), *FOLDER.glob("[a-z]*.cc")])
 MARK = f"source {zlib.crc32(b''.join(map(Path.read_bytes, SOURCES)))}"
-INSTRUCTIONS = {
-    "avx2": ["avx2", "fma"],
-    "avx512": ["avx2", "fma", "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni"],
-}
+AVX512 = ["avx2", "fma", "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni"]
+INSTRUCTIONS = {"avx2": ["avx2", "fma"], "avx512": AVX512, "amx": [*AVX512, "amx-tile", "amx-int8"]}
 # With the last, GCC keeps the matmul's instructions in their order, which is 4% faster.
 OPTIONS = ["-std=c++17", "-O2", "-g0", "-fvisibility=hidden", "-fno-tree-ter"]
 
@@ -40,6 +39,12 @@ class BuildOnce(build_ext):
         super().finalize_options()
         if self.editable_mode:
             self.extensions = [one for one in self.extensions if not is_built(one)]
+        self.parallel = len(INSTRUCTIONS)
+
+    def build_extension(self, extension: Extension) -> None:
+        own = copy.copy(self)  # since all would write one object file
+        own.build_temp = str(Path(self.build_temp, extension.name))
+        build_ext.build_extension(own, extension)
 
 
 def is_built(extension: Extension) -> bool:

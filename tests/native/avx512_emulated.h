@@ -19,8 +19,20 @@ inline __m512 emulated_fmadd(__m512 a, __m512 b, __m512 c) {
   return c;
 }
 
+inline __m512i emulated_permute(__m512i a, __m512i places, __m512i b) {
+  return (__m512i)__builtin_shuffle((Wholes)a, (Wholes)b, (Wholes)places);
+}
+
+inline int emulated_test(__m512i a, __m512i b) {
+  int mask = 0;
+  for (int i = 0; i < 16; i++) mask |= bool(((Wholes)a)[i] & ((Wholes)b)[i]) << i;
+  return mask;
+}
+
 #define __AVX512VNNI__ 1
 #define _mm512_fmadd_ps emulated_fmadd
 #define _mm512_dpwssd_epi32 emulated_dpwssd
+#define _mm512_permutex2var_epi32 emulated_permute
+#define _mm512_test_epi32_mask emulated_test
 #define _mm512_cvtepu16_epi32(x) __builtin_convertvector((Sixteen)(x), Wholes)
 #define _mm512_slli_epi32(x, bits) ((x) << (bits))

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -9,6 +10,7 @@ import zlib
 from pathlib import Path
 
 import jaxlib
+import numpy as np
 import pytest
 import yaml
 from support import ROOT, TINY, write_corpus
@@ -32,7 +34,9 @@ def test_a_machine_with_a_compiler_has_the_kernels():
 @pytest.mark.parametrize(
     ("features", "built", "source", "said"),
     [
-        (builds.NEEDS["avx512"], ["avx2", "avx512"], b"now", "kernels for avx512"),
+        (builds.NEEDS["amx"], ["avx2", "avx512", "amx"], b"now", "kernels for amx"),
+        (builds.NEEDS["amx"], ["avx2", "avx512"], b"now", "kernels for avx512"),
+        (builds.NEEDS["avx512"], ["avx2", "avx512", "amx"], b"now", "kernels for avx512"),
         (builds.NEEDS["avx512"], ["avx2"], b"now", "kernels for avx2"),
         (builds.NEEDS["avx512"] - {"avx512_vnni"}, ["avx2", "avx512"], b"now", "kernels for avx2"),
         ({"sse2"}, ["avx2", "avx512"], b"now", "x86 CPU with AVX2"),
@@ -44,7 +48,7 @@ def test_the_build_suits_the_cpu_and_the_source(
     monkeypatch, tmp_path, features, built, source, said
 ):
     monkeypatch.delenv("SLICEWISE_NATIVE", raising=False)
-    monkeypatch.setattr(builds, "cpu_features", lambda: features)
+    monkeypatch.setattr(builds, "usable_features", lambda: features)
     monkeypatch.setattr(builds, "FOLDER", tmp_path)
     monkeypatch.setattr(builds.ctypes, "CDLL", str)
     for name in ("kernels.cc", "kernels.cc~", ".kernels.cc.swp", ".#simd.h"):
@@ -53,6 +57,14 @@ def test_the_build_suits_the_cpu_and_the_source(
         Path(f"{name}.abi3.so").write_bytes(b"source %d\0" % zlib.crc32(source))
     library, about = builds.native_build.__wrapped__()
     assert said in about and bool(library) == said.startswith("kernels for")
+
+
+@pytest.mark.parametrize(("answer", "usable"), [(0, True), (-1, False)])
+def test_amx_is_used_only_where_linux_grants_its_registers(monkeypatch, answer, usable):
+    monkeypatch.setattr(builds, "cpu_features", lambda: builds.NEEDS["amx"])
+    monkeypatch.setattr(builds, "_syscall", lambda *_: answer)
+    assert (builds.NEEDS["amx"] <= builds.usable_features()) == usable
+    assert builds.NEEDS["avx512"] <= builds.usable_features()
 
 
 def test_a_library_that_is_named_must_exist(monkeypatch):
@@ -104,7 +116,7 @@ def train(folder, steps, **env):
 @pytest.mark.slow
 def test_a_run_keeps_its_arithmetic_with_and_without_the_kernels():
     dtype, losses, said = train("run", 4)
-    assert "native kernels for avx" in said
+    assert re.search("native kernels for (avx|amx)", said)
     shutil.rmtree("run/checkpoints/4")
     without = train("run", 4, SLICEWISE_NATIVE="none")
     assert without[0] == dtype and without[1] == pytest.approx(losses, rel=1e-4)
@@ -126,20 +138,48 @@ def test_any_number_of_threads_gives_the_same_bits():
     assert len(set(threads)) == 3 and len(set(digests)) == 1
 
 
+def sanitized(build):
+    """The compiler's options. AMX is emulated, and so is AVX-512 on a CPU without it."""
+    options = ["-std=c++17", "-O1", "-fsanitize=address", "-Wno-psabi"]
+    needs = builds.NEEDS["avx2" if build == "avx2" else "avx512"]
+    if not needs <= cpu_features():
+        needs = builds.NEEDS["avx2"]
+        options.append(f"-include{ROOT}/tests/native/avx512_emulated.h")
+    if build == "amx":
+        options.append(f"-include{ROOT}/tests/native/amx_emulated.h")
+    return options + [f"-m{flag.replace('_', '')}" for flag in needs]
+
+
 @can_build
 @pytest.mark.slow
-@pytest.mark.parametrize("build", builds.NEEDS)
+def test_every_build_makes_the_same_exact_products():
+    Path("xla/ffi/api").mkdir(parents=True)
+    pool = "struct ThreadPool { long num_threads() { return 1; } void Schedule(...) {} };"
+    Path("xla/ffi/api/ffi.h").write_text(f"namespace xla::ffi {{ {pool} }}")
+    shapes = [(1, 1, 1), (50, 640, 33), (37, 1281, 49), (270, 65, 530), (48, 136, 64)]
+    found = set()
+    for build in builds.NEEDS:
+        source = ROOT / "tests/native/products.cc"
+        subprocess.run(["g++", *sanitized(build), "-I.", f"-I{builds.FOLDER}", source], check=True)
+        found.add(subprocess.check_output(["./a.out", *map(str, np.ravel(shapes))]))
+    assert len(found) == 1
+
+    def values(lines, summed, side):
+        line, k = np.ogrid[:lines, :summed]
+        return ((line * 37 + k * k * (11 + side) + line * k) % 201 - 100) * (line // 16 != 1)
+
+    exact = np.concatenate([2 * values(m, k, 0) @ values(n, k, 1).T for m, k, n in shapes], None)
+    assert np.linalg.norm(np.frombuffer(found.pop(), "f") - exact) < 1e-3 * np.linalg.norm(exact)
+
+
+@can_build
+@pytest.mark.slow
+@pytest.mark.parametrize("build", ["avx2", "avx512"])  # amx differs only in its product
 def test_the_kernels_pass_their_tests_under_address_sanitizer(build, tmp_path):
-    """On a CPU without AVX-512, its instructions are emulated."""
-    options = ["-std=c++17", "-O1", "-fPIC", "-shared", "-fsanitize=address", '-DSOURCE=""']
-    flags = [f"-m{flag.replace('_', '')}" for flag in builds.NEEDS[build] & cpu_features()]
-    if not builds.NEEDS[build] <= cpu_features():
-        flags = ["-mavx2", "-mfma", "-Wno-psabi", f"-include{ROOT}/tests/native/avx512_emulated.h"]
+    options = [*sanitized(build), "-fPIC", "-shared", '-DSOURCE=""']
     headers = Path(jaxlib.__file__).with_name("include")
     source, library = builds.FOLDER / "kernels.cc", tmp_path / "checked.so"
-    subprocess.run(
-        ["g++", *options, *flags, f"-isystem{headers}", source, "-o", library], check=True
-    )
+    subprocess.run(["g++", *options, f"-isystem{headers}", source, "-o", library], check=True)
     runtimes = (
         subprocess.check_output(["g++", f"-print-file-name={name}.so"], text=True).strip()
         for name in ("libasan", "libstdc++")

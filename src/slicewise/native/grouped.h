@@ -31,7 +31,7 @@ class Operand {
     Index lines = by_rows ? x.rows : x.columns, summed = by_rows ? x.columns : x.rows;
     Index blocks = ceil_div(summed, kMostDepth);
     packed = {nullptr, blocks, ceil_div(lines, kRight) * kRight / width,
-              ceil_div(summed, 8 * blocks) * 8, width};
+              ceil_div(taken_by_block(summed), kStep) * kStep, width};
     size_t words = blocks * packed.strips * packed.strip_words();
     memory_.reset(new Line[ceil_div(words, 16)]);
     packed.words = memory_[0].words;

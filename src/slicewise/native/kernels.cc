@@ -329,6 +329,7 @@ auto by_delta_rule() {
 #pragma GCC visibility push(default)
 
 extern "C" const int slicewise_lanes = kLanes;
+extern "C" const int slicewise_packing[] = {kLeft, kRight, kStep};
 extern "C" const char slicewise_source[] = SOURCE;  // by which a stale library is known
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(

@@ -2,7 +2,7 @@
 
 Each row or column that a product sums along is cut into blocks of up to 640. A block's scale brings
 its norm under the root of 2^31, so no sum overflows an int32, and a typical value has 12 bits. The
-kernels are `native/pack.h` and `native/matmul.h`.
+kernels are in `native/matmul.h`.
 """
 
 from functools import reduce
@@ -37,11 +37,11 @@ def reference_round(x: Float[Array, "lines summed"]) -> Float[Array, "lines summ
 
 
 def left(x: Array | InStack, summed: int) -> Packed:
-    return _pack(x, summed, native.LANES // 2)
+    return _pack(x, summed, native.PACKING.left)
 
 
 def right(x: Array | InStack, summed: int) -> Packed:
-    return _pack(x, summed, native.LANES * 2)
+    return _pack(x, summed, native.PACKING.right)
 
 
 def multiply(
@@ -70,7 +70,8 @@ def _pack(x: Array | InStack, summed: int, width: int) -> Packed:
         matrix = cast(stack[index], jnp.float32)
         return Packed(reference_round(matrix if summed else matrix.T), lines, size)
     blocks, depth = _blocks(size)
-    strips = (lines + -lines % (2 * native.LANES)) // width
+    depth += -depth % native.PACKING.step
+    strips = (lines + -lines % native.PACKING.right) // width
     words = jax.ShapeDtypeStruct((blocks, strips, depth // 2 + 2, width), jnp.uint32)
     return Packed(native.call("pack", words, stack, index, by_rows=summed == 1), lines, size)
 

@@ -25,7 +25,7 @@ def cast(weight: Array, dtype: Any) -> Array:
 
 
 def suits_native(x: Float[Array, "batch seq width"]) -> bool:
-    """Whether decoding multiplies by `ops.native_linear`. Many rows of bf16 are AMX's work."""
+    """Whether decoding multiplies by `ops.native_linear`. Many rows of bf16 are XLA's work."""
     return native.is_alone() and (x.dtype == jnp.float32 or len(x) * x.shape[1] <= MOST_ROWS)
 
 

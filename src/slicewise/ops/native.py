@@ -21,10 +21,20 @@ _KERNELS = (
     *("convolve", "convolve_backward", "delta_rule", "delta_rule_backward"),
 )
 
-LANES = 0  # floats in one of its vectors
+
+class Packing(NamedTuple):
+    """The lines in a strip of each side of an int16 product, and the step of its depth."""
+
+    left: int = 0
+    right: int = 0
+    step: int = 0
+
+
+LANES, PACKING = 0, Packing()  # the first is the floats in one of its vectors
 if path := native_build().library:
     _library = ctypes.CDLL(str(path))
     LANES = ctypes.c_int.in_dll(_library, "slicewise_lanes").value
+    PACKING = Packing(*(ctypes.c_int * 3).in_dll(_library, "slicewise_packing"))
     for _name in (f"slicewise_{kernel}" for kernel in _KERNELS):
         jax.ffi.register_ffi_target(_name, jax.ffi.pycapsule(_library[_name]), platform="cpu")
 

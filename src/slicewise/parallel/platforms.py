@@ -35,10 +35,8 @@ OPTIONS: dict[str, tuple[str, ...]] = {
 
 def hardware_of(device: Device) -> Hardware:
     if device.platform == "cpu":
-        has_amx = "amx_bf16" in cpu_features()
-        has_bfloat16 = has_amx or "avx512_bf16" in cpu_features()
-        has_native = bool(native_build().library)
-        return Hardware("cpu", has_bfloat16, has_native=has_native, has_amx=has_amx)
+        has_bfloat16 = bool(cpu_features() & {"amx_bf16", "avx512_bf16"})
+        return Hardware("cpu", has_bfloat16, has_native=bool(native_build().library))
     capability = _capability(device)
     return Hardware(device.platform, not 0 < capability < 8, capability)
 
@@ -83,9 +81,9 @@ def compiler_options(
 def speeds_up(quantize: str, device: Device) -> bool:
     """Whether the device multiplies 8 bits faster than 16."""
     if device.platform == "cpu":
-        # On vector units, XLA's int8 gains less than the native int16 does.
-        units = {"amx_int8"} if native_build().library else {"amx_int8", "avx512_vnni", "avx_vnni"}
-        return quantize == "int8" and bool(cpu_features() & units)
+        # XLA's int8 gains less than the native int16 does.
+        has_units = bool(cpu_features() & {"amx_int8", "avx512_vnni", "avx_vnni"})
+        return quantize == "int8" and has_units and not native_build().library
     if chip := find_device_kind(device.device_kind):
         return chip.peak_flops.get(quantize, 0) > chip.peak_flops["bfloat16"]
     return _capability(device) >= {"int8": 7.5, "fp8": 8.9}[quantize]

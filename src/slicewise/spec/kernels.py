@@ -100,13 +100,11 @@ class Hardware(NamedTuple):
     has_bfloat16: bool = True
     capability: float = 0.0  # NVIDIA's compute capability, or 0 for another maker's device
     has_native: bool = False  # whether our C++ kernels run on it
-    has_amx: bool = False  # matrix units for bf16, which no vector instruction comes near
 
     @property
     def dtypes(self) -> list[str]:
         """Those that it has fast units for, the fastest first."""
-        halves = ["int16"] * self.has_native + ["bfloat16"] * self.has_bfloat16
-        return [*(halves[::-1] if self.has_amx else halves), "float32"]
+        return ["int16"] * self.has_native + ["bfloat16"] * self.has_bfloat16 + ["float32"]
 
     @property
     def kernels(self) -> Kernels:

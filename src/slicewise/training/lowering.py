@@ -86,7 +86,7 @@ class StateFunction(NamedTuple):
         machine = device.device_kind, device.client.platform_version, sorted(cpu_features())
         mesh = program.mesh.abstract_mesh, program.mesh.device_ids.tolist(), jax.process_count()
         own = self.function.__name__, self.arguments, self.donates
-        return own, config, program.models, program.hardware, native.LANES, machine, mesh
+        return own, config, program.models, program.hardware, native.PACKING, machine, mesh
 
 
 def _without_loop_keys(config: Config) -> Config:
