@@ -1,4 +1,5 @@
 import json
+import os
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
@@ -83,6 +84,17 @@ def test_an_export_keeps_the_stored_bits_in_shards_and_overwrites_nothing():
     Path("out", places[UP]).unlink()
     assert f"{places[UP]} is missing" in export("out", "again", code=2)
     assert sorted(path.name for path in Path().iterdir()) == ["base", "cache", "out"]
+
+
+def test_an_export_that_does_not_reach_the_disk_leaves_nothing(monkeypatch):
+    def fail(descriptor):
+        if os.path.samestat(os.fstat(descriptor), next(Path().glob(".out*/*.safetensors")).stat()):
+            raise OSError("no room")
+
+    base = write_model(tensors=llama_tensors(np.float32))
+    monkeypatch.setattr(os, "fsync", fail)
+    assert "out was not written: no room" in export(base, "out", code=1)
+    assert sorted(path.name for path in Path().iterdir()) == ["base", "cache"]
 
 
 @pytest.mark.parametrize(

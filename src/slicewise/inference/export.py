@@ -3,9 +3,6 @@
 import json
 import os
 import shlex
-import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -26,13 +23,14 @@ from slicewise.families.pretrained import Adapted, Pretrained
 from slicewise.families.source import Source, Trained, open_source, stop_tokens
 from slicewise.families.tensor_files import Planned, write_tensors
 from slicewise.families.tower import Tower, open_tower
-from slicewise.files.paths import cache_root, files_in, in_bucket, locate
+from slicewise.files.paths import files_in, in_bucket, locate
+from slicewise.inference.export_draft import drafted
 from slicewise.inference.export_weights import converted, published_dtype, write_weights
 from slicewise.inference.loading import check_base, read_adapters, weight_reader
 from slicewise.model.weights import describe_weights
 from slicewise.parallel.devices import start_devices
 from slicewise.parallel.mesh import inference_mesh
-from slicewise.spec.errors import InputError, RunError
+from slicewise.spec.errors import InputError
 from slicewise.spec.hardware import precision_name
 from slicewise.spec.low_bit import BITS
 from slicewise.spec.parameters import parameter_count, parameter_table
@@ -55,7 +53,7 @@ def export(
     tokenizer = load_tokenizer(source.tokenizer).portable if source.tokenizer else None
     tokenizer_files = exported_files(tokenizer) if tokenizer else {}
     notes = _tokenizer_notes(family, tokenizer, tokenizer_files)
-    with _whole_or_nothing(target) as folder:
+    with drafted(target, is_folder=True) as folder:
         if adapter and isinstance(source, Trained):
             dtype = precision_name(dtype or source.dtype)
             files, notes = _write_adapter(source, family, dtype, folder)
@@ -192,27 +190,3 @@ def _checked_base(run: Trained) -> tuple[Source | None, list[str]]:
         return base, [f"Load the base as {name}, with its tower" for name in classes]
     name = shlex.quote(base.address if isinstance(base, Trained) else base.name)
     return base, [f"PEFT needs the base as this writes it: slicewise export {name} DIR"]
-
-
-@contextmanager
-def _whole_or_nothing(target: str) -> Iterator[Path]:
-    place = locate(target)
-    folder = place.resolve() if isinstance(place, Path) else cache_root() / "export"
-    if place.is_file() or any(place.glob("*")):
-        raise InputError(f"{target} is not empty; export to a new folder, or remove that one")
-    draft = folder.with_name(f".{folder.name}.partial-{os.getpid()}")
-    try:
-        draft.mkdir(parents=True)
-    except OSError as error:
-        raise InputError(f"{target} can't be written: {error.strerror}") from None
-    try:
-        yield draft
-        if isinstance(place, Path):
-            draft.replace(folder)
-        else:  # the config goes last, so that a folder which has it has all
-            for name in sorted(files_in(draft), key=lambda name: name == "config.json"):
-                (place / name).copy_from(draft / name)
-    except OSError as error:
-        raise RunError(f"{target} was not written: {error}") from None
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)

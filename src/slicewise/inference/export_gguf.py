@@ -1,9 +1,8 @@
 """Any MODEL that llama.cpp can compute, as one GGUF file, written a tensor at a time."""
 
 import math
-import os
 from collections.abc import Iterable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,10 +19,11 @@ from slicewise.data.tokenizer_gguf import vocabulary
 from slicewise.families.llama_cpp import TENSOR_NAMES, Architecture, choose_architecture
 from slicewise.families.source import Source, open_source, stop_tokens
 from slicewise.families.tower import describe_tower
-from slicewise.files.paths import cache_root, locate, sync
+from slicewise.files.paths import locate
+from slicewise.inference.export_draft import drafted
 from slicewise.inference.export_weights import converted, planned_tensors, published_dtype
 from slicewise.model.rope import frequencies
-from slicewise.spec.errors import InputError, RunError
+from slicewise.spec.errors import InputError
 from slicewise.spec.hardware import precision_name
 from slicewise.spec.model import ModelConfig
 from slicewise.spec.parameters import parameter_count, parameter_table
@@ -53,7 +53,7 @@ def export_gguf(name: str, target: str, dtype: str | None, progress: Progress) -
             f"--dtype {dtype} should be one of {', '.join(_TYPES)}; "
             "llama.cpp's llama-quantize makes other types from the file"
         )
-    with _whole_or_nothing(target) as draft:
+    with drafted(target, is_folder=False) as draft:
         source = open_source(name)
         model, dtype = source.model, asked or published_dtype(source)
         family = source.origin.get("config", {}).get("model_type") or model.name
@@ -148,28 +148,3 @@ def _encoded(name: str, values: np.ndarray, kind: Kind) -> np.ndarray:
     if kind in _FLOATS:
         return converted(name, values, np.dtype(_FLOATS[kind])).view(np.uint8)
     return gguf.quantize(values, kind)
-
-
-@contextmanager
-def _whole_or_nothing(target: str) -> Iterator[Path]:
-    place = locate(target)
-    if place.exists():
-        raise InputError(f"{target} exists; export to a new file, or remove that one")
-    file = place.resolve() if isinstance(place, Path) else cache_root() / place.name
-    draft = file.with_name(f".{file.name}.partial-{os.getpid()}")
-    try:
-        draft.parent.mkdir(parents=True, exist_ok=True)
-        draft.touch()
-    except OSError as error:
-        raise InputError(f"{target} can't be written: {error.strerror}") from None
-    try:
-        yield draft
-        if isinstance(place, Path):
-            sync(draft)
-            draft.replace(file)
-        else:
-            place.copy_from(draft)
-    except OSError as error:
-        raise RunError(f"{target} was not written: {error}") from None
-    finally:
-        draft.unlink(missing_ok=True)
