@@ -1,0 +1,44 @@
+"""Milliseconds that Muon takes for one layer of the speedrun recipe: the best of 7 timings."""
+
+import timeit
+from functools import partial
+
+import jax
+import numpy as np
+from train_speed import cpu_name
+
+from slicewise.cli.shared import read_config
+from slicewise.parallel.backend import restart_with_huge_pages
+from slicewise.parallel.devices import start_devices
+from slicewise.parallel.mesh import make_mesh
+from slicewise.spec.axes import MESH_AXES
+from slicewise.spec.parameters import parameter_table
+from slicewise.training.muon import scale_by_muon
+
+
+def milliseconds(layers: int, polar_steps: int, dtype: str) -> float:
+    table = parameter_table(read_config(["speedrun", f"model.layers={layers}"]).model)
+    normal = np.random.default_rng(0).normal
+    gradients = {
+        path: jax.device_put(np.float32(normal(size=one.shape)))
+        for path, one in table.items()
+        if one.role == "matrix"
+    }
+    muon = scale_by_muon(0.9, polar_steps)
+    update = partial(jax.jit(partial(muon.update, dtype=dtype)), gradients, muon.init(gradients))
+    return (
+        1e3
+        * min(timeit.repeat(lambda: jax.block_until_ready(update()), number=1, repeat=7))
+        / layers
+    )
+
+
+if __name__ == "__main__":
+    restart_with_huge_pages()
+    start_devices(1)
+    jax.set_mesh(make_mesh(dict.fromkeys(MESH_AXES, 1), jax.devices()[:1]))
+    print(f"{cpu_name()}; widths 128 and 512")
+    for steps, name in ((0, "Five iterations"), (3, "Three steps")):
+        for dtype in ("float32", "int16"):
+            found = (f"{milliseconds(layers, steps, dtype):.1f}" for layers in (2, 8))
+            print(f"{name}, {dtype}:", *found)
