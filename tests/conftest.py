@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 import tempfile
@@ -11,11 +12,14 @@ os.environ["HF_DATASETS_OFFLINE"] = "1"
 _compiled, _verdicts, _traced = (tempfile.TemporaryDirectory() for _ in range(3))
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", _compiled.name)
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.05"
+os.environ["JAX_TRACEBACK_IN_LOCATIONS_LIMIT"] = "0"
+gc.set_threshold(50_000, 20, 100)  # tracing makes millions of objects that JAX's caches keep
 # This skips LLVM's passes, and none of XLA's. `support.full_speed` is for long runs.
 if "--gpu" not in sys.argv:
     # JAX 0.10 still has XLA's older code generator, which takes much less time.
     _older = " --xla_cpu_use_fusion_emitters=false" * version("jaxlib").startswith("0.10.")
-    os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0" + _older)
+    _flags = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
+    os.environ.setdefault("XLA_FLAGS", _flags + _older)
 
 import jax  # noqa: E402
 import pytest  # noqa: E402
@@ -29,6 +33,10 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="run on the GPU, with -m gpu")
+
+
+def pytest_collection_finish():
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

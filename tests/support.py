@@ -38,7 +38,7 @@ from slicewise.spec.mesh import stages
 from slicewise.spec.parameters import parameter_table, trained_table
 from slicewise.spec.plugins import load_plugin
 from slicewise.spec.stored import Stages
-from slicewise.training.executables import trace_train_step
+from slicewise.training.executables import _train_step
 from slicewise.training.gradients import sums_and_gradients
 from slicewise.training.objective import BASE, objective_sums
 from slicewise.training.program import Program
@@ -200,7 +200,8 @@ def lowered_for(device, monkeypatch, keys, **degrees):
     # In an order that no other test has, since JAX remembers what it learns of a mesh.
     devices = jax.devices()[::-1][: math.prod(degrees.values())]
     mesh = make_mesh(dict.fromkeys(MESH_AXES, 1) | degrees, devices)
-    traced = trace_train_step(Program(load_config(None, (shape + keys).split()), mesh))
+    program = Program(load_config(None, (shape + keys).split()), mesh)
+    traced = _train_step(program).trace(program)
     platform = "cuda" if device.platform == "gpu" else device.platform
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
         return traced.lower(lowering_platforms=(platform,)).as_text()

@@ -90,10 +90,6 @@ def with_batch_like(compiled: Executables, program: Program, batch: Any) -> Exec
     return Executables(compiled.by_name | found, time.perf_counter() - started)
 
 
-def trace_train_step(program: Program) -> jax.stages.Traced:
-    return _train_step(program).trace(program)
-
-
 def compile_train_step(program: Program, batch: Any = None) -> jax.stages.Compiled:
     return _compile(program, _train_step(program, batch))
 
