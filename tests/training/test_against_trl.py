@@ -1,7 +1,10 @@
-"""DPO and distillation against TRL's own trainers: two steps of SGD on one batch, in float32.
+"""DPO and distillation against TRL's own trainers: two steps of SGD on one batch.
 
 The first step's change is the gradient at the start, and the second that away from the reference.
+Ours are in float32. TRL's are in float64, or its own rounding would take up most of the tolerance.
 """
+
+from functools import partial
 
 import numpy as np
 import pytest
@@ -34,7 +37,7 @@ def no_telemetry(monkeypatch):
 
 def oracles(rows):
     datasets, transformers = map(pytest.importorskip, ("datasets", "transformers"))
-    load = transformers.AutoModelForCausalLM.from_pretrained
+    load = partial(transformers.AutoModelForCausalLM.from_pretrained, dtype="float64")
     tokenizer = transformers.AutoTokenizer.from_pretrained("base")
     return load, {"train_dataset": datasets.Dataset.from_list(rows), "processing_class": tokenizer}
 

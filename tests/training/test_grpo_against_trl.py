@@ -81,7 +81,7 @@ def trl_run(options, rollouts, targets):
         **dict(per_device_train_batch_size=16, shuffle_dataset=False, max_steps=STEPS),
         **dict(optim="sgd", learning_rate=RATE, lr_scheduler_type="constant", max_grad_norm=0),
         **dict(use_cpu=True, bf16=False, logging_steps=1, save_strategy="no", report_to=[]),
-        model_init_kwargs={"dtype": torch.float32},
+        model_init_kwargs={"dtype": torch.float64},  # so that all of the rounding is ours
     )
     rows = datasets.Dataset.from_list([{"prompt": one, "target": targets(one)} for one in prompts])
     trainer = Given("start", [letters, length], arguments, rows, processing_class=tokenizer)
@@ -135,4 +135,5 @@ def test_losses_gradients_and_metrics_are_those_of_trl(name, monkeypatch):
     start, ours, theirs = (load_file(f"{x}/model.safetensors") for x in ("start", "ours", "theirs"))
     for path, x in theirs.items():
         assert np.abs(x - start[path]).max() / (RATE * STEPS) > 1e-3
-        assert (np.abs(ours[path] - x) - np.spacing(np.abs(x))).max() / (RATE * STEPS) < 1e-5, path
+        error = np.abs(ours[path] - x) - np.spacing(np.abs(ours[path]))
+        assert error.max() / (RATE * STEPS) < 1e-5, path
