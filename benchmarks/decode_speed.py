@@ -135,7 +135,7 @@ def contenders(stack: ExitStack, given: argparse.Namespace) -> list[Contender]:
             subprocess.run([*SLICEWISE, "export", MODEL, file, "--dtype", weights], check=True)
         command = [*shlex.split(given.llama_server), "-m", str(file), "-np", str(most)]
         command += ["-t", str(os.cpu_count()), "-c", room]
-        command += ["--no-mmap", "--cache-ram", "0"]
+        command += ["--load-mode", "none", "--cache-ram", "0"]
         found.append(Contender("llama-server", weights, *server(stack, command, given.tokens)))
     for weights in given.transformers:
         command = [given.peer_python, __file__, "--work", weights, "--tokens", str(given.tokens)]
