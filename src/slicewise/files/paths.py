@@ -85,16 +85,20 @@ def write_whole(path: AnyPath, content: bytes) -> None:
 
 @contextmanager
 def drafted(path: Path) -> Iterator[Path]:
-    """A file to write, which takes the path's place if the block ends well."""
+    """A file or a folder to make, which takes the path's place if the block ends well."""
     # Containers that share a disk may have the same process id.
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex[:12]}.draft")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         yield draft
-        sync(draft)
+        for written in (*draft.rglob("*"), draft):
+            sync(written)
         draft.replace(path)
     finally:
-        draft.unlink(missing_ok=True)
+        if draft.is_dir():
+            remove_folder(draft)
+        else:
+            draft.unlink(missing_ok=True)
 
 
 def sync(path: AnyPath) -> None:

@@ -24,7 +24,7 @@ from slicewise.families.source import Source, Trained, open_source, stop_tokens
 from slicewise.families.tensor_files import Planned, write_tensors
 from slicewise.families.tower import Tower, open_tower
 from slicewise.files.paths import files_in, in_bucket, locate
-from slicewise.inference.export_draft import drafted
+from slicewise.inference.export_draft import export_draft
 from slicewise.inference.export_weights import converted, published_dtype, write_weights
 from slicewise.inference.loading import check_base, read_adapters, weight_reader
 from slicewise.model.weights import describe_weights
@@ -53,7 +53,7 @@ def export(
     tokenizer = load_tokenizer(source.tokenizer).portable if source.tokenizer else None
     tokenizer_files = exported_files(tokenizer) if tokenizer else {}
     notes = _tokenizer_notes(family, tokenizer, tokenizer_files)
-    with drafted(target, is_folder=True) as folder:
+    with export_draft(target, is_folder=True) as folder:
         if adapter and isinstance(source, Trained):
             dtype = precision_name(dtype or source.dtype)
             files, notes = _write_adapter(source, family, dtype, folder)

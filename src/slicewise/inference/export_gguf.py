@@ -20,7 +20,7 @@ from slicewise.families.llama_cpp import TENSOR_NAMES, Architecture, choose_arch
 from slicewise.families.source import Source, open_source, stop_tokens
 from slicewise.families.tower import describe_tower
 from slicewise.files.paths import locate
-from slicewise.inference.export_draft import drafted
+from slicewise.inference.export_draft import export_draft
 from slicewise.inference.export_weights import converted, planned_tensors, published_dtype
 from slicewise.model.rope import frequencies
 from slicewise.spec.errors import InputError
@@ -53,7 +53,7 @@ def export_gguf(name: str, target: str, dtype: str | None, progress: Progress) -
             f"--dtype {dtype} should be one of {', '.join(_TYPES)}; "
             "llama.cpp's llama-quantize makes other types from the file"
         )
-    with drafted(target, is_folder=False) as draft:
+    with export_draft(target, is_folder=False) as draft:
         source = open_source(name)
         model, dtype = source.model, asked or published_dtype(source)
         family = source.origin.get("config", {}).get("model_type") or model.name
