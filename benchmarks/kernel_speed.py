@@ -1,8 +1,8 @@
 """Each native kernel's rate on the 36M model's shapes, as a share of the cores' peak, beside XLA's.
 
 The peaks are measured too: that of arithmetic by a loop of multiply-adds on every core, which needs
-g++, and that of memory by the read that `generate` takes its `mbu` against. It is the vector
-units' peak, which AMX's matmul passes.
+g++, and that of memory by the read that `generate` takes its `mbu` against. The first is the
+vector units', which AMX's matmul passes.
 """
 
 import os

@@ -1,10 +1,9 @@
-"""Milliseconds that Muon takes for one layer of the speedrun recipe: the best of 7 timings."""
+"""Milliseconds that Muon takes for one layer of the speedrun recipe."""
 
-import timeit
 from functools import partial
 
 import jax
-import numpy as np
+from kernel_speed import normal, seconds
 from train_speed import cpu_name
 
 from slicewise.cli.shared import read_config
@@ -18,19 +17,10 @@ from slicewise.training.muon import scale_by_muon
 
 def milliseconds(layers: int, polar_steps: int, dtype: str) -> float:
     table = parameter_table(read_config(["speedrun", f"model.layers={layers}"]).model)
-    normal = np.random.default_rng(0).normal
-    gradients = {
-        path: jax.device_put(np.float32(normal(size=one.shape)))
-        for path, one in table.items()
-        if one.role == "matrix"
-    }
+    gradients = {path: normal(*one.shape) for path, one in table.items() if one.role == "matrix"}
     muon = scale_by_muon(0.9, polar_steps)
-    update = partial(jax.jit(partial(muon.update, dtype=dtype)), gradients, muon.init(gradients))
-    return (
-        1e3
-        * min(timeit.repeat(lambda: jax.block_until_ready(update()), number=1, repeat=7))
-        / layers
-    )
+    update = partial(muon.update, dtype=dtype)
+    return 1e3 * seconds(update, gradients, muon.init(gradients)) / layers
 
 
 if __name__ == "__main__":
