@@ -1,5 +1,7 @@
-// The int16 product on AMX, Intel's matrix units. They multiply bytes, so a value is a signed high
-// byte and an unsigned low one, and four products of bytes make the same exact sum.
+// The int16 product on AMX, Intel's matrix units.
+//
+// They multiply bytes, so a value is a signed high byte and an unsigned low one, and four products
+// of bytes make the same exact sum.
 //
 // A strip is one or two *bands* of 16 lines. For each 64 of their values a band has a square of
 // high bytes and one of low bytes, and at its end the scales. A word of a square has the values k,

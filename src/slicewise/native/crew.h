@@ -1,5 +1,4 @@
-// A parallel loop for decoding, whose kernels are shorter than the time that a thread takes to
-// wake.
+// A parallel loop for decoding, whose kernels are shorter than a thread takes to wake.
 //
 // XLA's threads that have helped with one loop spin for a moment, in wait for the next. Each starts
 // at its own share of the tasks, so that it reads on through memory, and then helps with the

@@ -1,5 +1,7 @@
-// The int16 product on vector units. A strip has its lines side by side: a row of words for each
-// two of their values, then one of their scales, and then one of `winograd_step`'s offsets.
+// The int16 product on vector units.
+//
+// A strip has its lines side by side: a row of words for each two of their values, then one of
+// their scales, and then one of `winograd_step`'s offsets.
 //
 // A tile of kLeft x kRight sums stays in registers, the right operand's strip in the first cache,
 // and a task's strips of the left one in the second.
