@@ -161,3 +161,31 @@ def test_hosts_that_disagree_stop_and_name_the_difference(keys, change, message)
     assert message in finish(first, 2)[1]
     finish(second, 2)
     assert not Path("run").exists()
+
+
+_STILL_COMPILING = """
+from slicewise.training import executables
+executables.compile_all = lambda program: time.sleep(3600)
+"""
+_SLOW_TO_END = """
+from slicewise.training import executables
+executables.compile_all = lambda program: None
+atexit.register(time.sleep, 1)
+"""
+
+
+@pytest.mark.parametrize("compiling", [0, 1])
+@pytest.mark.slow
+def test_a_host_that_is_still_compiling_lets_the_others_end_with_their_own_code(keys, compiling):
+    """A host that JAX aborts looks like a crash, so a scheduler would start the job again."""
+    job = ["train", "--coordinator", address(), "--hosts", "2", "--devices", "1"]
+    hosts = []
+    for host in range(2):
+        change = _STILL_COMPILING if host == compiling else _SLOW_TO_END
+        program = f"import atexit, time{change}from slicewise.cli.app import main\nmain()"
+        line = [*job, "--host-id", str(host), *keys, "data.train=absent.txt"]
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        hosts.append(subprocess.Popen([sys.executable, "-c", program, *line], **pipes))
+    first, second = (finish(host, 2)[1] for host in hosts)
+    assert first.startswith("Error: no file matches absent.txt")
+    assert (first.count("\n"), second) == (1, "")

@@ -1,9 +1,6 @@
 """The `slicewise` command. Each subcommand imports what it needs only when it runs."""
 
 import json
-import os
-import sys
-import threading
 from collections.abc import Callable
 from typing import Annotated, Any
 
@@ -25,7 +22,7 @@ from slicewise.cli.plan import plan
 from slicewise.cli.prepare import prepare
 from slicewise.cli.scale import scale
 from slicewise.cli.serve import serve
-from slicewise.cli.shared import Command
+from slicewise.cli.shared import Command, abandon_compiler
 from slicewise.cli.sweep import sweep, sweep_worker
 from slicewise.cli.tokenizer import tokenizer
 from slicewise.cli.train import train
@@ -111,8 +108,6 @@ def main() -> None:
         with exit_on_signals():
             app(prog_name="slicewise")
     except SystemExit as ending:
-        # An error may come while the step is being compiled, which can't be cancelled.
-        if ending.code and any(one.name.startswith("compiler") for one in threading.enumerate()):
-            sys.stdout.flush()
-            os._exit(int(ending.code))
+        if ending.code:
+            abandon_compiler(int(ending.code))
         raise

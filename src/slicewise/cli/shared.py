@@ -4,6 +4,7 @@ import json
 import math
 import os
 import sys
+import threading
 import traceback
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, redirect_stdout, suppress
@@ -226,6 +227,18 @@ def reserve_standard_output(simulated: int | None) -> None:
     on_cpu = simulated is not None or os.getenv("JAX_PLATFORMS") == "cpu"
     sys.stdout = os.fdopen(os.dup(1), "w", buffering=1, encoding=sys.stdout.encoding)
     os.dup2(os.open(os.devnull, os.O_WRONLY) if on_cpu else 2, 1)
+
+
+def abandon_compiler(code: int) -> None:
+    """Exit now if the step is still being compiled, which can't be cancelled."""
+    if not any(one.name.startswith("compiler") for one in threading.enumerate()):
+        return
+    try:
+        sys.stdout.flush()
+        if _in_job():  # the others are ending too, and JAX aborts them if one goes without a word
+            sys.modules["jax"].distributed.shutdown()
+    finally:
+        os._exit(code)
 
 
 def _in_job() -> bool:
