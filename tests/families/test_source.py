@@ -187,6 +187,12 @@ def test_an_architecture_gets_a_family_that_expresses_it_or_the_reason(keys, fam
         assert family in str(error) and " " in family
 
 
+def test_the_speedrun_recipe_is_refused_for_its_own_keys_and_not_for_a_far_familys():
+    lacked = "qwen3, can't express model.scale_embeddings=True, model.smear=True, model.bigram_rows"
+    with pytest.raises(InputError, match=lacked):
+        express(resolve_config("speedrun", []).model, {})
+
+
 def test_a_loaded_models_config_beats_the_defaults_and_its_shape_is_fixed():
     base = f"model.load={write_model(rope_theta=77)}"
     config = resolve_config(

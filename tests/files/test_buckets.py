@@ -258,6 +258,14 @@ def test_a_run_in_a_bucket_is_as_one_on_a_disk_to_every_command(server, bucket, 
 
 
 @both
+def test_a_gguf_file_in_a_bucket_has_the_bytes_of_a_local_one(bucket):
+    answer("export", base := write_model(), "model.gguf")
+    answer("export", base, bucket / "model.gguf")
+    assert [file.name for file in bucket.glob("*")] == ["model.gguf"]
+    assert (bucket / "model.gguf").read_bytes() == Path("model.gguf").read_bytes()
+
+
+@both
 def test_one_writer_holds_a_run_and_one_that_was_frozen_stops(bucket, monkeypatch):
     monkeypatch.setattr(lease, "RENEWAL_SECONDS", 0.1)
     monkeypatch.setattr(lease, "LAPSE_SECONDS", 300)

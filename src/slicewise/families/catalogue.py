@@ -1,5 +1,6 @@
 """All families: the one that a config.json belongs to, and one that can express a model."""
 
+import math
 from collections.abc import Collection
 
 from slicewise.families import (
@@ -126,7 +127,7 @@ def write_model(model: ModelConfig, origin: Json) -> tuple[Family, Json]:
 
     The family that the model came from is tried first, and keeps its other fields.
     """
-    misses: list[tuple[int, str]] = []
+    misses: list[tuple[float, str]] = []
     first = str(origin.get("model_type")).lower()
     replaced = [
         name for name in block_names(model) if name in BLOCKS.built_in and BLOCKS.code(name)
@@ -144,7 +145,9 @@ def write_model(model: ModelConfig, origin: Json) -> tuple[Family, Json]:
             config = with_image_rope(kept | named | family.write(model), kept)
             lost = differences(model, read_model(config)[1], but=())
         except InputError as error:
-            misses.append((2, f"{family.model_type}, does not fit: {error}"))
+            # A refusal doesn't say how far off a family is, unless the model came from that one.
+            distance = 2 if name == first else math.inf
+            misses.append((distance, f"{family.model_type}, does not fit: {error}"))
             continue
         if not lost:
             return family, config
