@@ -10,6 +10,9 @@ import time
 UNSHARE = ["unshare", "--map-root-user", "--net"]
 OFFLINE = {"DECOUPLE_GCLOUD": "TRUE", "JAX_PLATFORMS": "cpu", "TPU_SKIP_MDS_QUERY": "1"}
 MODULE = "maxtext.trainers.pre_train.train"
+# Its fastest on a CPU. Its fused projections gain nothing there.
+BEST_KEYS = ["remat_policy=none", "scan_layers=false"]
+WIDE_VECTORS = {"XLA_FLAGS": "--xla_cpu_prefer_vector_width=512"}
 _OFF = ["checkpointing", "goodput_recording", "gcp_goodput_metrics", "tensorboard"]
 
 

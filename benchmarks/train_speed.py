@@ -14,10 +14,11 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
-from maxtext_worker import OFFLINE, UNSHARE
+from maxtext_worker import BEST_KEYS, OFFLINE, UNSHARE, WIDE_VECTORS
 
 
 def job(batch_size: int, seq_len: int, **model: object) -> dict:
@@ -152,9 +153,8 @@ def start_trainers(job: dict, options: argparse.Namespace) -> tuple[list[Trainer
         for way in ways
     ]
     if options.maxtext_python and job is JOBS["36m"]:
-        peers.append(
-            Trainer([*UNSHARE, options.maxtext_python], "maxtext_worker.py", job, **OFFLINE)
-        )
+        maxtext = partial(Trainer, [*UNSHARE, options.maxtext_python], "maxtext_worker.py", job)
+        peers += [maxtext(**OFFLINE), maxtext(*BEST_KEYS, **OFFLINE, **HUGE_PAGES, **WIDE_VECTORS)]
     return ours, [peer for peer in peers if peer.runs(ours[0])]
 
 
@@ -171,6 +171,8 @@ def compare(name: str, job: dict, options: argparse.Namespace) -> None:
     for t in trainers:
         ratio = with_spread([turn[best] / turn[t] for turn in rounds]) * (t is not best)
         print(f"{t.name:52}{tokens / seconds[t]:8,.0f}{t.finish():6.2f}  {ratio}", flush=True)
+    for peer in (peer for peer in peers if peer.name.startswith("MaxText")):
+        print(f"Over {peer.name}: {with_spread([turn[peer] / turn[ours[0]] for turn in rounds])}")
 
 
 def main() -> None:
