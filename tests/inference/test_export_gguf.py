@@ -291,3 +291,13 @@ def test_what_llama_cpp_would_compute_otherwise_is_refused_by_name_and_leaves_no
     Path("out.gguf").write_text("mine")
     assert "exists" in export("large", "out.gguf", code=2)
     assert Path("out.gguf").read_text() == "mine"
+
+
+def test_a_refusal_advises_a_folder_only_where_that_export_works():
+    model = random_model(hidden_act="relu")
+    assert "to a folder" in export(model, "a.gguf", code=2)
+    export(model, "a")
+    train("model.smear=true", "run.steps=1", "run.dir=run")
+    refusal = export("run", "b.gguf", code=2)
+    assert "model.smear" in refusal and "slicewise serve" in refusal and "folder" not in refusal
+    assert "model.smear" in export("run", "b", code=2)

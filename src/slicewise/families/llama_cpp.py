@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from slicewise.families.catalogue import differences
+from slicewise.families.catalogue import differences, write_model
 from slicewise.families.family import Json
 from slicewise.families.llama import LLAMA
 from slicewise.spec.blocks import BLOCKS, block_names
@@ -177,10 +177,14 @@ def choose_architecture(model: ModelConfig, context: int, kind: str) -> tuple[Ar
     namesakes = [miss for miss in misses if kind.replace("_", "").startswith(miss[0])]
     nearest, lost = min(namesakes or misses, key=lambda miss: len(miss[1]))
     lost = [key for key in lost if model.local_rope_theta or "local_rope" not in key]
+    try:
+        write_model(model, {})
+        advice = "Export it to a folder, or use slicewise serve"
+    except InputError:
+        advice = "Use slicewise serve"
     raise InputError(
         f"this {kind} model can't be written as GGUF. The nearest architecture of llama.cpp's that "
-        f"Slicewise writes, {nearest}, lacks {', '.join(lost)}. Export it to a folder, or use "
-        "slicewise serve"
+        f"Slicewise writes, {nearest}, lacks {', '.join(lost)}. {advice}"
     )
 
 
