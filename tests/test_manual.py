@@ -88,6 +88,11 @@ def test_a_commands_help_has_an_example_and_a_summary_that_fits_the_list(name):
     assert COMMANDS[name].help.splitlines()[0] in invoke("--help").stdout
 
 
+def test_the_version_is_the_one_that_heads_the_changelog():
+    newest = re.findall(r"^## (.+)", (ROOT / "CHANGELOG.md").read_text("utf-8"), re.MULTILINE)[0]
+    assert invoke("--version").stdout.split() == ["slicewise", newest]
+
+
 @pytest.mark.parametrize("words", EXAMPLES, ids=lambda words: " ".join(words)[:60])
 def test_an_example_has_valid_options_and_settings(words):
     given = parsed(words)
